@@ -1,0 +1,58 @@
+"""Fast, seeded transitions from an env's table, for coverage studies that need billions of steps."""
+
+import numba
+import numpy as np
+
+from sb3_obi import Transitions
+from sb3_obi.envs.tables import TransitionTable
+
+
+class Simulator:
+    def __init__(self, env):
+        self.table = TransitionTable.of(env)
+        self.time_limit = env.spec.max_episode_steps if env.spec and env.spec.max_episode_steps else 10**12
+
+    def sample(self, behavior, n_steps, seed):
+        """``behavior`` holds action probabilities by observation, or by full state where some is hidden."""
+        table = self.table
+        by_state = behavior if len(behavior) == table.n_states else behavior[table.observation_of_state]
+        first_row = np.searchsorted(table.pair, np.arange(table.n_states * table.n_actions + 1))
+        outcomes = (first_row, table.chance, table.next_state, table.terminated)
+        rng = np.random.default_rng([seed, 7])
+        rows, truncated = _walk(outcomes, np.cumsum(table.start), by_state, self.time_limit, n_steps, rng)
+        states, actions = np.divmod(table.pair[rows], table.n_actions)
+        return Transitions(
+            observations=table.observation_of_state[states],
+            actions=actions,
+            rewards=table.reward[rows],
+            next_observations=table.observation_of_state[table.next_state[rows]],
+            terminated=table.terminated[rows],
+            truncated=truncated,
+            behavior_log_probs=np.log(by_state[states, actions]),
+        )
+
+
+@numba.njit(cache=True)
+def _pick(chances, draw):
+    for i in range(len(chances)):
+        draw -= chances[i]
+        if draw < 0:
+            return i
+    return np.argmax(chances)
+
+
+@numba.njit(cache=True)
+def _walk(outcomes, cumulative_start, behavior, time_limit, n_steps, rng):
+    first_row, chance, next_state, terminated = outcomes
+    rows, truncated = np.empty(n_steps, np.int64), np.zeros(n_steps, np.bool_)
+    state, time = 0, 0
+    for i in range(n_steps):
+        if time == 0:
+            state = np.searchsorted(cumulative_start, rng.random() * cumulative_start[-1])
+        pair = state * behavior.shape[1] + _pick(behavior[state], rng.random())
+        row = first_row[pair] + _pick(chance[first_row[pair] : first_row[pair + 1]], rng.random())
+        rows[i], state, time = row, next_state[row], time + 1
+        truncated[i] = time == time_limit and not terminated[row]
+        if terminated[row] or truncated[i]:
+            time = 0
+    return rows, truncated

@@ -1,0 +1,89 @@
+"""Array types, and the checks that every kind of numeric input shares."""
+
+import math
+import numbers
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def compiled(function: Function) -> Function:
+    """Compile a loop with Numba, keeping its type annotations."""
+    return cast(Function, numba.njit(cache=True, error_model="numpy")(function))
+
+
+def read_only(array: Array) -> Array:
+    """Give an array the one type for which a loop is compiled, so that it is not compiled again."""
+    view = np.ascontiguousarray(array).view()
+    view.flags.writeable = False
+    return view
+
+
+def numeric(name: str, value: Any) -> Array:
+    """Return ``value`` as an array of real numbers, without copying."""
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular array, but its rows differ in length") from error
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold numbers, got {type(value).__name__} of {array.dtype}")
+    return array
+
+
+def finite(name: str, value: Any) -> Array:
+    array = numeric(name, value)
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        row = np.argwhere(~np.isfinite(np.atleast_1d(array)))[0, 0]
+        raise ValueError(f"{name} has NaN or infinity at index {row}; every entry must be finite")
+    return array
+
+
+def whole_numbers(name: str, value: Any, low: Any, high: Any) -> Array:
+    """Return ``value`` as int64, each entry from ``low`` to ``high``."""
+    array = finite(name, value)
+    if array.dtype.kind == "f" and (array != np.round(array)).any():
+        raise ValueError(f"{name} must hold whole numbers, got {array[array != np.round(array)][0]}")
+    if array.size and np.any((array.min(axis=0) < low) | (array.max(axis=0) > high)):
+        outside = array[(array < low) | (array > high)][0]
+        raise ValueError(f"{name} must lie between {low} and {high}, got {outside}")
+    return array.astype(np.int64, copy=False)
+
+
+def distributions(name: str, value: Any) -> Array:
+    """Return probabilities whose last axis sums to one."""
+    array = finite(name, value).astype(np.float64)
+    if (array < 0).any():
+        raise ValueError(f"{name} must not be negative; pass probabilities, not their logarithms")
+    totals = array.sum(axis=-1, keepdims=True)
+    wrong = np.flatnonzero(np.abs(totals - 1) > 1e-5)
+    if wrong.size:
+        where = f"row {wrong[0]}" if array.ndim > 1 else "it"
+        raise ValueError(f"{name} must sum to one, but {where} sums to {totals.flat[wrong[0]]:.6g}")
+    return np.asarray(array / totals)
+
+
+def check_count(name: str, value: Any, least: int, most: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    if int(value) > most:
+        raise ValueError(f"{name} must be at most {most:,}, got {value}")
+
+
+def check_real(name: str, value: Any, accepts: Callable[[float], bool], expected: str) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number {expected}, got {value!r}")
+    if not accepts(float(value)):
+        raise ValueError(f"{name} must be {expected}, got {value}")
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")

@@ -1,0 +1,274 @@
+"""Evaluate policies on the steps that training takes anyway."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_obi import saving, targets
+from sb3_obi.arrays import check_count
+from sb3_obi.eval_env import EvalEnv
+from sb3_obi.evaluation.estimate import Estimate
+from sb3_obi.evaluation.guards import Fit
+from sb3_obi.evaluation.settings import Settings
+from sb3_obi.evaluator import Evaluator
+from sb3_obi.plain_data import from_plain_data
+from sb3_obi.policies.acting import ActingPolicy
+from sb3_obi.policies.loading import AnyPath
+from sb3_obi.policies.model import ModelPolicy
+from sb3_obi.reporting.sb3_logger import LoggerReport
+from sb3_obi.sources import environments
+from sb3_obi.sources.environments import AnyEnv
+from sb3_obi.sources.training import TrainingSource, check_exposes_transitions
+from sb3_obi.targets import OWN_POLICIES, PolicyLike
+
+_LONGEST_SHARED_NOISE = 64
+_NO_RATIOS = (
+    "This model's actions have no usable probabilities (no noise, noise with memory, or gSDE), so only steps "
+    "taken by a target itself can be used for it. Pass eval_env='auto' to roll the targets out."
+)
+_MISSED_STEPS = (
+    "PolicyEvaluationCallback must see every step exactly once: pass it to learn(), alone or in a list, "
+    "not to an event callback such as EveryNTimesteps, and not twice"
+)
+
+
+class PolicyEvaluationCallback(BaseCallback):
+    """Logs the value of a policy, with a confidence interval, as the model trains.
+
+    :param target: "current" for the acting policy, exploration included; "greedy" for its deterministic
+        form; another policy, SB3 model, saved model or Q-table; or a dict of these by name
+    :param log_freq: Timesteps between reports, over all envs. Every ``learn()`` also ends with one
+    :param eval_env: Where to roll out a target that the training data cannot speak for: an id, Env, VecEnv,
+        or "auto" for a copy of the training env. Without it the callback takes no steps of its own
+    :param eval_steps: The steps that each such rollout takes
+    :param verbose: 1 prints each estimate
+    :param settings: The keywords of ``Settings``. ``gamma`` defaults to the model's
+    """
+
+    def __init__(
+        self,
+        target: PolicyLike | Mapping[str, PolicyLike] = "current",
+        log_freq: int = 2048,
+        *,
+        eval_env: AnyEnv | None = None,
+        eval_steps: int = 4096,
+        verbose: int = 0,
+        **settings: Any,
+    ) -> None:
+        super().__init__(verbose)
+        self.log_freq: int = from_plain_data("log_freq", log_freq)
+        self.eval_steps: int = from_plain_data("eval_steps", eval_steps)
+        check_count("log_freq", self.log_freq, 1)
+        check_count("eval_steps", self.eval_steps, 1)
+        self._keywords = {
+            name: from_plain_data(name, value) for name, value in settings.items() if value is not None
+        }
+        # Check now all that does not depend on the model.
+        Settings.of({k: v for k, v in self._keywords.items() if (k, v) != ("features", "network")}, horizon=1)
+        self._targets = {
+            name: given
+            if isinstance(given, str) and given in OWN_POLICIES
+            else targets.as_policy("target", given)
+            for name, given in targets.named(target).items()
+        }
+        self.eval_env = eval_env
+        self.history: list[Estimate] = []
+        self.evaluator: Evaluator | None = None
+        self._saved: dict[str, Any] | None = None
+        self._data_env: VecEnv | None = None
+        self._rollouts: EvalEnv | None = None
+        self._source: TrainingSource | None = None
+        self._trouble: str | None = None
+        self._warned: set[str] = set()
+        self._token, self._expected_timestep = object(), -1
+
+    def estimate(self, name: str | None = None) -> Estimate:
+        """A target's value for the weights as they are now; the first target's, given no name."""
+        if name is not None and name not in self._targets:
+            raise ValueError(f"name must be one of the targets, {list(self._targets)}, got {name!r}")
+        return self._estimates([name or next(iter(self._targets))])[0]
+
+    def ensemble(self, name: str | None = None) -> torch.Tensor:
+        """The bootstrap replicates of θ, (n_bootstrap, d)."""
+        return self._updated().ensemble(name)
+
+    def save(self, path: AnyPath) -> None:
+        """Write the data and history to one file, atomically. It holds no models, envs or functions."""
+        state = {
+            "evaluator": self._saved or self._updated().state(),
+            "targets": {
+                name: t if isinstance(t, str) else saving.if_savable(t) for name, t in self._targets.items()
+            },
+            "arguments": {"log_freq": self.log_freq, "eval_steps": self.eval_steps, "verbose": self.verbose},
+            "eval_env": self.eval_env if isinstance(self.eval_env, str) else None,
+            "history": self.history,
+            "trouble": self._trouble,
+        }
+        saving.write(path, "PolicyEvaluationCallback", state)
+
+    @classmethod
+    def load(
+        cls, path: AnyPath, target: PolicyLike = None, features: Any = None, eval_env: AnyEnv | None = None
+    ) -> "PolicyEvaluationCallback":
+        """Continue from a saved callback, on the same task. No code from the file is run.
+
+        Pass again whatever the file cannot hold: targets that are models, features, and an ``eval_env``.
+        """
+        state = saving.read(path, "PolicyEvaluationCallback")
+        settings = saving.settings_again(state["evaluator"]["settings"], features)
+        eval_env = state["eval_env"] if eval_env is None else eval_env
+        callback = cls(
+            saving.targets_again(state["targets"], target),
+            eval_env=eval_env,
+            **state["arguments"],
+            **settings,
+        )
+        callback.history, callback._saved, callback._trouble = (
+            state["history"],
+            state["evaluator"],
+            state["trouble"],
+        )
+        return callback
+
+    def _init_callback(self) -> None:
+        check_exposes_transitions(self.model)
+        env, self._source = self.training_env, None
+        self._acting = ActingPolicy(self.model)
+        targets.bound("the model", self._acting, env.observation_space, env.action_space)
+        own = {"current": self._acting, "greedy": ModelPolicy(self.model, deterministic=True)}
+        policies = {name: own[t] if isinstance(t, str) else t for name, t in self._targets.items()}
+        defaults = {"gamma": getattr(self.model, "gamma", None), "horizon": environments.time_limit(env)}
+        keywords, state = defaults | self._keywords, self._saved
+        if self.evaluator is not None and self._data_env is not None:
+            # Data from another task would give a narrow interval around the wrong value.
+            if (
+                environments.is_same_task(env, self._data_env)
+                and keywords["gamma"] == self.evaluator.settings.gamma
+            ):
+                keywords["features"], state = self.evaluator.settings.features, self.evaluator.state()
+            else:
+                self._trouble = None
+        keywords = targets.with_network_features(keywords, self._acting)
+        if state is None:
+            self.evaluator = Evaluator(env.observation_space, env.action_space, policies, **keywords)
+        elif state["spaces"] != [env.observation_space, env.action_space]:
+            raise ValueError(f"the callback's data are from the spaces {state['spaces']}, not this env's")
+        else:
+            self.evaluator = Evaluator.from_state(state, policies, keywords.get("features"))
+        if self.eval_env is not None and not (self._rollouts and env is self._data_env):
+            self._rollouts = EvalEnv(
+                self.eval_env, env, self.eval_steps, list(self.evaluator.targets.values())
+            )
+        self._saved, self._data_env, self._caveat = None, env, environments.reward_caveat(env)
+
+    def _on_training_start(self) -> None:
+        assert self.evaluator is not None
+        settings = self.evaluator.settings
+        self._source = TrainingSource(self._acting, settings.horizon if settings.gamma == 1 else None)
+        self.evaluator.restart(mid_episode=self._source.resumed)
+        self._report = LoggerReport(self.logger, list(self._targets), self._token)
+        self._reported_at, self._expected_timestep = self.model.num_timesteps, -1
+        # gSDE gives no ratios, but an on-policy rollout is the acting policy's own, if its noise is redrawn often.
+        own_data = (
+            self._source.on_policy
+            and self.model.use_sde
+            and self._acting.sde_noise_lasts <= _LONGEST_SHARED_NOISE
+        )
+        acting = [
+            name for name, target in self._targets.items() if isinstance(target, str) and target == "current"
+        ]
+        self._actor = acting[0] if own_data and acting else ""
+
+    def _on_rollout_start(self) -> None:
+        self._expected_timestep = self.model.num_timesteps + self.model.n_envs
+
+    def _on_step(self) -> bool:
+        source = self._source
+        if source is None or self.num_timesteps != self._expected_timestep:
+            raise ValueError(_MISSED_STEPS)
+        self._expected_timestep += self.model.n_envs
+        if self._trouble is None:
+            self._without_stopping(source.record, self.locals)
+        if source.recorder.full:
+            self._updated()
+        if self.num_timesteps // self.log_freq > self._reported_at // self.log_freq:
+            self._write_report(last=False)
+        return True
+
+    def _on_rollout_end(self) -> None:
+        if self._actor:
+            self._updated()
+        elif self._source is not None and self._trouble is None:
+            self._without_stopping(self._source.score)
+
+    def _on_training_end(self) -> None:
+        if self._source is not None:
+            self._write_report(last=True)
+            self._source = None
+
+    def _updated(self) -> Evaluator:
+        """The evaluator, with every step so far."""
+        if self.evaluator is None:
+            raise ValueError("the callback has no model yet: pass it to model.learn() first")
+        if self._source is not None and self._trouble is None:
+            self._without_stopping(self._feed, self._source, self.evaluator)
+        return self.evaluator
+
+    def _feed(self, source: TrainingSource, evaluator: Evaluator) -> None:
+        transitions = source.take()
+        if transitions is not None:
+            evaluator.update(transitions, on_policy=self._actor)
+            if self.eval_env is None and np.ma.is_masked(transitions.behavior_log_probs):
+                self._warn_once(_NO_RATIOS)
+
+    def _without_stopping(self, work: Callable[..., None], *arguments: Any) -> None:
+        try:
+            work(*arguments)
+        except Exception as error:
+            self._trouble = f"Evaluation stopped at timestep {self.model.num_timesteps}: {error}."
+            self._warn_once(self._trouble)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=2)
+
+    def _estimates(self, names: list[str]) -> list[Estimate]:
+        evaluator = self._updated()
+        try:
+            estimates = [estimate.remarking(self._caveat) for estimate in evaluator.estimates(names).values()]
+            if self._trouble is not None:
+                estimates = [
+                    replace(e, lower=-math.inf, upper=math.inf, note=self._trouble) for e in estimates
+                ]
+            elif self._rollouts is not None:
+                estimates = [self._rollouts.improve(evaluator.targets[e.target], e) for e in estimates]
+        except Exception as error:
+            if len(names) > 1:
+                return [self._estimates([name])[0] for name in names]
+            self._warn_once(
+                f"No estimate could be made for {names[0]!r} ({type(error).__name__}); see its note."
+            )
+            fit = Fit.unbounded(
+                f"No estimate could be made: {error}", evaluator.settings.n_bootstrap, math.nan
+            )
+            estimates = [evaluator.describe(names[0], fit)]
+        return [replace(estimate, timestep=self.model.num_timesteps) for estimate in estimates]
+
+    def _write_report(self, last: bool) -> None:
+        self._reported_at = self.model.num_timesteps
+        estimates = self._estimates(list(self._targets))
+        self.history += estimates
+        if self.verbose:
+            print(*estimates, sep="\n")
+        try:
+            self._report.write(estimates, last)
+        except OSError as error:
+            self._warn_once(f"Estimates could not be logged ({error}); they are still in callback.history.")

@@ -1,0 +1,1 @@
+"""From transitions to an estimate: memories, the TD family and the guards behind the promise."""

@@ -1,0 +1,211 @@
+"""The memory for finite spaces: counts and reward sums of each distinct (state, action, next state)."""
+
+import math
+
+import numpy as np
+import torch
+
+from sb3_obi import spaces
+from sb3_obi.arrays import Array, compiled, read_only
+from sb3_obi.evaluation.transitions import Steps
+from sb3_obi.lsa.weights import Weights, fill_signs
+from sb3_obi.spaces import Space
+
+MAX_STATES, MAX_PRODUCT_STATES, MAX_ACTIONS, MAX_BYTES = 1_000_000, 20_000, 4096, 2**31
+_COUNT, _FIRST_REWARD, _EXCESS = range(3)
+_DONE, _NEEDS_ROWS, _NEEDS_REWARDS = range(3)
+
+
+def can_count(observation_space: Space, action_space: Space) -> bool:
+    """Whether the spaces are finite, and small enough for states to recur."""
+    most_states = MAX_PRODUCT_STATES if observation_space.shape != () else MAX_STATES
+    return spaces.size(observation_space) <= most_states and spaces.size(action_space) <= MAX_ACTIONS
+
+
+class Counts:
+    """A hash table of triples. The start of an episode is a move from an extra state, ``n_states``.
+
+    A row holds a count, the first reward and the sum of later rewards' excess over it. For each
+    replicate it holds the sums of ``W − 1`` and of ``(W − 1) · excess``; the second table exists only
+    once a reward has varied within a triple.
+    """
+
+    def __init__(self, n_states: int, n_actions: int, weights: Weights) -> None:
+        self.n_states, self.n_actions, self.weights = n_states, n_actions, weights
+        self.n_rows = self.n_skipped = 0
+        self.keys, self.totals = np.zeros(0, np.int64), np.zeros((0, 3))
+        self.signs = torch.zeros(0, weights.n_bootstrap, dtype=torch.int32)
+        self.reward_signs = torch.zeros(0, weights.n_bootstrap, dtype=torch.float64)
+        self.masks: dict[int, Array] = {}
+        self.masks_follow_states = True
+        self._resize(256, with_rewards=False)
+
+    def _resize(self, n_rows: int, with_rewards: bool) -> bool:
+        if n_rows * self.weights.n_bootstrap * (12 if with_rewards else 4) > MAX_BYTES:
+            return False
+        self.keys, self.totals = _longer(self.keys, n_rows), _longer(self.totals, n_rows)
+        self.signs = torch.from_numpy(_longer(self.signs.numpy(), n_rows))
+        self.reward_signs = torch.from_numpy(_longer(self.reward_signs.numpy(), n_rows * with_rewards))
+        self.slots = _index(self.keys[: self.n_rows], 2 ** math.ceil(math.log2(4 * n_rows)))
+        return True
+
+    def _columns(self, steps: Steps, observation_space: Space, action_space: Space) -> tuple[Array, ...]:
+        states = spaces.to_indices(observation_space, steps.observations)
+        next_states = spaces.to_indices(observation_space, steps.next_observations)
+        actions = spaces.to_indices(action_space, steps.actions)
+        return tuple(map(read_only, (states, actions, next_states, steps.terminated)))
+
+    def add(self, steps: Steps, observation_space: Space, action_space: Space) -> None:
+        columns = self._columns(steps, observation_space, action_space)
+        if steps.masks is not None:
+            self._note_masks(columns[0], steps.masks)
+        done, fits = 0, not self.n_skipped
+        while done < len(steps) and fits:
+            tables = (self.slots, self.keys, self.totals, self.signs.numpy(), self.reward_signs.numpy())
+            stream = (*columns, *map(read_only, (steps.rewards, steps.times, steps.blocks)))
+            sizes = (self.n_rows, self.n_states, self.n_actions)
+            done, self.n_rows, need = _add(*tables, *stream, *sizes, self.weights.seed, done)
+            if need != _DONE:
+                n_rows = len(self.keys) * (2 if need == _NEEDS_ROWS else 1)
+                fits = self._resize(n_rows, need == _NEEDS_REWARDS or len(self.reward_signs) > 0)
+        # Once full it takes no more steps at all: to count only the triples it knows would bias the fit.
+        self.n_skipped += len(steps) - done
+
+    def _note_masks(self, states: Array, masks: Array) -> None:
+        for row in np.unique(np.column_stack([states, masks]), axis=0):
+            known = self.masks.setdefault(int(row[0]), row[1:].astype(bool))
+            self.masks_follow_states &= bool((known == row[1:]).all())
+
+    def rows(self, steps: Steps, observation_space: Space, action_space: Space) -> Array:
+        """The row of each step, or −1."""
+        columns = self._columns(steps, observation_space, action_space)
+        return _find(self.slots, self.keys, *columns, self.n_states, self.n_actions)
+
+    def triples(self) -> tuple[Array, Array, Array, Array]:
+        """State, action, next state and whether the episode ended, by row."""
+        rest, terminated = np.divmod(self.keys[: self.n_rows], 2)
+        pairs, next_states = np.divmod(rest, self.n_states)
+        return *np.divmod(pairs, self.n_actions), next_states, terminated.astype(bool)
+
+    def counts(self) -> Array:
+        return self.totals[: self.n_rows, _COUNT]
+
+    def mean_rewards(self) -> Array:
+        return np.asarray(self.totals[: self.n_rows, _FIRST_REWARD] + self._mean_excess())
+
+    def _mean_excess(self) -> Array:
+        return np.asarray(self.totals[: self.n_rows, _EXCESS] / self.counts())
+
+    def signed_sums(self, groups: Array, n_groups: int, residuals: Array, reward_scale: Array) -> Array:
+        """``Σ (W − 1)(residual + reward_scale · (r − mean r))`` over the steps of each group of rows."""
+        sums = np.zeros((n_groups, self.weights.n_bootstrap))
+        _accumulate(sums, groups, residuals - reward_scale * self._mean_excess(), self.signs.numpy())
+        if len(self.reward_signs):
+            _accumulate(sums, groups, reward_scale, self.reward_signs.numpy())
+        return sums
+
+
+def _longer(array: Array, n_rows: int) -> Array:
+    longer = np.zeros((n_rows, *array.shape[1:]), array.dtype)
+    longer[: len(array)] = array
+    return longer
+
+
+@compiled
+def _key(state: int, action: int, next_state: int, terminated: bool, n_states: int, n_actions: int) -> int:
+    return ((state * n_actions + action) * n_states + next_state) * 2 + terminated
+
+
+@compiled
+def _slot(slots: Array, keys: Array, key: int) -> int:
+    """Where ``key`` is, or belongs."""
+    slot = int((np.uint64(key) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32)) & (len(slots) - 1)
+    while slots[slot] >= 0 and keys[slots[slot]] != key:
+        slot = (slot + 1) & (len(slots) - 1)
+    return slot
+
+
+@compiled
+def _index(keys: Array, n_slots: int) -> Array:
+    slots = np.full(n_slots, -1, np.int32)
+    for row in range(len(keys)):
+        slots[_slot(slots, keys, keys[row])] = row
+    return slots
+
+
+@compiled
+def _find(
+    slots: Array,
+    keys: Array,
+    states: Array,
+    actions: Array,
+    next_states: Array,
+    terminated: Array,
+    n_states: int,
+    n_actions: int,
+) -> Array:
+    rows = np.empty(len(states), np.int64)
+    for i in range(len(states)):
+        key = _key(states[i], actions[i], next_states[i], terminated[i], n_states, n_actions)
+        rows[i] = slots[_slot(slots, keys, key)]
+    return rows
+
+
+@compiled
+def _add(
+    slots: Array,
+    keys: Array,
+    totals: Array,
+    signs: Array,
+    reward_signs: Array,
+    states: Array,
+    actions: Array,
+    next_states: Array,
+    terminated: Array,
+    rewards: Array,
+    times: Array,
+    blocks: Array,
+    n_rows: int,
+    n_states: int,
+    n_actions: int,
+    seed: int,
+    first: int,
+) -> tuple[int, int, int]:
+    """Count the steps from ``first`` on, stopping before one that needs a larger table."""
+    sign = np.empty(signs.shape[1], np.int32)
+    for i in range(first, len(states)):
+        if n_rows + 2 > len(keys):
+            return i, n_rows, _NEEDS_ROWS
+        if i == first or blocks[i] != blocks[i - 1]:
+            fill_signs(seed, blocks[i], sign)
+        key, reward = (
+            _key(states[i], actions[i], next_states[i], terminated[i], n_states, n_actions),
+            rewards[i],
+        )
+        for _ in range(1 + (times[i] == 0)):
+            slot = _slot(slots, keys, key)
+            if slots[slot] < 0:
+                slots[slot], keys[n_rows], totals[n_rows, _FIRST_REWARD] = n_rows, key, reward
+                n_rows += 1
+            row = slots[slot]
+            excess = reward - totals[row, _FIRST_REWARD]
+            if excess != 0:
+                if not len(reward_signs):
+                    return i, n_rows, _NEEDS_REWARDS
+                totals[row, _EXCESS] += excess
+                for j in range(len(sign)):
+                    reward_signs[row, j] += excess * sign[j]
+            totals[row, _COUNT] += 1
+            for j in range(len(sign)):
+                signs[row, j] += sign[j]
+            key, reward = _key(n_states, 0, states[i], False, n_states, n_actions), 0.0
+    return len(states), n_rows, _DONE
+
+
+@compiled
+def _accumulate(sums: Array, groups: Array, scale: Array, table: Array) -> None:
+    for row in range(len(scale)):
+        if scale[row] != 0:
+            group, factor = groups[row], scale[row]
+            for j in range(table.shape[1]):
+                sums[group, j] += factor * table[row, j]

@@ -1,0 +1,130 @@
+"""Follow each env's episodes through a stream of steps."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from sb3_obi.arrays import Array, compiled, read_only
+from sb3_obi.evaluation.transitions import Steps
+
+_BETWEEN_EPISODES, _RUNNING, _START_UNSEEN = 0, 1, 2
+_STATUS, _TIME, _ID, _EXPECTED, _BLOCK, _BLOCK_AGE = range(6)
+
+
+class Episodes:
+    """Gives each step its time within its episode, and its block of bootstrap weights."""
+
+    def __init__(self) -> None:
+        self.envs = np.zeros((0, 6), np.int64)
+        self.returns = np.zeros((0, 2))
+        self.status_of_new_envs = _BETWEEN_EPISODES
+        self.n_steps = self.n_blocks = self.n_breaks = 0
+        self.lowest_return, self.highest_return = math.inf, -math.inf
+
+    def restart(self, mid_episode: bool) -> None:
+        self.status_of_new_envs = self.envs[:, _STATUS] = _START_UNSEEN if mid_episode else _BETWEEN_EPISODES
+
+    def follow(self, steps: Steps, gamma: float, block_length: int) -> Steps:
+        missing = int(steps.envs.max()) + 1 - len(self.envs)
+        if missing > 0:
+            self.envs = np.pad(self.envs, ((0, missing), (0, 0)))
+            self.envs[-missing:, _STATUS] = self.status_of_new_envs
+            self.returns = np.pad(self.returns, ((0, missing), (0, 0)))
+        times, blocks = np.empty(len(steps), np.int64), np.empty(len(steps), np.int64)
+        columns = (
+            steps.envs,
+            steps.episode_ids,
+            _checksums(steps.observations),
+            _checksums(steps.next_observations),
+        )
+        self.n_blocks, breaks, low, high = _follow(
+            self.envs,
+            self.returns,
+            *map(read_only, (*columns, steps.rewards, steps.terminated, steps.truncated)),
+            float(gamma),
+            block_length,
+            self.n_blocks,
+            times,
+            blocks,
+        )
+        self.n_steps += len(steps)
+        self.n_breaks += breaks
+        self.lowest_return, self.highest_return = min(self.lowest_return, low), max(self.highest_return, high)
+        return replace(steps, times=times, blocks=blocks)
+
+
+def _checksums(packed: Array) -> Array:
+    if packed.ndim == 1 and packed.dtype == np.int64:
+        return packed
+    raw = np.ascontiguousarray(packed).reshape(len(packed), -1).view(np.uint8)
+    return np.asarray(raw.view(f"i{math.gcd(raw.shape[1], 8)}").sum(axis=1, dtype=np.int64))
+
+
+@compiled
+def _follow(
+    envs: Array,
+    returns: Array,
+    env_of_step: Array,
+    ids: Array,
+    here: Array,
+    there: Array,
+    rewards: Array,
+    terminated: Array,
+    truncated: Array,
+    gamma: float,
+    block_length: int,
+    n_blocks: int,
+    times: Array,
+    blocks: Array,
+) -> tuple[int, int, float, float]:
+    breaks, low, high = 0, np.inf, -np.inf
+    for i in range(len(rewards)):
+        e = env_of_step[i]
+        status = envs[e, _STATUS]
+        if status == _RUNNING and ids[i] != envs[e, _ID]:
+            status = _BETWEEN_EPISODES
+        elif status == _RUNNING and here[i] != envs[e, _EXPECTED]:
+            # This step does not follow from the last, so how far into its episode it lies is unknown.
+            breaks += 1
+            envs[e, _TIME] = -1
+        if status != _RUNNING:
+            envs[e, _TIME] = 0 if status == _BETWEEN_EPISODES else -1
+            envs[e, _BLOCK_AGE] = block_length
+            returns[e, 0], returns[e, 1] = 0.0, 1.0
+        if envs[e, _BLOCK_AGE] >= block_length:
+            envs[e, _BLOCK], envs[e, _BLOCK_AGE] = n_blocks, 0
+            n_blocks += 1
+        times[i], blocks[i] = envs[e, _TIME], envs[e, _BLOCK]
+
+        returns[e, 0] += returns[e, 1] * rewards[i]
+        returns[e, 1] *= gamma if returns[e, 1] > 1e-30 else 0.0
+        if terminated[i]:
+            low, high = min(low, returns[e, 0]), max(high, returns[e, 0])
+        envs[e, _STATUS] = _BETWEEN_EPISODES if terminated[i] or truncated[i] else _RUNNING
+        envs[e, _TIME] += envs[e, _TIME] >= 0
+        envs[e, _BLOCK_AGE] += 1
+        envs[e, _ID], envs[e, _EXPECTED] = ids[i], there[i]
+    return n_blocks, breaks, low, high
+
+
+@compiled
+def episode_numbers(envs: Array, times: Array) -> Array:
+    """Number the episodes that begin within these steps, from 0. Steps of any other get −1."""
+    current, numbers, n_episodes = np.full(envs.max() + 1, -1), np.empty(len(envs), np.int64), 0
+    for i in range(len(envs)):
+        if times[i] <= 0:
+            current[envs[i]] = n_episodes if times[i] == 0 else -1
+            n_episodes += times[i] == 0
+        numbers[i] = current[envs[i]]
+    return numbers
+
+
+@compiled
+def sums_before(values: Array, groups: Array) -> Array:
+    """For each row, the sum of the earlier ``values`` in its group."""
+    running, sums = np.zeros(groups.max() + 1), np.empty(len(values))
+    for i in range(len(values)):
+        sums[i] = running[groups[i]]
+        running[groups[i]] += values[i]
+    return sums

@@ -1,0 +1,140 @@
+"""Run a target's estimators on the memory, and combine their answers."""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from sb3_obi.evaluation import mismatch
+from sb3_obi.evaluation.fitted_model import FittedModel
+from sb3_obi.evaluation.fixed_point import NO_RATIO
+from sb3_obi.evaluation.guards import NUMERICAL_TROUBLE, Cover, Fit, Solution, Start, Unbounded
+from sb3_obi.evaluation.hidden_state import RecentSteps, guard_hidden_state
+from sb3_obi.evaluation.memory import SCALAR, TABULAR, WEIGHTED, Memory, new_learner
+from sb3_obi.evaluation.tabular import TabularSolution, pair_probabilities
+from sb3_obi.evaluation.target import Target
+from sb3_obi.evaluation.weighted import WeightedLearner
+
+_TOO_FAR = (
+    "The data come from policies too far from this target to speak for it. "
+    "Roll the target out itself, with eval_env= or evaluate()."
+)
+_TOO_FEW = "Too few episodes have been seen from their start; eval_env= or evaluate() can supply more."
+_SCALAR_NOTE = "Widened to hold the matrix gain's interval: the scalar steps may not have arrived."
+_FEATURES_NOTE = "Widened to hold an interval that does not rely on these features."
+
+
+class Snapshot:
+    """Answers questions about a memory, without changing it. Work that targets share is done once."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.memory, self.window = memory, memory.window
+        self._recent: RecentSteps | None = None
+
+    @cached_property
+    def _model(self) -> FittedModel:
+        assert self.memory.counts is not None
+        return FittedModel(self.memory.counts)
+
+    def solve(self, target: Target) -> Solution:
+        if not len(self.window):
+            return Solution.unbounded("No data yet.", target.weights.n_bootstrap)
+        kinds = self.memory.estimators(target)
+        solution, *references = (self._solve(kind, target) for kind in kinds)
+        episodes = self.memory.episodes
+
+        def fit(start: Start | None) -> Fit:
+            result, others = solution.fit(start), [reference.fit(start) for reference in references]
+            if others:
+                result = _holding(result, others, kinds)
+            if kinds[0] == SCALAR and len(theta := solution.ensemble().theta.numpy()):
+                progress = {
+                    "distance_to_go": others[0].value - result.value,
+                    "mspbe": references[0].mspbe(theta),
+                }
+                result = replace(result, diagnostics=result.diagnostics | progress)
+            if not math.isfinite(result.value) or (
+                others and any(isinstance(g, Unbounded) for g in result.guards)
+            ):
+                result = replace(result, value=others[-1].value if others else result.value)
+            if start is None and episodes.n_breaks > max(0.02 * episodes.n_steps, 2 * len(episodes.envs)):
+                return result.guarded(Unbounded(_OUT_OF_ORDER))
+            return result
+
+        return Solution(fit, solution.ensemble)
+
+    def _solve(self, kind: str, target: Target) -> Solution:
+        if kind == TABULAR:
+            return self._tabular(target)
+        learner = self.memory.learners[target.name].get(kind)
+        if learner is not None and learner.stamp == target.stamp():
+            learner, batches = copy.deepcopy(learner), self.window.unchunked()
+        elif kind == WEIGHTED:
+            return self._weighted(target, None)
+        else:
+            learner, batches = new_learner(kind, target), [self.window.last(len(self.window))]
+        for steps in batches:
+            learner.add(target, steps)
+        if isinstance(learner, WeightedLearner):
+            return self._weighted(target, learner)
+        return learner.solve(target, self.memory.episodes.n_blocks)
+
+    def _tabular(self, target: Target) -> Solution:
+        probabilities = pair_probabilities(self._model, target)
+        if not np.isfinite(probabilities).all():
+            return Solution.unbounded(NUMERICAL_TROUBLE, target.weights.n_bootstrap, math.nan)
+        solution = TabularSolution(self._model, probabilities, target, self.memory.episodes)
+
+        def fit(start: Start | None) -> Fit:
+            if target.settings.estimand == "fixed_point" or self._model.counts.n_skipped:
+                return solution.fit(start)
+            self._recent = self._recent or RecentSteps(self.window.last(len(self.window)), solution)
+            return guard_hidden_state(solution.fit(start), start, solution, self._recent)
+
+        return Solution(fit, solution.ensemble, solution.mspbe)
+
+    def _weighted(self, target: Target, stream: WeightedLearner | None) -> Solution:
+        """From the running sums, or from the stretch of the window that promises to do better."""
+        width = math.inf if stream is None else stream.predicted_width(target.settings)
+        if stream is not None and stream.on_policy and math.isfinite(width):
+            return stream.solve(target)
+        replay, n_steps = WeightedLearner(target), 4096
+        while True:
+            steps = self.window.last(n_steps)
+            ratios = target.ratios(steps, replay.stamp, {})
+            suffix = mismatch.best_suffix(steps, ratios, target.settings)
+            if suffix.out_of_reach or n_steps >= len(self.window):
+                break
+            n_steps *= 2
+        if stream is not None and 0.9 * width < suffix.predicted_width:
+            return stream.solve(target)
+        if math.isfinite(suffix.predicted_width):
+            replay.use(target, steps[suffix.first :], ratios[suffix.first :])
+            return replay.solve(target)
+
+        note = NO_RATIO if np.isnan(ratios[-1]) else _TOO_FAR if suffix.out_of_reach else _TOO_FEW
+        # The best guess left is the value of whatever acted last, nudged towards the target.
+        replay.use(target, steps, np.clip(np.nan_to_num(ratios, nan=1.0), 0.5, 2))
+        if not replay.n_steps:
+            return Solution.unbounded(note, target.weights.n_bootstrap)
+        guess = replay.solve(target)
+        return replace(guess, fit=_refusing(guess.fit, note))
+
+
+_OUT_OF_ORDER = (
+    "Many steps do not begin where the one before ended, so the episodes' starts are unknown. "
+    "Give the rows in time order, with env_indices if several envs are interleaved."
+)
+
+
+def _refusing(fit: Callable[[Start | None], Fit], note: str) -> Callable[[Start | None], Fit]:
+    return lambda start: replace(fit(start), guards=(Unbounded(note),))
+
+
+def _holding(fit: Fit, others: list[Fit], kinds: list[str]) -> Fit:
+    notes = [_SCALAR_NOTE if kind == SCALAR else _FEATURES_NOTE for kind in kinds]
+    covers = [Cover(other, note) for other, note in zip(others, notes, strict=False)]
+    return replace(fit, diagnostics=others[-1].diagnostics | fit.diagnostics).guarded(*covers)

@@ -1,0 +1,112 @@
+"""Features of observations: the user's own, or defaults that need no tuning."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+
+from sb3_obi import spaces
+from sb3_obi.arrays import Array, numeric
+from sb3_obi.evaluation.target import Target
+from sb3_obi.spaces import Space
+
+MAX_FEATURES = 2048
+N_WAVES = 64
+_MAX_INPUTS, _MAX_ONE_HOT, _IMAGE_SIDE = 128, 64, 8
+
+
+def user_features(target: Target, observations: Array) -> Array:
+    assert target.settings.features is not None
+    result = target.settings.features(spaces.unpack(target.observation_space, observations))
+    values = numeric("features", result.detach().cpu() if isinstance(result, torch.Tensor) else result)
+    if values.ndim != 2 or len(values) != len(observations) or not 0 < values.shape[1] <= MAX_FEATURES:
+        raise ValueError(
+            f"features must map {len(observations)} observations to shape ({len(observations)}, d), with d "
+            f"from 1 to {MAX_FEATURES}, got {values.shape}"
+        )
+    return values
+
+
+def summarize(space: Space, observations: Array) -> Array:
+    """Observations as a modest number of columns: one-hot codes, pooled images and plain numbers."""
+    if spaces.size(space) <= 4 * _MAX_ONE_HOT:
+        return np.eye(int(spaces.size(space)))[spaces.to_indices(space, observations)]
+    return np.hstack([_summarize_leaf(leaf, array) for leaf, array in spaces.leaves(space, observations)])
+
+
+def _summarize_leaf(leaf: Space, array: Array) -> Array:
+    flat = array.reshape(len(array), -1)
+    if not isinstance(leaf, Box):
+        low, high = (np.broadcast_to(limit, array.shape[1:]).ravel() for limit in spaces.limits(leaf))
+        n_codes = np.minimum(high - low + 1, _MAX_ONE_HOT)
+        if n_codes.sum() > 16 * _MAX_INPUTS:
+            return flat
+        # Past the limit, neighbouring values share a code.
+        codes = (
+            ((flat - low) / (high - low + 1) * n_codes + 1e-9).astype(np.int64) + np.cumsum(n_codes) - n_codes
+        )
+        one_hot = np.zeros((len(flat), n_codes.sum()), np.float32)
+        np.put_along_axis(one_hot, codes, 1, axis=1)
+        return one_hot
+    for axis, length in enumerate(array.shape[1:] if flat.shape[1] > _MAX_INPUTS else (), start=1):
+        n_cells = _IMAGE_SIDE if array.ndim > 2 else 16 * _MAX_INPUTS
+        if length > n_cells:
+            cells = np.array_split(array, n_cells, axis=axis)
+            array = np.stack([cell.sum(axis=axis, dtype=np.float32) for cell in cells], axis=axis)
+    return array.reshape(len(array), -1)
+
+
+@dataclass(frozen=True)
+class FeatureMap:
+    """Standardised inputs; by default also random Fourier features of them (Rahimi and Recht, 2007).
+
+    The inputs are the user's features, or a summary of the observation. Standardising them makes the
+    result the same in any units.
+    """
+
+    mean: Array
+    inverse_scale: Array
+    projection: Array | None
+    frequencies: Array
+    phases: Array
+
+    @staticmethod
+    def inputs(target: Target, observations: Array) -> Array:
+        if target.settings.features is not None:
+            return user_features(target, observations)
+        return summarize(target.observation_space, observations)
+
+    @classmethod
+    def fitted(cls, target: Target, inputs: Array) -> "FeatureMap":
+        mean, scale = inputs.mean(axis=0, dtype=np.float64), inputs.std(axis=0, dtype=np.float64)
+        varies = scale > 1e-7 * np.abs(mean)
+        default = target.settings.features is None
+        # The same features under every seed: the seed should move only the bootstrap.
+        rng, n_inputs, n_varying = np.random.default_rng(0), len(mean), max(varies.sum(), 1)
+        projection = None
+        if default and n_inputs > 2 * _MAX_INPUTS:
+            projection = rng.normal(size=(n_inputs, _MAX_INPUTS)) / np.sqrt(n_varying)
+            n_inputs = n_varying = _MAX_INPUTS
+        frequencies = rng.normal(size=(n_inputs, N_WAVES * default)) * 1.4 / np.sqrt(n_varying)
+        phases = rng.uniform(0, 2 * np.pi, N_WAVES * default)
+        return cls(mean, varies / np.where(varies, scale, 1), projection, frequencies, phases)
+
+    @property
+    def dim(self) -> int:
+        return sum(self.frequencies.shape)
+
+    def __call__(self, inputs: Array, leading: Array) -> Array:
+        """The features, after the ``leading`` columns."""
+        features = np.empty((len(inputs), leading.shape[1] + self.dim))
+        plain = (inputs - self.mean) * self.inverse_scale
+        if len(self.phases):
+            # An input that barely moved at first must not swamp the rest when it does.
+            np.clip(plain, -20, 20, out=plain)
+            plain = plain if self.projection is None else plain @ self.projection
+            features[:, -len(self.phases) :] = np.cos(
+                (plain @ self.frequencies + self.phases).astype(np.float32)
+            )
+        features[:, : leading.shape[1]] = leading
+        features[:, leading.shape[1] : leading.shape[1] + plain.shape[1]] = plain
+        return features

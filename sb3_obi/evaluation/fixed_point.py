@@ -1,0 +1,158 @@
+"""The published estimators: a TD method run on the stream as it comes, which finds TD's fixed point."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from sb3_obi import spaces
+from sb3_obi.arrays import Array
+from sb3_obi.evaluation.counts import can_count
+from sb3_obi.evaluation.features import FeatureMap, user_features
+from sb3_obi.evaluation.guards import NO_START, NO_VARIATION, Fit, Guard, Solution, Start, Unbounded
+from sb3_obi.evaluation.methods import METHODS, Sample, td
+from sb3_obi.evaluation.starts import Starts
+from sb3_obi.evaluation.target import Target
+from sb3_obi.evaluation.transitions import Steps
+from sb3_obi.lsa.ensemble import Ensemble
+from sb3_obi.lsa.matrix_gain import MatrixGain
+from sb3_obi.lsa.observations import Rows
+from sb3_obi.lsa.scalar_gain import ScalarGain
+from sb3_obi.lsa.systems import DenseSystem
+
+_MOST_SCALAR_PARAMETERS = 50_000_000
+NO_RATIO = (
+    "No step has a valid importance ratio for this target: the behaviour's probabilities are missing, or "
+    "one of the two policies has no density. Roll the target out itself, with eval_env= or evaluate()."
+)
+DIVERGED = "The iterates diverged. Use the default gain, a smaller step size, or method='tdc'."
+
+
+def check_scalar_steps(target: Target) -> None:
+    step_size = target.settings.step_size
+    if step_size is None:
+        return
+    dim = (
+        FixedPointLearner(target, scalar=True)
+        .features(target, spaces.examples(target.observation_space, 2))
+        .dim
+    )
+    step_size.first_iterate(dim)
+    if dim * target.weights.n_bootstrap > _MOST_SCALAR_PARAMETERS:
+        raise ValueError(
+            f"step_size: {dim:,} parameters are too many for scalar steps; lower n_bootstrap, or drop it"
+        )
+
+
+class FixedPointLearner:
+    """Feeds one gain. Under the matrix gain every method gives TD's ensemble, so that system is solved."""
+
+    def __init__(self, target: Target, scalar: bool) -> None:
+        self.scalar, self.stamp = scalar, target.stamp()
+        self.finite = can_count(target.observation_space, target.action_space)
+        self.gain: MatrixGain | ScalarGain | None = None
+        self.feature_map: FeatureMap | None = None
+        self.pair_counts: dict[int, int] = {}
+        self.memory: dict[int, Any] = {}
+        self.largest_reward = 0.0
+
+    def features(self, target: Target, observations: Array) -> Rows:
+        space = target.observation_space
+        if target.settings.features is not None:
+            return Rows.dense(user_features(target, observations))
+        if self.finite:
+            return Rows.one_hot(spaces.to_indices(space, observations), int(spaces.size(space)))
+        inputs = FeatureMap.inputs(target, observations)
+        self.feature_map = self.feature_map or FeatureMap.fitted(target, inputs)
+        return Rows.dense(self.feature_map(inputs, np.ones((len(inputs), 1))))
+
+    def _behavior(self, target: Target, steps: Steps) -> Array:
+        """Log-probabilities, with the frequencies so far standing in for any that finite data lack."""
+        unknown = np.isnan(steps.log_probs)
+        if not (self.finite and unknown.any()):
+            return steps.log_probs
+        states = spaces.to_indices(target.observation_space, steps.observations)
+        pairs = states * int(spaces.size(target.action_space)) + spaces.to_indices(
+            target.action_space, steps.actions
+        )
+
+        def totals(keys: Array) -> Array:
+            distinct, position, counts = np.unique(keys, return_inverse=True, return_counts=True)
+            for key, count in zip(distinct.tolist(), counts.tolist(), strict=True):
+                self.pair_counts[key] = self.pair_counts.get(key, 0) + count
+            return np.array([self.pair_counts[key] for key in distinct.tolist()])[position]
+
+        return np.where(unknown, np.log(totals(pairs) / totals(-1 - states)), steps.log_probs)
+
+    def _begin(self, target: Target, dim: int) -> MatrixGain | ScalarGain:
+        self.starts, step_size = Starts(dim, target.weights), target.settings.step_size
+        if not self.scalar or step_size is None:
+            self.second_moment = np.zeros((dim, dim))
+            return MatrixGain(dim, target.weights)
+        first = step_size.first_iterate(dim)
+        return ScalarGain(
+            first if target.settings.method == "td" else np.pad(first, (0, dim)), step_size, target.weights
+        )
+
+    def add(self, target: Target, steps: Steps) -> None:
+        ratios = target.ratios(steps, self.stamp, self.memory, self._behavior(target, steps))
+        if np.isnan(ratios).any():
+            steps, ratios = steps[~np.isnan(ratios)], ratios[~np.isnan(ratios)]
+        if not len(steps):
+            return
+        phi, next_phi = (
+            self.features(target, steps.observations),
+            self.features(target, steps.next_observations),
+        )
+        self.gain = self.gain or self._begin(target, phi.dim)
+        sample = Sample(phi, next_phi, steps.rewards, target.discounts(steps), ratios)
+        if isinstance(self.gain, ScalarGain):
+            self.gain.update(
+                METHODS[target.settings.method](sample, self.gain.step_size.step_ratio), steps.blocks
+            )
+        else:
+            self.gain.update(td(sample), steps.blocks)
+            self.second_moment += phi.values.T @ phi.values
+        first = np.flatnonzero(steps.times == 0)
+        self.starts.add(phi[first], steps.blocks[first])
+        self.recent_features = phi[np.arange(max(len(phi) - 256, 0), len(phi))]
+        self.largest_reward = max(
+            self.largest_reward, float(steps.rewards.max()), -float(steps.rewards.min())
+        )
+
+    def solve(self, target: Target, n_blocks: int) -> Solution:
+        gain, n_bootstrap = self.gain, target.weights.n_bootstrap
+        if gain is None:
+            return Solution.unbounded(NO_RATIO, n_bootstrap)
+        ensemble = gain.ensemble().head(len(self.starts.total))
+        guards: list[Guard] = [Unbounded(DIVERGED)] if self._diverged(target, ensemble) else []
+        if not self.largest_reward:
+            guards.append(Unbounded(NO_VARIATION))
+
+        def mspbe(theta: Array) -> float:
+            if isinstance(gain, ScalarGain):
+                return math.nan
+            error = gain.vector - gain.matrix @ theta
+            return float(error @ DenseSystem(self.second_moment).solve(error) / gain.n_steps)
+
+        def fit(start: Start | None) -> Fit:
+            if start is None and not self.starts.count:
+                return Fit.unbounded(NO_START, n_bootstrap)
+            c = self.starts.mean
+            if start is not None:
+                c = self.features(target, start.observations).matrix().T @ start.probabilities
+            value, deviations = self.starts.value(ensemble) if start is None else ensemble.project(c)
+            result = Fit(value, deviations, n_blocks, tuple(guards), {"mspbe": mspbe(ensemble.theta.numpy())})
+            if isinstance(gain, MatrixGain) and math.isfinite(value) and not gain.system().determines(c):
+                return result.guarded(Unbounded("The start uses features that the data leave undetermined."))
+            return result
+
+        return Solution(fit, lambda: ensemble, mspbe)
+
+    def _diverged(self, target: Target, ensemble: Ensemble) -> bool:
+        """Whether the fitted values are far beyond any that these rewards could give."""
+        if not isinstance(self.gain, ScalarGain):
+            return False
+        at_first = np.abs(self.recent_features @ self.gain.step_size.first_iterate(len(ensemble.theta))).max()
+        limit = 10 * (at_first + self.largest_reward * target.settings.time_scale)
+        return not np.abs(self.recent_features @ ensemble.theta.numpy()).max() <= limit

@@ -1,0 +1,154 @@
+"""A fit, and the guards that widen its interval for what the bootstrap cannot see."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import numpy as np
+
+from sb3_obi.arrays import Array
+from sb3_obi.inference.intervals import UNBOUNDED, Interval, IntervalRule
+from sb3_obi.lsa.ensemble import Ensemble
+
+
+class Guard(Protocol):
+    @property
+    def note(self) -> str: ...
+
+    def widen(self, interval: Interval, rule: IntervalRule) -> Interval: ...
+
+
+@dataclass(frozen=True)
+class Fit:
+    """
+    :param deviations: Each bootstrap replicate less the value
+    :param n_blocks: The number of independent blocks of data behind them
+    """
+
+    value: float
+    deviations: Array
+    n_blocks: float
+    guards: tuple[Guard, ...] = ()
+    diagnostics: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def unbounded(cls, note: str, n_bootstrap: int, value: float = 0.0) -> "Fit":
+        return cls(value, np.full(n_bootstrap, np.nan), 0, (Unbounded(note),))
+
+    def guarded(self, *guards: Guard) -> "Fit":
+        return replace(self, guards=self.guards + guards)
+
+    def interval(self, rule: IntervalRule) -> tuple[Interval, str | None]:
+        """The guarded interval, and the reasons for any widening."""
+        refusal = next((guard for guard in self.guards if isinstance(guard, Unbounded)), None)
+        if refusal is not None:
+            return UNBOUNDED, refusal.note
+        if self.n_blocks < 2:
+            return UNBOUNDED, "Too few episodes so far to measure the spread."
+        interval, notes = rule(self.value, self.deviations, self.n_blocks), []
+        for guard in self.guards if math.isfinite(interval.width) else ():
+            wider = guard.widen(interval, rule)
+            if isinstance(guard, Cover) and not math.isfinite(wider.width):
+                return guard.other.interval(rule)
+            if wider.width > 1.02 * interval.width + 1e-12 * abs(self.value):
+                notes.append(guard.note)
+            interval = wider
+        if not math.isfinite(interval.width):
+            return UNBOUNDED, NUMERICAL_TROUBLE
+        rounding = 1e-9 * abs(self.value)
+        return interval | Interval(self.value - rounding, self.value + rounding), " ".join(notes) or None
+
+
+NUMERICAL_TROUBLE = "The numbers overflowed or became NaN; check the rewards, the features and the policy."
+NO_VARIATION = "No reward has varied yet, so the data say nothing about how large one can be."
+NO_START = "No episode has been seen from its start."
+
+
+@dataclass(frozen=True)
+class Unbounded:
+    note: str
+
+    def widen(self, interval: Interval, rule: IntervalRule) -> Interval:
+        return UNBOUNDED
+
+
+@dataclass(frozen=True)
+class Pad:
+    """Allow for a bias of up to ``below`` or ``above``."""
+
+    below: float
+    above: float
+    note: str
+
+    def widen(self, interval: Interval, rule: IntervalRule) -> Interval:
+        return Interval(interval.lower - max(self.below, 0), interval.upper + max(self.above, 0))
+
+
+@dataclass(frozen=True)
+class Include:
+    """Reach at least to these values."""
+
+    values: Interval
+    note: str
+
+    def widen(self, interval: Interval, rule: IntervalRule) -> Interval:
+        return self.values | interval
+
+
+@dataclass(frozen=True)
+class Cover:
+    """Hold the whole interval of another fit."""
+
+    other: Fit
+    note: str
+
+    def widen(self, interval: Interval, rule: IntervalRule) -> Interval:
+        return interval | self.other.interval(rule)[0]
+
+
+@dataclass(frozen=True)
+class RareOutcomes:
+    """Allow for one outcome too rare to have shown up: the rule of three, at the interval's own level.
+
+    Each entry is a source of chance that was sampled ``counts`` times, that the policy meets ``exposure``
+    times an episode, and where a new outcome could lose ``loss`` or gain ``gain``.
+    """
+
+    value: float
+    counts: Array
+    exposure: Array
+    loss: Array
+    gain: Array
+    note: str = "Widened for an outcome too rare to have been seen in this much data."
+
+    def widen(self, interval: Interval, rule: IntervalRule) -> Interval:
+        chance = np.minimum(self.exposure * (1 - rule.tail ** (1 / self.counts)), 1)
+        below, above = (float(np.max(chance * change, initial=0)) for change in (self.loss, self.gain))
+        return Interval(self.value - below, self.value + above) | interval
+
+
+@dataclass(frozen=True)
+class Start:
+    """A start distribution other than the data's: packed observations, and the chance of each."""
+
+    observations: Array
+    probabilities: Array
+
+
+@dataclass(frozen=True)
+class Solution:
+    """An estimator's answer on the data so far.
+
+    :param fit: The value from a start distribution; from the data's own, given None
+    :param mspbe: The mean squared projected Bellman error of any parameters
+    """
+
+    fit: Callable[[Start | None], Fit]
+    ensemble: Callable[[], Ensemble]
+    mspbe: Callable[[Array], float] = lambda theta: math.nan
+
+    @classmethod
+    def unbounded(cls, note: str, n_bootstrap: int, value: float = 0.0) -> "Solution":
+        fit = Fit.unbounded(note, n_bootstrap, value)
+        return cls(lambda start: fit, lambda: Ensemble.of(np.zeros(0), np.zeros((0, n_bootstrap))))

@@ -1,0 +1,124 @@
+"""Test whether a discrete observation hides state, and if so estimate without the Markov assumption."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from sb3_obi.arrays import Array
+from sb3_obi.evaluation.episodes import episode_numbers, sums_before
+from sb3_obi.evaluation.guards import Cover, Fit, RareOutcomes, Start, Unbounded
+from sb3_obi.evaluation.tabular import TabularSolution
+from sb3_obi.evaluation.transitions import Steps
+
+_MEMORY_LIMIT, _DISAGREEMENT_LIMIT = 3.5, 4.0
+_FEWEST_EPISODES = 20
+_FINDING = "The observations appear to hide part of the state"
+
+
+class RecentSteps:
+    """The window's steps as triples of the fitted model. It serves every target."""
+
+    def __init__(self, steps: Steps, solution: TabularSolution) -> None:
+        model, target = solution.model, solution.target
+        rows = model.counts.rows(steps, target.observation_space, target.action_space)
+        self.steps, self.episodes = steps, episode_numbers(steps.envs, steps.times)
+        self.triples = (np.cumsum(model.is_move) - 1)[rows]
+        self.pairs = model.pair[self.triples]
+        surprise = -np.log(model.chance)
+        self.memory = self._persistence((surprise - model.by_pair(surprise)[model.pair])[self.triples])
+        if len(model.counts.reward_signs):
+            self.memory = max(self.memory, self._persistence(steps.rewards - model.reward[self.triples]))
+
+    def _persistence(self, errors: Array) -> float:
+        """Whether a block's past errors predict its next. Standard normal if the state is Markov."""
+        blocks = self.steps.blocks - self.steps.blocks.min()
+        age = sums_before(np.ones(len(errors)), blocks)
+        products = errors * sums_before(errors, blocks) / np.sqrt(age + 1)
+        size = np.linalg.norm(products)
+        return float(products.sum() / size) if size > 1e-9 * np.abs(errors).max() ** 2 else 0.0
+
+
+def guard_hidden_state(fit: Fit, start: Start | None, solution: TabularSolution, recent: RecentSteps) -> Fit:
+    steps, model = recent.steps, solution.model
+    own = steps.actors == solution.target.stamp() if steps.actors.max() >= 0 else np.zeros(len(steps), bool)
+    unknown = np.isnan(steps.log_probs) & ~own
+    frequencies = (model.pair_count / model.visits[model.pair_state])[recent.pairs]
+    behavior = np.where(unknown, frequencies, np.exp(steps.log_probs))
+    ratios = np.where(own, 1.0, solution.probabilities[recent.pairs] / behavior)
+
+    markov = fit if start is None else solution.fit(None)
+    robust, disagreement = _doubly_robust(solution, recent, ratios), 0.0
+    if robust is not None and robust.n_blocks >= _FEWEST_EPISODES:
+        gap = abs(robust.value - markov.value) - markov.diagnostics["unseen_mass"] * (
+            solution.highest - solution.lowest
+        )
+        # Neither an outcome that one episode could supply, nor rounding, is evidence.
+        noise = (
+            np.std(robust.deviations - markov.deviations)
+            + (solution.highest - solution.lowest) / robust.n_blocks
+        )
+        disagreement = float(gap / (noise + 1e-9 * abs(markov.value) + 1e-300))
+    fit = replace(fit, diagnostics=fit.diagnostics | {"hidden_state_score": max(recent.memory, disagreement)})
+    if recent.memory < _MEMORY_LIMIT and not disagreement > _DISAGREEMENT_LIMIT:
+        return fit
+    if start is not None or robust is None:
+        return fit.guarded(
+            Unbounded(f"{_FINDING}, so only whole episodes from their start can be evaluated.")
+        )
+    robust = replace(robust, diagnostics=fit.diagnostics)
+    if unknown.any():
+        reason = "the logged actions may depend on it. Without behavior_log_probs nothing corrects for that."
+        return robust.guarded(Unbounded(f"{_FINDING}, and {reason}"))
+    return robust.guarded(
+        Cover(fit, f"{_FINDING}: this is the doubly robust estimate, widened to hold the Markov one.")
+    )
+
+
+def _doubly_robust(solution: TabularSolution, recent: RecentSteps, ratios: Array) -> Fit | None:
+    """The model's value plus its residuals, under self-normalised products of ratios (Thomas and Brunskill, 2016)."""
+    model, settings = solution.model, solution.target.settings
+    last_time = len(solution.values) - 2 if settings.gamma == 1 else 20 * settings.time_scale
+    rows = np.flatnonzero((recent.episodes >= 0) & (recent.steps.times <= last_time))
+    if not len(rows):
+        return None
+    episodes, times, triples = recent.episodes[rows], recent.steps.times[rows], recent.triples[rows]
+    first = times == 0
+
+    with np.errstate(divide="ignore"):
+        log_ratios = np.log(ratios[rows])
+    products = np.exp(np.minimum(sums_before(log_ratios, episodes) + log_ratios, 300))
+    last = np.zeros(episodes.max() + 1, np.int64)
+    last[episodes] = np.arange(len(rows))
+    # An episode that has ended keeps its last product in the totals of later times.
+    ended = np.cumsum(np.bincount(times[last] + 1, products[last]))
+    totals = np.maximum(np.bincount(times, products, len(ended)) + ended, 1e-300)
+
+    if settings.gamma == 1:
+        q = np.array([model.by_pair(solution.outcomes(later)) for later in solution.values[1 : len(totals)]])
+        now, after = times, times + 1
+    else:
+        q, now, after = model.by_pair(solution.outcomes(solution.values[0]))[None], 0 * times, 0 * times
+    outcomes = (
+        recent.steps.rewards[rows]
+        + solution.discount[triples] * solution.values[after, model.successor[triples]]
+    )
+    weights = products / totals[times]
+    corrections = (
+        (settings.gamma ** np.arange(len(totals)))[times] * weights * (outcomes - q[now, recent.pairs[rows]])
+    )
+    by_time = np.bincount(times, corrections, len(totals))
+    start_values = solution.values[0, model.source[triples[first]]]
+    value = float(start_values.mean() + by_time.sum())
+
+    influence = (start_values - start_values.mean()) / len(last)
+    influence += np.bincount(episodes, corrections - weights * by_time[times])
+    influence -= products[last] * np.cumsum((by_time / totals)[::-1])[::-1][times[last] + 1]
+    deviations = influence @ solution.target.weights.signs(recent.steps.blocks[rows[first]])
+    n_effective = products[last].sum() ** 2 / max((products[last] ** 2).sum(), 1e-300)
+    reach = (np.array([value - solution.lowest]), np.array([solution.highest - value]))
+    return Fit(
+        value,
+        deviations,
+        max(n_effective, 2.0),
+        (RareOutcomes(value, np.array([len(last)]), np.ones(1), *reach),),
+    )

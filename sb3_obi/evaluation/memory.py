@@ -1,0 +1,93 @@
+"""What an evaluator remembers, and which estimators each target needs."""
+
+import warnings
+
+import numpy as np
+
+from sb3_obi.evaluation.counts import Counts
+from sb3_obi.evaluation.episodes import Episodes
+from sb3_obi.evaluation.fixed_point import FixedPointLearner
+from sb3_obi.evaluation.target import Target
+from sb3_obi.evaluation.transitions import Steps
+from sb3_obi.evaluation.weighted import WeightedLearner
+from sb3_obi.evaluation.window import Window
+
+SCALAR, FIXED_POINT, WEIGHTED, TABULAR = "scalar", "fixed point", "weighted", "tabular"
+Learner = FixedPointLearner | WeightedLearner
+
+
+def estimators_for(target: Target, countable: bool) -> list[str]:
+    """The estimator asked for, then those whose intervals it must hold for the promise to be kept."""
+    settings = target.settings
+    scalar, own_features = settings.step_size is not None, settings.features is not None
+    chain = [SCALAR] if scalar else []
+    if countable and not own_features:
+        return [*chain, TABULAR]
+    if settings.estimand == "fixed_point":
+        return [*chain, FIXED_POINT]
+    if countable:
+        return [*chain, FIXED_POINT, TABULAR] if settings.gamma < 1 else [TABULAR]
+    return [*chain, FIXED_POINT, WEIGHTED] if scalar else [WEIGHTED]
+
+
+def new_learner(kind: str, target: Target) -> Learner:
+    return WeightedLearner(target) if kind == WEIGHTED else FixedPointLearner(target, scalar=kind == SCALAR)
+
+
+class Memory:
+    """All that an evaluator remembers. It is plain data, and holds no policy.
+
+    Targets share the counts and the window. Each has its own running sums for as long as it stays the same;
+    once it changes, the window is read again under the new policy for every estimate.
+    """
+
+    def __init__(self, targets: list[Target], counts: Counts | None) -> None:
+        self.episodes, self.counts = Episodes(), counts
+        # Chunks of dense features should fit in the cache.
+        dense = counts is None or targets[0].settings.features is not None
+        self.window = Window(4096 if dense else 16_384, targets[0].settings.history_bytes)
+        self.learners: dict[str, dict[str, Learner]] = {
+            target.name: {
+                kind: new_learner(kind, target) for kind in self.estimators(target) if kind != TABULAR
+            }
+            for target in targets
+        }
+        self.lacks_probabilities = False
+
+    def estimators(self, target: Target) -> list[str]:
+        return estimators_for(
+            target, self.counts is not None and self.counts.masks_follow_states and target.policy.markov
+        )
+
+    def add(self, steps: Steps, targets: list[Target]) -> None:
+        settings = targets[0].settings
+        steps = self.episodes.follow(steps, settings.gamma, settings.block_length)
+        if self.counts is not None:
+            self.counts.add(steps, targets[0].observation_space, targets[0].action_space)
+            self.lacks_probabilities |= bool(steps.actors[0] < 0 and np.isnan(steps.log_probs.min()))
+        streams: list[tuple[Target, Learner]] | None = None
+
+        def feed(chunk: Steps) -> None:
+            nonlocal streams
+            if streams is None:
+                streams = [
+                    (target, learner) for target in targets for learner in self._unchanged(target).values()
+                ]
+            for target, learner in streams:
+                try:
+                    if self.learners[target.name]:
+                        learner.add(target, chunk)
+                except Exception as error:
+                    # The user's features or policy failed. The steps are still counted, and in the window.
+                    self.learners[target.name].clear()
+                    warnings.warn(
+                        f"Target {target.name!r} now uses only recent steps: {error!r}", stacklevel=2
+                    )
+
+        self.window.add(steps, feed)
+
+    def _unchanged(self, target: Target) -> dict[str, Learner]:
+        learners = self.learners[target.name]
+        if learners and next(iter(learners.values())).stamp != target.stamp():
+            learners.clear()
+        return learners

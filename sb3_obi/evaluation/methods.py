@@ -1,0 +1,75 @@
+"""The TD family, each as a function from transitions to LSA observations.
+
+With ``v = φ − γφ′`` and ``δ = r − vᵀθ``. The gradient methods (Sutton et al., 2008 and 2009) solve for the
+stacked ``(θ, y)``, and step ``y`` by κ times as much.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from sb3_obi.arrays import Array
+from sb3_obi.lsa.observations import Observations, Rows
+
+THETA, Y = 0, 1
+
+
+@dataclass(frozen=True)
+class Sample:
+    """``discount`` is γ, or 0 at a termination; ``ratio`` is ρ."""
+
+    phi: Rows
+    next_phi: Rows
+    reward: Array
+    discount: Array
+    ratio: Array
+
+    @property
+    def difference(self) -> Rows:
+        return self.phi + self.next_phi * -self.discount
+
+
+def td(s: Sample, kappa: float = 1.0) -> Observations:
+    """Δθ = ρδφ"""
+    return Observations(u=(s.phi * s.ratio,), v=(s.difference,), r=s.reward)
+
+
+def tdc(s: Sample, kappa: float) -> Observations:
+    """Δθ = ρ(δφ − γφ′ φᵀy),  Δy = κ(ρδ − φᵀy)φ"""
+    phi_y = s.phi.stacked(Y)
+    return Observations(
+        u=(
+            (s.phi.stacked(THETA) + phi_y * kappa) * s.ratio,
+            s.next_phi.stacked(THETA) * (s.discount * s.ratio) + phi_y * kappa,
+        ),
+        v=(s.difference.stacked(THETA), phi_y),
+        r=s.reward,
+    )
+
+
+def gtd1(s: Sample, kappa: float) -> Observations:
+    """Δθ = ρv φᵀy,  Δy = κ(ρδφ − y)"""
+    phi_y, difference = s.phi.stacked(Y), s.difference.stacked(THETA)
+    return Observations(
+        u=(phi_y * (kappa * s.ratio), difference * -s.ratio),
+        v=(difference, phi_y),
+        r=s.reward,
+        diagonal=np.repeat([0.0, kappa], s.phi.dim),
+    )
+
+
+def gtd2(s: Sample, kappa: float) -> Observations:
+    """Δθ = ρv φᵀy,  Δy = κ(ρδ − φᵀy)φ"""
+    phi_y, difference = s.phi.stacked(Y), s.difference.stacked(THETA) * s.ratio
+    return Observations(
+        u=(phi_y * kappa, difference * -1.0), v=(difference + phi_y, phi_y), r=s.ratio * s.reward
+    )
+
+
+METHODS: dict[str, Callable[[Sample, float], Observations]] = {
+    "td": td,
+    "tdc": tdc,
+    "gtd1": gtd1,
+    "gtd2": gtd2,
+}

@@ -1,0 +1,98 @@
+"""The keywords that the callback, ``evaluate`` and ``Evaluator`` share."""
+
+import dataclasses
+import difflib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from sb3_obi.arrays import check_choice, check_count, check_real
+from sb3_obi.evaluation.methods import METHODS
+from sb3_obi.inference.intervals import IntervalRule
+from sb3_obi.lsa.step_sizes import StepSize
+from sb3_obi.spaces import Batch
+
+MAX_BOOTSTRAP = 10_000
+
+
+@dataclass(frozen=True)
+class Settings:
+    """
+    :param gamma: The discount. 1 means the plain return of an episode, time limit included
+    :param horizon: The time limit, which ``gamma=1`` needs
+    :param method: "td", "tdc", "gtd1" or "gtd2". Under the matrix gain they are the same estimator
+    :param step_size: None for the matrix gain, or a ``Polynomial`` or ``Constant`` scalar step
+    :param features: A function from a batch of observations to an (n, d) array
+    :param estimand: "value", or "fixed_point" for TD's limit with these features, which may not be the value
+    :param interval: "quantile", "se", or "auto" for their union
+    :param weights: Hold each bootstrap weight for an "episode", or draw one for each "step"
+    :param n_bootstrap: The number of replicates
+    :param confidence_level: The chance that the interval holds the truth
+    :param seed: Seeds the bootstrap. No global generator is used
+    :param device: Where the ensemble lives
+    :param history_bytes: The most that stored transitions may take
+    """
+
+    gamma: float = 0.99
+    horizon: int | None = None
+    method: str = "td"
+    step_size: StepSize | None = None
+    features: Callable[[Batch], Any] | None = None
+    estimand: str = "value"
+    interval: str = "auto"
+    weights: str = "episode"
+    n_bootstrap: int = 200
+    confidence_level: float = 0.95
+    seed: int | None = None
+    device: str = "cpu"
+    history_bytes: int = 256 * 2**20
+
+    @classmethod
+    def of(cls, keywords: dict[str, Any], **defaults: Any) -> "Settings":
+        """A keyword left out, or None, takes its value from ``defaults``."""
+        names = [field.name for field in dataclasses.fields(cls)]
+        for name in keywords.keys() - names:
+            nearest = difflib.get_close_matches(name, names, n=1)
+            advice = f"did you mean {nearest[0]!r}?" if nearest else f"the keywords are {', '.join(names)}"
+            raise TypeError(f"unknown keyword {name!r}; {advice}")
+        return cls(**defaults | {name: value for name, value in keywords.items() if value is not None})
+
+    def __post_init__(self) -> None:
+        check_real("gamma", self.gamma, lambda x: 0 <= x <= 1, "from 0 to 1")
+        check_choice("method", self.method, METHODS)
+        check_choice("estimand", self.estimand, ("value", "fixed_point"))
+        check_choice("weights", self.weights, ("episode", "step"))
+        check_choice("device", str(self.device), ("cpu",))
+        check_count("n_bootstrap", self.n_bootstrap, 2, MAX_BOOTSTRAP)
+        check_count("history_bytes", self.history_bytes, 2**20)
+        IntervalRule(self.interval, self.confidence_level)
+        for name, least in (("horizon", 1), ("seed", 0)):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), least)
+        if not isinstance(self.step_size, StepSize | None):
+            raise TypeError(
+                f"step_size must be None, Polynomial(...) or Constant(...), got {self.step_size!r}"
+            )
+        if self.features is not None and not callable(self.features):
+            raise TypeError(f"features must be None or a function of observations, got {self.features!r}")
+        if self.gamma == 1 and self.horizon is None:
+            raise ValueError(
+                "gamma=1 needs a time limit, as an episode might never end, and none is known: "
+                "pass horizon= (any upper bound on an episode's length will do), or use gamma below 1"
+            )
+        if self.gamma == 1 and (self.step_size is not None or self.estimand == "fixed_point"):
+            raise ValueError("gamma=1 has no TD fixed point: leave step_size and estimand at their defaults")
+
+    @property
+    def rule(self) -> IntervalRule:
+        return IntervalRule(self.interval, self.confidence_level)
+
+    @property
+    def time_scale(self) -> float:
+        """The number of steps that count towards the value, if an episode never ends early."""
+        return float(self.horizon or 0) if self.gamma == 1 else 1 / (1 - self.gamma)
+
+    @property
+    def block_length(self) -> int:
+        """The steps that share a bootstrap weight, in an episode that runs this long."""
+        return 1 if self.weights == "step" else max(200, round(5 * self.time_scale))

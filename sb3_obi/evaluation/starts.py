@@ -1,0 +1,35 @@
+"""The features of episodes' first states. They are data too, so they share their episodes' weights."""
+
+import numpy as np
+
+from sb3_obi.arrays import Array
+from sb3_obi.lsa.ensemble import Ensemble
+from sb3_obi.lsa.observations import Rows
+from sb3_obi.lsa.weights import Weights
+
+
+class Starts:
+    def __init__(self, dim: int, weights: Weights) -> None:
+        self.weights, self.count = weights, 0
+        self.total = np.zeros(dim)
+        self.signed_total, self.signed_count = (
+            np.zeros((dim, weights.n_bootstrap)),
+            np.zeros(weights.n_bootstrap),
+        )
+
+    def add(self, phi: Rows, blocks: Array) -> None:
+        signs, transposed = self.weights.signs(blocks), phi.matrix().T
+        self.count += len(phi)
+        self.total += transposed @ np.ones(len(phi))
+        self.signed_total += transposed @ signs
+        self.signed_count += signs.sum(axis=0)
+
+    @property
+    def mean(self) -> Array:
+        return self.total / max(self.count, 1)
+
+    def value(self, ensemble: Ensemble) -> tuple[float, Array]:
+        """The mean value of the starts, and its replicates' deviations."""
+        value, deviations = ensemble.project(self.mean)
+        resampled = ensemble.theta.numpy() @ self.signed_total - value * self.signed_count
+        return value, deviations + resampled / max(self.count, 1)

@@ -1,0 +1,33 @@
+"""How long episodes last, allowing for those that were cut short (Kaplan and Meier, 1958)."""
+
+import numpy as np
+
+from sb3_obi.arrays import Array
+from sb3_obi.evaluation.settings import Settings
+
+
+class Survival:
+    def __init__(self) -> None:
+        self.running, self.ended = np.zeros(0), np.zeros(0)
+
+    def add(self, times: Array, ends: Array) -> None:
+        size = max(len(self.running), int(times.max()) + 1)
+        self.running = np.bincount(times, None, size) + np.pad(self.running, (0, size - len(self.running)))
+        self.ended = np.bincount(times, ends, size) + np.pad(self.ended, (0, size - len(self.ended)))
+
+    def _discounted_chances(self, gamma: float) -> Array:
+        """``γ^t`` times the chance of lasting t steps, up to the longest time seen."""
+        return np.cumprod(np.append(1, gamma * (1 - self.ended / np.maximum(self.running, 1))))
+
+    def length(self, gamma: float) -> float:
+        """The mean of ``Σ γ^t`` over the times seen."""
+        return float(self._discounted_chances(gamma)[:-1].sum())
+
+    def n_episodes(self, gamma: float) -> float:
+        """Unfinished episodes count in part."""
+        return float(self.running @ float(gamma) ** np.arange(len(self.running)) / self.length(gamma))
+
+    def beyond(self, settings: Settings) -> float:
+        """The most that ``Σ γ^t`` could add after the longest time seen."""
+        remaining = settings.time_scale - (len(self.running) if settings.gamma == 1 else 0)
+        return float(self._discounted_chances(settings.gamma)[-1] * remaining)

@@ -1,0 +1,175 @@
+"""Transitions as users give them, and as the evaluator keeps them."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from numpy.typing import ArrayLike
+
+from sb3_obi import spaces
+from sb3_obi.arrays import Array, finite, whole_numbers
+from sb3_obi.spaces import Batch, Space
+
+MAX_ENVS = 2**20
+
+
+@dataclass(frozen=True)
+class Transitions:
+    """Steps in time order, one row each.
+
+    :param next_observations: At the end of an episode, its last observation, not the first of the next
+    :param terminated: The episode really ended, and no more reward can follow
+    :param truncated: The episode was cut short, by a time limit say
+    :param behavior_log_probs: The log-probability, or log-density, with which each action was chosen.
+        Finite spaces need none. Mask the unknown entries of a masked array
+    :param env_indices: Which env each row came from, where several are interleaved
+    :param episode_ids: Numbers or text. A change of id within an env is a truncation
+    :param action_masks: The actions that were allowed, laid out as for MaskablePPO
+    """
+
+    observations: Batch
+    actions: ArrayLike
+    rewards: ArrayLike
+    next_observations: Batch
+    terminated: ArrayLike
+    truncated: ArrayLike
+    behavior_log_probs: ArrayLike | None = None
+    env_indices: ArrayLike | None = None
+    episode_ids: ArrayLike | None = None
+    action_masks: ArrayLike | None = None
+
+    def __len__(self) -> int:
+        return len(np.asarray(self.rewards))
+
+    def __getitem__(self, rows: slice) -> "Transitions":
+        given = {name: column for name, column in vars(self).items() if column is not None}
+        return replace(
+            self, **{name: spaces.map_batch(lambda part: part[rows], c) for name, c in given.items()}
+        )
+
+    def checked(self, observation_space: Space, action_space: Space) -> "Steps":
+        """Raises ValueError or TypeError, naming the column at fault. The result shares memory with this."""
+        observations = spaces.pack("observations", observation_space, self.observations)
+        n = len(observations)
+
+        def column(name: str, array: Array, shape: tuple[int, ...] = ()) -> Array:
+            array = array[:, 0] if array.shape == (n, 1) and not shape else array
+            if array.shape != (n, *shape):
+                raise ValueError(
+                    f"{name} must have shape {(n, *shape)}, a row per observation, got {array.shape}"
+                )
+            return array
+
+        def packed(name: str, space: Space) -> Array:
+            array = spaces.pack(name, space, getattr(self, name))
+            return column(name, array, array.shape[1:])
+
+        def flags(name: str, shape: tuple[int, ...] = ()) -> Array:
+            array = column(name, finite(name, getattr(self, name)), shape)
+            return array if array.dtype == bool else whole_numbers(name, array, 0, 1).astype(bool)
+
+        log_probs, envs, ids = _constant(np.nan, n), _constant(0, n), _constant(0, n)
+        if self.behavior_log_probs is not None:
+            log_probs = column("behavior_log_probs", _log_probs(self.behavior_log_probs, action_space))
+        if self.env_indices is not None:
+            envs = column("env_indices", whole_numbers("env_indices", self.env_indices, 0, MAX_ENVS - 1))
+        if self.episode_ids is not None:
+            ids = column("episode_ids", _numbered(np.asarray(self.episode_ids)))
+        return Steps(
+            observations=observations,
+            actions=packed("actions", action_space),
+            rewards=column("rewards", finite("rewards", self.rewards)).astype(np.float64, copy=False),
+            next_observations=packed("next_observations", observation_space),
+            terminated=flags("terminated"),
+            truncated=flags("truncated"),
+            log_probs=log_probs,
+            envs=envs,
+            episode_ids=ids,
+            masks=None if self.action_masks is None else flags("action_masks", (mask_width(action_space),)),
+            actors=_constant(-1, n),
+            times=_constant(-1, n),
+            blocks=_constant(0, n),
+        )
+
+
+def _constant(value: float, n: int) -> Array:
+    return np.broadcast_to(value, n)
+
+
+def mask_width(action_space: Space) -> int:
+    if isinstance(action_space, Box):
+        raise ValueError("action_masks need discrete actions")
+    if isinstance(action_space, Discrete | MultiDiscrete):
+        return int(np.sum(action_space.n if isinstance(action_space, Discrete) else action_space.nvec))
+    return 2 * int(np.prod(action_space.shape or ()))
+
+
+def _log_probs(given: ArrayLike, action_space: Space) -> Array:
+    masked = isinstance(given, np.ma.MaskedArray)
+    known = finite("behavior_log_probs", np.ma.filled(given, 0) if masked else given).astype(
+        np.float64, copy=False
+    )
+    if not isinstance(action_space, Box) and known.max(initial=0) > 1e-6:
+        raise ValueError(
+            f"behavior_log_probs must not exceed 0 for discrete actions, got {known.max():.6g}; "
+            "pass the logarithms of the probabilities"
+        )
+    return np.where(np.ma.getmaskarray(given), np.nan, known) if masked else known
+
+
+def _numbered(ids: Array) -> Array:
+    if ids.dtype.kind in "biu":
+        return ids.astype(np.int64, copy=False)
+    if ids.dtype.kind == "f":
+        return whole_numbers("episode_ids", ids, -(2**62), 2**62)
+    distinct, position = np.unique(ids.astype(str), return_inverse=True)
+    digests = b"".join(hashlib.blake2b(text.encode(), digest_size=8).digest() for text in distinct)
+    return np.frombuffer(digests, np.int64)[position]
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Checked transitions, with observations and actions packed into arrays.
+
+    :param log_probs: NaN where unknown
+    :param actors: The stamp of the target that itself chose the action, else −1
+    :param times: The steps since the episode began; −1 if its beginning was not seen
+    :param blocks: Steps with the same number share their bootstrap weights
+    """
+
+    observations: Array
+    actions: Array
+    rewards: Array
+    next_observations: Array
+    terminated: Array
+    truncated: Array
+    log_probs: Array
+    envs: Array
+    episode_ids: Array
+    masks: Array | None
+    actors: Array
+    times: Array
+    blocks: Array
+
+    def __len__(self) -> int:
+        return len(self.rewards)
+
+    def __getitem__(self, rows: Array | slice) -> "Steps":
+        return replace(self, **{name: array[rows] for name, array in vars(self).items() if array is not None})
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(array[:1].nbytes for array in vars(self).values() if array is not None)
+
+    @staticmethod
+    def join(parts: Sequence["Steps"]) -> "Steps":
+        """A copy, which shares no memory with the parts."""
+        names = vars(parts[0]).keys() - {"masks"}
+        columns = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names}
+        width = next((part.masks.shape[1] for part in parts if part.masks is not None), None)
+        if width is None:
+            return Steps(**columns, masks=None)
+        masks = [np.ones((len(part), width), bool) if part.masks is None else part.masks for part in parts]
+        return Steps(**columns, masks=np.concatenate(masks))

@@ -1,0 +1,207 @@
+"""Evaluate policies from a stream of transitions."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Dict, Tuple
+from numpy.typing import ArrayLike
+
+from sb3_obi import saving, spaces, targets
+from sb3_obi.arrays import distributions, finite
+from sb3_obi.evaluation.counts import Counts, can_count
+from sb3_obi.evaluation.estimate import Estimate
+from sb3_obi.evaluation.estimators import Snapshot
+from sb3_obi.evaluation.features import user_features
+from sb3_obi.evaluation.fixed_point import check_scalar_steps
+from sb3_obi.evaluation.guards import Fit, Start
+from sb3_obi.evaluation.memory import Memory
+from sb3_obi.evaluation.settings import Settings
+from sb3_obi.evaluation.target import Target
+from sb3_obi.evaluation.transitions import Transitions
+from sb3_obi.lsa.weights import Weights
+from sb3_obi.policies.loading import AnyPath
+from sb3_obi.spaces import Batch, Space
+from sb3_obi.targets import PolicyLike
+
+_UNCONFOUNDED = (
+    "Without behaviour probabilities, this assumes that the logged actions depended only on the observations."
+)
+
+
+class Evaluator:
+    """Takes transitions from any source, and gives each target's value with an interval.
+
+    :param target: A policy, SB3 model, saved model or Q-table; or a dict of them by name
+    :param settings: The keywords of ``Settings``. ``gamma`` defaults to the first target's, if it is a model
+    """
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        target: PolicyLike | Mapping[str, PolicyLike],
+        **settings: Any,
+    ) -> None:
+        spaces.check_supported("observation_space", observation_space)
+        spaces.check_supported("action_space", action_space)
+        if isinstance(action_space, Dict | Tuple):
+            raise ValueError(
+                f"action_space must be Discrete, MultiDiscrete, MultiBinary or Box, got {action_space}"
+            )
+        self.observation_space, self.action_space = observation_space, action_space
+        policies = {
+            name: targets.bound(
+                f"target {name!r}", targets.as_policy("target", given), observation_space, action_space
+            )
+            for name, given in targets.named(target).items()
+        }
+        first = next(iter(policies.values()))
+        model_gamma = getattr(first.model, "gamma", Settings.gamma)
+        self.settings = Settings.of(targets.with_network_features(settings, first), gamma=model_gamma)
+        weights = Weights.from_seed(self.settings.seed, self.settings.n_bootstrap)
+        self.targets = {
+            name: Target(name, policy, observation_space, action_space, self.settings, weights)
+            for name, policy in policies.items()
+        }
+        if self.settings.features is not None:
+            user_features(self._target(None), spaces.examples(observation_space, 3))
+        check_scalar_steps(self._target(None))
+        counts = None
+        if can_count(observation_space, action_space):
+            counts = Counts(int(spaces.size(observation_space)), int(spaces.size(action_space)), weights)
+        self._memory = Memory(list(self.targets.values()), counts)
+
+    @property
+    def n_transitions(self) -> int:
+        return self._memory.episodes.n_steps
+
+    def update(self, transitions: Transitions, on_policy: bool | str = False) -> None:
+        """Continue the stream. Bad input raises, and changes nothing.
+
+        :param on_policy: True, or a target's name, if that target as it is now chose these actions. It then
+            needs no ``behavior_log_probs``
+        """
+        if not isinstance(transitions, Transitions):
+            raise TypeError(f"transitions must be a Transitions, got {type(transitions).__name__}")
+        steps = transitions.checked(self.observation_space, self.action_space)
+        if not len(steps):
+            return
+        if self.settings.features is not None:
+            finite("features", user_features(self._target(None), steps.observations[:8]))
+        if on_policy:
+            actor = self._target(on_policy if isinstance(on_policy, str) else None)
+            steps = replace(steps, actors=np.broadcast_to(actor.stamp(), len(steps)))
+        with np.errstate(all="ignore"):
+            self._memory.add(steps, list(self.targets.values()))
+
+    def restart(self, mid_episode: bool = False) -> None:
+        """Cut every running episode short. The next rows begin new ones, unless ``mid_episode``."""
+        self._memory.episodes.restart(mid_episode)
+
+    def estimate(
+        self,
+        name: str | None = None,
+        *,
+        start_states: Batch = None,
+        start_distribution: ArrayLike | None = None,
+    ) -> Estimate:
+        """A target's value on all the data so far; the first target's, given no name.
+
+        :param start_states: Observations to start from, in place of the data's own starts
+        :param start_distribution: The chance of each of those; without them, of every state of a finite space
+        """
+        return self._estimates([self._target(name)], [self._start(start_states, start_distribution)])[0]
+
+    def estimates(self, names: Iterable[str] | None = None) -> dict[str, Estimate]:
+        """The values of these targets, or of all."""
+        wanted = [self._target(name) for name in (self.targets if names is None else names)]
+        return {estimate.target: estimate for estimate in self._estimates(wanted, [None])}
+
+    def state_values(self, states: Batch, name: str | None = None) -> list[Estimate]:
+        """The value of each state. The intervals hold one at a time, not all at once."""
+        packed = spaces.pack("states", self.observation_space, states)
+        return self._estimates(
+            [self._target(name)], [Start(packed[i : i + 1], np.ones(1)) for i in range(len(packed))]
+        )
+
+    def ensemble(self, name: str | None = None) -> torch.Tensor:
+        """The bootstrap replicates of θ, (n_bootstrap, d). On finite spaces θ is the value of each state."""
+        with np.errstate(all="ignore"):
+            return Snapshot(self._memory).solve(self._target(name)).ensemble().replicates
+
+    def _target(self, name: str | None) -> Target:
+        if name is not None and name not in self.targets:
+            raise ValueError(f"name must be one of the targets, {list(self.targets)}, got {name!r}")
+        return next(iter(self.targets.values())) if name is None else self.targets[name]
+
+    def _start(self, states: Batch, distribution: ArrayLike | None) -> Start | None:
+        if states is None and distribution is None:
+            return None
+        if states is not None:
+            packed = spaces.pack("start_states", self.observation_space, states)
+        elif self._memory.counts is not None:
+            packed = spaces.from_indices(self.observation_space, np.arange(self._memory.counts.n_states))
+        else:
+            raise ValueError("start_distribution needs start_states, unless the spaces are finite")
+        chances = np.ones(len(packed)) / max(len(packed), 1) if distribution is None else distribution
+        chances = distributions("start_distribution", chances)
+        if chances.shape != (len(packed),):
+            raise ValueError(f"start_distribution must have shape ({len(packed)},), got {chances.shape}")
+        return Start(packed[chances > 0], chances[chances > 0])
+
+    def _estimates(self, wanted: list[Target], starts: list[Start | None]) -> list[Estimate]:
+        snapshot, estimates = Snapshot(self._memory), []
+        # Overflow is reported in the estimate's note.
+        with np.errstate(all="ignore"):
+            for target in wanted:
+                solution = snapshot.solve(target)
+                estimates += [self.describe(target.name, solution.fit(start)) for start in starts]
+        return estimates
+
+    def describe(self, name: str, fit: Fit) -> Estimate:
+        """Turn a fit into an estimate under this evaluator's settings."""
+        counts, caveats = self._memory.counts, [_UNCONFOUNDED] if self._memory.lacks_probabilities else []
+        if counts is not None and counts.n_skipped:
+            caveats.append(
+                f"The table of counts is full, and left out the last {counts.n_skipped:,} transitions."
+            )
+        return Estimate.of(fit, name, self.settings, self.n_transitions, " ".join(caveats) or None)
+
+    def save(self, path: AnyPath) -> None:
+        """Write one file, atomically. It holds tabular targets, but no models and no functions."""
+        saving.write(path, "Evaluator", self.state())
+
+    @classmethod
+    def load(cls, path: AnyPath, target: PolicyLike = None, features: Any = None) -> "Evaluator":
+        """Continue from a saved evaluator. No code from the file is run.
+
+        :param target: The targets that the file cannot hold, as they were given at first
+        :param features: The same, if there were any
+        """
+        return cls.from_state(saving.read(path, "Evaluator"), target, features)
+
+    def state(self) -> dict[str, Any]:
+        """What ``save`` writes."""
+        return {
+            "spaces": [self.observation_space, self.action_space],
+            "settings": vars(self.settings) | {"features": self.settings.features is not None},
+            "targets": {name: saving.if_savable(target.policy) for name, target in self.targets.items()},
+            "weights": self._target(None).weights,
+            "memory": self._memory,
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], target: PolicyLike, features: Any) -> "Evaluator":
+        policies = saving.targets_again(state["targets"], target)
+        observation_space, action_space = state["spaces"]
+        evaluator = cls(
+            observation_space, action_space, policies, **saving.settings_again(state["settings"], features)
+        )
+        evaluator.targets = {
+            name: replace(t, weights=state["weights"]) for name, t in evaluator.targets.items()
+        }
+        evaluator._memory = state["memory"]
+        return evaluator

@@ -1,0 +1,1 @@
+"""Turn an ensemble into an interval. No RL here."""

@@ -1,0 +1,76 @@
+"""Scalar step sizes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sb3_obi.arrays import Array, check_count, check_real, finite
+
+
+def _check_positive(name: str, value: float) -> None:
+    check_real(name, value, lambda x: 0 < x < math.inf, "above 0")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepSize:
+    """What every schedule holds.
+
+    :param burn_in: Iterates left out of the Polyak-Ruppert average
+    :param step_ratio: κ: the gradient methods step their second vector by κ times the step size
+    :param theta0: The first iterate; zero by default
+    """
+
+    burn_in: int = 0
+    step_ratio: float = 1.0
+    theta0: Sequence[float] | None = None
+
+    def __post_init__(self) -> None:
+        check_count("burn_in", self.burn_in, 0)
+        _check_positive("step_ratio", self.step_ratio)
+        if self.theta0 is not None:
+            object.__setattr__(self, "theta0", tuple(finite("theta0", self.theta0).ravel().tolist()))
+
+    def __call__(self, t: Array) -> Array:
+        """The step sizes at steps ``t``, counted from 1."""
+        raise NotImplementedError
+
+    def first_iterate(self, dim: int) -> Array:
+        if self.theta0 is None:
+            return np.zeros(dim)
+        if len(self.theta0) != dim:
+            raise ValueError(f"theta0 must have one entry per parameter, {dim}, got {len(self.theta0)}")
+        return np.array(self.theta0, dtype=np.float64)
+
+
+@dataclass(frozen=True)
+class Polynomial(StepSize):
+    """``α_t = alpha0 · (t + t0)^(−eta)``."""
+
+    alpha0: float = 1.0
+    eta: float = 2 / 3
+    t0: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_positive("alpha0", self.alpha0)
+        check_real("eta", self.eta, lambda x: 0.5 < x < 1, "between 0.5 and 1, both excluded")
+        check_count("t0", self.t0, 0)
+
+    def __call__(self, t: Array) -> Array:
+        return np.asarray(self.alpha0 * (t + self.t0) ** -self.eta)
+
+
+@dataclass(frozen=True)
+class Constant(StepSize):
+    """``α_t = alpha``. Under Markov noise the average keeps a bias of order ``alpha``."""
+
+    alpha: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_positive("alpha", self.alpha)
+
+    def __call__(self, t: Array) -> Array:
+        return np.full(len(t), float(self.alpha))

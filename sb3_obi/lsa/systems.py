@@ -1,0 +1,53 @@
+"""One factorisation of ``Â``, used for the estimate and for every replicate."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse import linalg
+
+from sb3_obi.arrays import Array
+
+_LARGEST_DIRECT_SOLVE = 1000
+
+
+class DenseSystem:
+    """A pseudo-inverse, so that constant, repeated and never-active features do no harm."""
+
+    def __init__(self, matrix: Array) -> None:
+        size = np.sqrt(np.maximum(np.abs(np.diag(matrix)), 0))
+        size = np.where(size > 0, size, np.sqrt(np.abs(matrix).max(axis=1)))
+        self._size = np.where(size > 0, size, 1.0)
+        # Without this scaling, a feature in small units would be cut as rounding noise.
+        self._scaled = matrix / np.outer(self._size, self._size)
+        solvable = np.isfinite(self._scaled).all()
+        self._inverse = np.linalg.pinv(self._scaled, rtol=1e-12) if solvable else matrix * np.nan
+
+    def solve(self, right: Array) -> Array:
+        return np.asarray(self._inverse / np.outer(self._size, self._size) @ right)
+
+    def determines(self, c: Array) -> bool:
+        """Whether every solution has the same ``cᵀθ``."""
+        scaled = c / self._size
+        free = scaled - scaled @ self._inverse @ self._scaled
+        return bool(np.linalg.norm(free) <= 1e-3 * np.linalg.norm(scaled))
+
+
+class SparseSystem:
+    """A nonsingular sparse matrix. Large ones are solved iteratively, as their factors can fill in."""
+
+    def __init__(self, matrix: Any) -> None:
+        self._matrix = sparse.csc_array(matrix)
+
+    @cached_property
+    def _factors(self) -> Any:
+        return linalg.splu(self._matrix)
+
+    def solve(self, right: Array, transposed: bool = False) -> Array:
+        if len(right) > _LARGEST_DIRECT_SOLVE and right.ndim == 1:
+            matrix = self._matrix.T if transposed else self._matrix
+            solution, failed = linalg.lgmres(matrix, right, rtol=1e-11, maxiter=200)
+            if not failed:
+                return np.asarray(solution)
+        return np.asarray(self._factors.solve(right, "T" if transposed else "N"))

@@ -1,0 +1,67 @@
+"""Bootstrap weights ``W = 1 + sign``: 0 or 2 with equal odds, so mean 1 and variance 1.
+
+The signs of a block of steps are a hash of the seed and the block's number. They need no storage, and
+do not depend on how the stream was cut into batches.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from sb3_obi.arrays import Array, compiled
+from sb3_obi.lsa.observations import Rows
+
+
+@compiled
+def _mix(state: Any) -> Any:
+    """One output of SplitMix64 (Steele, Lea and Flood, 2014)."""
+    state += np.uint64(0x9E3779B97F4A7C15)
+    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return state ^ (state >> np.uint64(31))
+
+
+@compiled
+def fill_signs(seed: int, block: int, signs: Array) -> None:
+    bits = _mix(np.uint64(seed)) ^ np.uint64(block)
+    for first in range(0, len(signs), 64):
+        bits = _mix(bits)
+        word = signs[first : first + 64]
+        for j in range(len(word)):
+            word[j] = 2 * np.int64((bits >> np.uint64(j)) & np.uint64(1)) - 1
+
+
+@compiled
+def _fill_table(seed: int, blocks: Array, table: Array) -> None:
+    for i in range(len(blocks)):
+        fill_signs(seed, blocks[i], table[i])
+
+
+@dataclass(frozen=True)
+class Weights:
+    seed: int
+    n_bootstrap: int
+
+    @classmethod
+    def from_seed(cls, seed: int | None, n_bootstrap: int) -> "Weights":
+        return cls(int(np.random.default_rng(seed).integers(2**62)), n_bootstrap)
+
+    def signs(self, blocks: Array) -> Array:
+        """``W − 1`` for each block and replicate: (len(blocks), n_bootstrap)."""
+        table = np.empty((len(blocks), self.n_bootstrap))
+        _fill_table(self.seed, np.ascontiguousarray(blocks, dtype=np.int64), table)
+        return table
+
+    def signed_sum(self, rows: Rows, scale: Array, blocks: Array) -> Array:
+        """``Σ_t (W_t − 1) scale_t row_t`` for each replicate: (dim, n_bootstrap)."""
+        distinct, sums = block_sums(rows, scale, blocks)
+        return np.asarray(sums.T @ self.signs(distinct))
+
+
+def block_sums(rows: Rows, scale: Array, blocks: Array) -> tuple[Array, Any]:
+    """The distinct blocks, and ``Σ scale_t row_t`` over each."""
+    distinct, position = np.unique(blocks, return_inverse=True)
+    layout = (scale, position, np.arange(len(blocks) + 1))
+    return distinct, sparse.csc_array(layout, shape=(len(distinct), len(blocks))) @ rows.matrix()

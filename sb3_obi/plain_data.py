@@ -1,0 +1,22 @@
+"""Arguments as a YAML file gives them."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+from sb3_obi.lsa.step_sizes import Constant, Polynomial
+
+_COUNTS = ("log_freq", "eval_steps", "horizon", "n_bootstrap", "seed", "history_bytes", "burn_in", "t0")
+_REALS = ("gamma", "confidence_level", "alpha", "alpha0", "eta", "step_ratio")
+
+
+def from_plain_data(name: str, value: Any) -> Any:
+    """YAML reads ``1e-3`` as text, and can give a step size only as a mapping of its arguments."""
+    if name == "step_size" and isinstance(value, Mapping):
+        arguments = {key: from_plain_data(key, item) for key, item in value.items()}
+        return (Constant if "alpha" in value else Polynomial)(**arguments)
+    if name in _COUNTS + _REALS and isinstance(value, str):
+        # Text that is no number is left for the argument's own check to name.
+        with contextlib.suppress(ValueError):
+            value = float(value)
+    return int(value) if name in _COUNTS and isinstance(value, float) and value.is_integer() else value

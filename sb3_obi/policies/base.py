@@ -1,0 +1,71 @@
+"""What an evaluator needs from a policy."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from sb3_obi import spaces
+from sb3_obi.arrays import Array
+from sb3_obi.spaces import Batch, Space
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a policy may need beyond the observations. Rows of one env are in time order.
+
+    :param memory: Where a policy with memory keeps it between calls, by env. The caller owns it
+    """
+
+    action_masks: Array | None = None
+    env_indices: Array | None = None
+    episode_starts: Array | None = None
+    memory: dict[int, Any] = field(default_factory=dict)
+
+
+NO_CONTEXT = Context()
+
+
+class Policy(ABC):
+    """Subclass this to evaluate a policy of your own."""
+
+    model: Any = None
+    """The SB3 model behind the policy, if there is one."""
+
+    @property
+    def uses_masks(self) -> bool:
+        """Whether rollouts should ask the env for ``action_masks()``."""
+        return False
+
+    @property
+    def markov(self) -> bool:
+        """Whether the action depends on the present observation alone."""
+        return True
+
+    @abstractmethod
+    def sample(self, observations: Batch, rng: np.random.Generator, context: Context = NO_CONTEXT) -> Array:
+        """One action for each observation, drawn with ``rng`` alone."""
+
+    @abstractmethod
+    def log_prob(self, observations: Batch, actions: Array, context: Context = NO_CONTEXT) -> Array:
+        """The log-probability, or log-density, of each action. NaN where there is no density."""
+
+    def fingerprint(self) -> int:
+        """A number that changes when the policy does."""
+        return 0
+
+    def bind(self, observation_space: Space, action_space: Space) -> "Policy":
+        """The policy as it acts in these spaces. Raises ValueError if they do not fit."""
+        return self
+
+
+def action_probabilities(
+    policy: Policy, observation_space: Space, action_space: Space, states: Array
+) -> Array:
+    """The (len(states), n_actions) table of a Markov policy on finite spaces."""
+    n_actions = int(spaces.size(action_space))
+    observations = spaces.from_indices(observation_space, np.repeat(states, n_actions))
+    actions = spaces.from_indices(action_space, np.tile(np.arange(n_actions), len(states)))
+    log_probs = policy.log_prob(spaces.unpack(observation_space, observations), actions)
+    return np.exp(log_probs).reshape(len(states), n_actions)

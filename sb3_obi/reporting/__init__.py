@@ -1,0 +1,1 @@
+"""Show estimates in TensorBoard and in SB3's logs."""

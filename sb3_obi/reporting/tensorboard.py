@@ -1,0 +1,49 @@
+"""Write estimates to TensorBoard, with a shaded band for each target."""
+
+from collections.abc import MutableMapping
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.utils.tensorboard import SummaryWriter
+
+from sb3_obi.evaluation.estimate import Estimate
+
+# TensorBoard keeps only the last layout of a run, so everyone who shares a writer must send all of them.
+_charts: MutableMapping[SummaryWriter, dict[str, list[object]]] = WeakKeyDictionary()
+
+
+def band_scalars(label: str, estimate: Estimate) -> dict[str, float]:
+    bounds = {"mean": estimate.value, "lower": estimate.lower, "upper": estimate.upper}
+    return {f"value/{label}/{name}": number for name, number in bounds.items()}
+
+
+def diagnostic_scalars(label: str, estimate: Estimate) -> dict[str, float]:
+    numbers = {"width": estimate.width, **estimate.diagnostics}
+    return {f"value_diagnostics/{label}/{name}": number for name, number in numbers.items()}
+
+
+class TensorBoardReport:
+    def __init__(self, writer: SummaryWriter) -> None:
+        self.writer = writer
+        self.remarks: dict[str, str] = {}
+
+    def write(self, label: str, estimate: Estimate) -> None:
+        if label not in self.remarks:
+            self._add_chart(label, estimate)
+        for tag, number in (band_scalars(label, estimate) | diagnostic_scalars(label, estimate)).items():
+            self.writer.add_scalar(tag, number, estimate.timestep)
+        if torch.isfinite(estimate.replicates).all() and estimate.replicates.abs().max() < 1e150:
+            self.writer.add_histogram(
+                f"value_replicates/{label}", estimate.replicates, estimate.timestep, "auto"
+            )
+        remarks = " ".join(filter(None, (estimate.note, estimate.caveat)))
+        if remarks != self.remarks.get(label, ""):
+            self.writer.add_text(f"value_notes/{label}", remarks or "Not widened.", estimate.timestep)
+        self.remarks[label] = remarks
+        self.writer.flush()
+
+    def _add_chart(self, label: str, estimate: Estimate) -> None:
+        title = f"{label}: {estimate.quantity}, gamma={estimate.gamma:g}, {100 * estimate.confidence_level:g}% band"
+        charts = _charts.setdefault(self.writer, {})
+        charts[title] = ["Margin", list(band_scalars(label, estimate))]
+        self.writer.add_custom_scalars({"Policy value": charts})

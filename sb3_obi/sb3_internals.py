@@ -1,0 +1,83 @@
+"""Every use of something that Stable-Baselines3 does not promise to keep.
+
+That is its private attributes and the names in ``callback.locals``. ``tests/test_sb3_internals.py`` pins them.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
+
+from sb3_obi.arrays import Array
+from sb3_obi.spaces import Batch
+
+TIME_LIMIT_ATTRIBUTE = "_max_episode_steps"
+"""Of Gymnasium's TimeLimit wrapper. An env made without an id has no spec to read it from."""
+
+
+@dataclass(slots=True)
+class EnvStep:
+    """One step of a VecEnv. SB3 changes these objects later, so copy what you keep."""
+
+    actions: Array
+    new_observations: Batch
+    rewards: Array
+    dones: Array
+    infos: list[dict[str, Any]]
+    action_masks: Array | None = None
+
+
+def env_step(local_variables: dict[str, Any], on_policy: bool) -> EnvStep:
+    """The step that a callback is being told of, with the actions as they were sent to the env."""
+    names = local_variables
+    actions = names.get("clipped_actions", names["actions"]) if on_policy else names["actions"]
+    return EnvStep(
+        actions, names["new_obs"], names["rewards"], names["dones"], names["infos"], names.get("action_masks")
+    )
+
+
+def sampled_log_probs(local_variables: dict[str, Any]) -> Array:
+    """An on-policy algorithm's own log-probabilities, which ignore clipping."""
+    return np.array(local_variables["log_probs"].tolist())
+
+
+def last_observations(model: BaseAlgorithm) -> Batch:
+    """The observations before the present step, as the policy saw them."""
+    return model._last_obs
+
+
+def last_lstm_states(model: Any) -> tuple[Any, Any]:
+    """The actor's hidden and cell states before the present step, each (layers, n_envs, size)."""
+    hidden, cell = model._last_lstm_states.pi
+    return hidden, cell
+
+
+def last_episode_starts(model: BaseAlgorithm) -> Array:
+    """Kept current only by on-policy algorithms."""
+    return np.array(model._last_episode_starts, dtype=bool)
+
+
+def observations_before_normalizing(model: BaseAlgorithm) -> Batch:
+    """None unless the model was trained under VecNormalize. Saved with the model."""
+    return model._last_original_obs
+
+
+def single_noise(noise: ActionNoise) -> ActionNoise:
+    return noise.base_noise if isinstance(noise, VectorizedActionNoise) else noise
+
+
+def noise_parameters(noise: Any) -> tuple[Array, Array]:
+    """The mean and sigma of Gaussian or Ornstein-Uhlenbeck noise, on the [−1, 1] scale."""
+    return np.ravel(noise._mu), np.ravel(noise._sigma)
+
+
+def noise_dynamics(noise: Any) -> tuple[float, float]:
+    """θ and dt of Ornstein-Uhlenbeck noise."""
+    return noise._theta, noise._dt
+
+
+def sde_latent(distribution: Any) -> Any:
+    """The features that gSDE multiplies by its noise matrix."""
+    return distribution._latent_sde

@@ -1,0 +1,148 @@
+"""Linear stochastic approximation with the online bootstrap, for problems of your own."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from sb3_obi.arrays import Array, check_choice, check_count, finite, whole_numbers
+from sb3_obi.evaluation.settings import MAX_BOOTSTRAP
+from sb3_obi.inference.intervals import UNBOUNDED, IntervalRule
+from sb3_obi.lsa.matrix_gain import MAX_DIM, MatrixGain
+from sb3_obi.lsa.observations import Observations, Rows
+from sb3_obi.lsa.scalar_gain import ScalarGain
+from sb3_obi.lsa.step_sizes import StepSize
+from sb3_obi.lsa.weights import Weights
+
+_CHUNK = 2048
+
+
+@dataclass(frozen=True, eq=False)
+class LinearEstimate:
+    """``cᵀθ`` with its interval. It is unbounded if the data leave it undetermined, or the iterates overflow."""
+
+    value: float
+    lower: float
+    upper: float
+    std_error: float
+    replicates: torch.Tensor
+
+
+class LinearSolver:
+    """Solves ``E[A_t] θ = E[b_t]`` from a stream of ``A_t = Σ_k u_k v_kᵀ`` and ``b_t = r_t u_1``.
+
+    For linear regression, ``u = v = x`` and ``r = y``. With a scalar step size, the interval is the
+    published one, and does not allow for iterates that have yet to arrive.
+
+    :param step_size: None for the matrix gain; ``Polynomial`` or ``Constant`` for averaged scalar steps
+    :param weights: "block" holds each bootstrap weight over a block of steps, as dependent data need;
+        "step" draws one for each step
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        step_size: StepSize | None = None,
+        weights: str = "block",
+        interval: str = "auto",
+        n_bootstrap: int = 200,
+        confidence_level: float = 0.95,
+        seed: int | None = None,
+    ) -> None:
+        check_count("dim", dim, 1, MAX_DIM)
+        check_count("n_bootstrap", n_bootstrap, 2, MAX_BOOTSTRAP)
+        check_choice("weights", weights, ("block", "step"))
+        if not isinstance(step_size, StepSize | None):
+            raise TypeError(f"step_size must be None, Polynomial(...) or Constant(...), got {step_size!r}")
+        self.dim, self.weights, self.rule = dim, weights, IntervalRule(interval, confidence_level)
+        draws = Weights.from_seed(seed, n_bootstrap)
+        self._gain = (
+            MatrixGain(dim, draws)
+            if step_size is None
+            else ScalarGain(step_size.first_iterate(dim), step_size, draws)
+        )
+        self._pending: list[tuple[Array, ...]] = []
+        self._blocks_seen: set[int] = set()
+        self.n_steps = 0
+
+    def update(self, u: ArrayLike, v: ArrayLike, r: ArrayLike, blocks: ArrayLike | None = None) -> None:
+        """Continue the stream. Bad input raises, and changes nothing.
+
+        :param u: (n, dim) for rank one, or (n, rank, dim); ``v`` likewise
+        :param r: (n,)
+        :param blocks: An integer for each step; steps with the same one share a weight. By default, runs of
+            steps whose length grows as the square root of the stream's
+        """
+        r = finite("r", r)
+        if r.ndim != 1:
+            raise ValueError(f"r must have shape (n,), got {r.shape}")
+        u, v = self._factors("u", u, len(r)), self._factors("v", v, len(r))
+        if u.shape != v.shape or (self._pending and u.shape[1] != self._pending[0][0].shape[1]):
+            raise ValueError(f"u and v must keep one rank throughout, got shapes {u.shape} and {v.shape}")
+        t = np.arange(self.n_steps, self.n_steps + len(r))
+        numbers = (
+            np.sqrt(t).astype(np.int64)
+            if blocks is None
+            else whole_numbers("blocks", blocks, -(2**62), 2**62)
+        )
+        if numbers.shape != r.shape:
+            raise ValueError(f"blocks must have shape {r.shape}, got {numbers.shape}")
+        numbers = t if self.weights == "step" else numbers
+        # Past a few thousand, their number no longer affects the interval.
+        if len(self._blocks_seen) < 5000:
+            self._blocks_seen.update(np.unique(numbers)[:5000].tolist())
+
+        columns, first = (u, v, r, numbers), 0
+        for last in range(_CHUNK - self.n_steps % _CHUNK, len(r) + 1, _CHUNK):
+            _feed(self._gain, [*self._pending, tuple(column[first:last] for column in columns)])
+            self._pending, first = [], last
+        if first < len(r):
+            self._pending.append(tuple(column[first:].copy() for column in columns))
+        self.n_steps += len(r)
+
+    def _factors(self, name: str, given: ArrayLike, n: int) -> Array:
+        array = finite(name, given)
+        if array.ndim not in (2, 3) or (len(array), array.shape[-1]) != (n, self.dim):
+            raise ValueError(
+                f"{name} must have shape ({n}, {self.dim}) or ({n}, rank, {self.dim}), got {array.shape}"
+            )
+        return array[:, None] if array.ndim == 2 else array
+
+    def _caught_up(self) -> MatrixGain | ScalarGain:
+        gain = copy.deepcopy(self._gain)
+        if self._pending:
+            _feed(gain, self._pending)
+        return gain
+
+    @property
+    def theta(self) -> torch.Tensor:
+        return self._caught_up().ensemble().theta
+
+    def ensemble(self) -> torch.Tensor:
+        """The bootstrap replicates of θ, (n_bootstrap, dim)."""
+        return self._caught_up().ensemble().replicates
+
+    def estimate(self, c: ArrayLike) -> LinearEstimate:
+        vector = finite("c", c).astype(np.float64)
+        if vector.shape != (self.dim,):
+            raise ValueError(f"c must have shape ({self.dim},), got {vector.shape}")
+        gain = self._caught_up()
+        value, deviations = gain.ensemble().project(vector)
+        interval = self.rule(value, deviations, len(self._blocks_seen))
+        if not math.isfinite(interval.width) or (
+            isinstance(gain, MatrixGain) and not gain.system().determines(vector)
+        ):
+            interval = UNBOUNDED
+        replicates = torch.from_numpy(value + deviations)
+        return LinearEstimate(value, interval.lower, interval.upper, float(replicates.std()), replicates)
+
+
+def _feed(gain: MatrixGain | ScalarGain, parts: Sequence[tuple[Array, ...]]) -> None:
+    u, v, r, blocks = map(np.concatenate, zip(*parts, strict=True))
+    left, right = (tuple(Rows.dense(side[:, k]) for k in range(side.shape[1])) for side in (u, v))
+    gain.update(Observations(left, right, r.astype(np.float64)), blocks)

@@ -1,0 +1,1 @@
+"""Make ``Transitions`` from SB3's training steps and from rollouts."""

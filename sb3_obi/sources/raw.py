@@ -1,0 +1,105 @@
+"""See through VecNormalize to a VecEnv's own observations and rewards."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
+
+from sb3_obi.arrays import Array
+from sb3_obi.policies.normalization import Normalizer
+from sb3_obi.spaces import Batch, map_batch
+
+
+def wrappers(env: VecEnv) -> Iterator[VecEnvWrapper]:
+    """From the outermost in."""
+    while isinstance(env, VecEnvWrapper):
+        yield env
+        env = env.venv
+
+
+class RawView:
+    """Each method returns copies. A frame stack outside VecNormalize is rebuilt from raw frames."""
+
+    def __init__(self, env: VecEnv) -> None:
+        self.normalizers = [wrapper for wrapper in wrappers(env) if isinstance(wrapper, VecNormalize)]
+        outermost = self.normalizers[0] if self.normalizers else None
+        self.keys = list(Normalizer.of(outermost).statistics)
+        self.space = env.observation_space
+        for wrapper in wrappers(env) if self.keys else ():
+            if wrapper is outermost:
+                break
+            if any(_reshapes(wrapper, key) for key in self.keys):
+                raise ValueError(
+                    f"{type(wrapper).__name__} changes the observations after VecNormalize has scaled them, "
+                    "so the raw ones cannot be recovered; make VecNormalize the outer wrapper"
+                )
+
+    def rewards(self, seen: Array) -> Array:
+        return self.normalizers[-1].get_original_reward() if self.normalizers else seen.copy()
+
+    def first(self, seen: Batch) -> Batch:
+        """The observations that the env last returned, with nothing known of earlier ones."""
+        if not self.keys:
+            return map_batch(np.array, seen)
+        statistics, originals = (
+            Normalizer.of(self.normalizers[0]).statistics,
+            self.normalizers[0].get_original_obs(),
+        )
+
+        def unstacked(key: str | None) -> Array:
+            (mean, scale), stack = statistics[key], _part(seen, key)
+            n_frames = stack.shape[-1] // mean.shape[-1]
+            older = np.where(stack == 0, 0, stack * np.tile(scale, n_frames) + np.tile(mean, n_frames))
+            return np.concatenate([older[..., : -mean.shape[-1]], _part(originals, key)], axis=-1)
+
+        return self._replaced(seen, {key: unstacked(key) for key in self.keys})
+
+    def following(self, before: Batch, seen: Batch, dones: Array) -> Batch:
+        """The observations that a step returned."""
+        if not self.keys:
+            return map_batch(np.array, seen)
+        originals = self.normalizers[0].get_original_obs()
+        stacks = {key: _pushed(_part(before, key), _part(originals, key)) for key in self.keys}
+        for key, stack in stacks.items():
+            stack[dones, ..., : -_part(originals, key).shape[-1]] = 0
+        return self._replaced(seen, stacks)
+
+    def terminal(self, before: Batch, seen: Batch, env: int) -> tuple[Batch, bool]:
+        """One env's last observation of an episode, and whether clipping lost some of it."""
+        if not self.keys:
+            return map_batch(np.array, seen), False
+        normalizer, stacks, clipped = Normalizer.of(self.normalizers[0]), {}, False
+        for key, (mean, scale) in normalizer.statistics.items():
+            frame = _part(seen, key)[..., -mean.shape[-1] :]
+            clipped |= bool((np.abs(frame) >= normalizer.clip).any())
+            stacks[key] = _pushed(_part(before, key)[env], frame * scale + mean)
+        return self._replaced(seen, stacks), clipped
+
+    def _replaced(self, seen: Batch, raw: dict[str | None, Array]) -> Batch:
+        for key, array in raw.items():
+            dtype = _part(self.space, key).dtype
+            raw[key] = (array if dtype.kind == "f" else np.round(array)).astype(dtype)
+        return (
+            raw[None]
+            if None in raw
+            else {key: raw[key] if key in raw else np.array(seen[key]) for key in seen}
+        )
+
+
+def _part(batch: Batch, key: str | None) -> Batch:
+    return batch if key is None else batch[key]
+
+
+def _pushed(stack: Array, frame: Array) -> Array:
+    return np.concatenate([stack[..., frame.shape[-1] :], frame], axis=-1)
+
+
+def _reshapes(wrapper: VecEnvWrapper, key: str | None) -> bool:
+    inner, outer = wrapper.venv.observation_space, wrapper.observation_space
+    if key is not None and not (isinstance(outer, spaces.Dict) and key in outer.spaces):
+        return True
+    inner, outer = _part(inner, key), _part(outer, key)
+    if isinstance(wrapper, VecFrameStack):
+        return bool(_part(inner, None).shape[:-1] != _part(outer, None).shape[:-1])
+    return inner != outer

@@ -1,0 +1,90 @@
+"""Transitions from running a policy in an env."""
+
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from sb3_obi.evaluation.settings import Settings
+from sb3_obi.evaluation.transitions import Transitions
+from sb3_obi.policies.base import Context, Policy
+from sb3_obi.sb3_internals import EnvStep
+from sb3_obi.sources.raw import wrappers
+from sb3_obi.sources.recorder import Recorder
+
+
+def longest_useful_episode(settings: Settings) -> float:
+    """Past this, a step adds almost nothing to the value from the start, and a new start is worth more."""
+    if settings.estimand == "fixed_point":
+        return np.inf
+    return settings.time_scale if settings.gamma == 1 else max(100, round(6 * settings.time_scale))
+
+
+@contextmanager
+def _statistics_frozen(env: VecEnv) -> Iterator[None]:
+    learning = [
+        wrapper for wrapper in wrappers(env) if isinstance(wrapper, VecNormalize) and wrapper.training
+    ]
+    for wrapper in learning:
+        wrapper.training = False
+    try:
+        yield
+    finally:
+        for wrapper in learning:
+            wrapper.training = True
+
+
+def roll_out(
+    policy: Policy,
+    env: VecEnv,
+    n_steps: int,
+    settings: Settings,
+    rng: np.random.Generator,
+    *,
+    scored: bool,
+    masked: bool,
+    batch_size: int = 4096,
+) -> Generator[Transitions, None, None]:
+    """Exactly ``n_steps`` transitions, in batches.
+
+    :param scored: Give the policy's log-probabilities
+    :param masked: Ask the env for its action masks before each step
+    """
+    horizon, longest = settings.horizon if settings.gamma == 1 else None, longest_useful_episode(settings)
+    envs = np.arange(env.num_envs)
+    acting_memory: dict[int, Any] = {}
+    scoring_memory: dict[int, Any] = {}
+    env.seed(int(rng.integers(2**31 - env.num_envs)))
+    with _statistics_frozen(env):
+        overdue, n_done = True, 0
+        while n_done < n_steps:
+            if overdue:
+                recorder, starts = Recorder(env, env.reset(), horizon), [np.ones(env.num_envs, bool)]
+            n_wanted = min(n_steps - n_done, batch_size - n_done % batch_size)
+            overdue = False
+            while len(recorder.steps) * env.num_envs < n_wanted and not (overdue or recorder.full):
+                masks = np.stack(env.env_method("action_masks")).reshape(len(envs), -1) if masked else None
+                actions = policy.sample(
+                    recorder.observations[-1], rng, Context(masks, envs, starts[-1], acting_memory)
+                )
+                step = EnvStep(actions, *env.step(actions), masks)
+                recorder.record(step)
+                starts.append(step.dones.copy())
+                overdue = recorder.n_steps - recorder.began_at.min() >= longest
+
+            batch = recorder.take()
+            if overdue:
+                np.asarray(batch.truncated)[-env.num_envs :] = True
+            if scored:
+                allowed = None if batch.action_masks is None else np.asarray(batch.action_masks)
+                context = Context(
+                    allowed, np.asarray(batch.env_indices), np.concatenate(starts[:-1]), scoring_memory
+                )
+                log_probs = policy.log_prob(batch.observations, np.asarray(batch.actions), context)
+                batch = replace(batch, behavior_log_probs=np.ma.masked_invalid(log_probs))
+            batch, starts = batch[: n_steps - n_done], starts[-1:]
+            n_done += len(batch)
+            yield batch

@@ -1,0 +1,102 @@
+"""Transitions from a model's training steps, with the exact probabilities that its actions had."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+
+from sb3_obi import sb3_internals
+from sb3_obi.arrays import Array
+from sb3_obi.evaluation.transitions import Transitions
+from sb3_obi.policies import networks
+from sb3_obi.policies.acting import ActingPolicy
+from sb3_obi.policies.base import NO_CONTEXT, Context
+from sb3_obi.policies.distributions import Categorical, epsilon_greedy
+from sb3_obi.sources.recorder import Recorder, join
+from sb3_obi.spaces import Batch, map_batch
+
+
+def check_exposes_transitions(model: BaseAlgorithm) -> None:
+    if type(model).__name__ == "ARS" or not isinstance(model, OnPolicyAlgorithm | OffPolicyAlgorithm):
+        raise ValueError(
+            f"{type(model).__name__} shows no transitions to callbacks, so its training cannot be evaluated."
+        )
+
+
+class TrainingSource:
+    """Lasts for one ``learn()``. Call ``score`` before the weights change."""
+
+    def __init__(self, acting: ActingPolicy, horizon: int | None) -> None:
+        self.acting, self.model = acting, acting.model
+        self.on_policy = isinstance(self.model, OnPolicyAlgorithm)
+        self.continuous = isinstance(self.model.action_space, Box)
+        self.recorder = Recorder(self.model.get_env(), sb3_internals.last_observations(self.model), horizon)
+        # In a resumed run, the env may have moved on since the observation that the model holds.
+        self.resumed = self.doubts_next_step = self.model.num_timesteps > 0
+        self.log_probs: list[Array] = []
+        self.unscored: list[tuple[Batch, float]] = []
+        self.lstm_memory: dict[int, Any] = {}
+        self.episode_starts: list[Array] = []
+
+    def record(self, local_variables: dict[str, Any]) -> None:
+        model, recorder = self.model, self.recorder
+        recorder.record(sb3_internals.env_step(local_variables, self.on_policy))
+        if self.doubts_next_step:
+            self.doubts_next_step = False
+            recorder.take()
+            return
+        if self.on_policy and not self.continuous:
+            self.log_probs.append(sb3_internals.sampled_log_probs(local_variables))
+            return
+        if self.on_policy and networks.is_recurrent(model.policy):
+            self._note_lstm_state()
+        seen = recorder.observations[-2]
+        if recorder.view.keys:
+            seen = map_batch(np.array, sb3_internals.last_observations(model))
+        warm_up = self.acting.warms_up(model.num_timesteps - model.n_envs)
+        self.unscored.append((seen, 1.0 if warm_up else getattr(model, "exploration_rate", 0.0)))
+
+    def _note_lstm_state(self) -> None:
+        if not self.unscored:
+            states = sb3_internals.last_lstm_states(self.model)
+            self.lstm_memory = {
+                e: tuple(part[:, e : e + 1] for part in states) for e in range(self.model.n_envs)
+            }
+        self.episode_starts.append(sb3_internals.last_episode_starts(self.model))
+
+    def score(self) -> None:
+        if not self.unscored:
+            return
+        n_envs, (seen, epsilons) = self.model.n_envs, zip(*self.unscored, strict=True)
+        observations, epsilon = join(list(seen)), np.repeat(epsilons, n_envs)
+        actions = np.concatenate([step[0] for step in self.recorder.steps[-len(seen) :]]).reshape(
+            len(epsilon), -1
+        )
+        if self.continuous:
+            self.log_probs.append(self._continuous_log_probs(observations, actions, warming_up=epsilon == 1))
+        else:
+            q_values = networks.run(self.model.policy, observations, NO_CONTEXT).mean
+            self.log_probs.append(Categorical([epsilon_greedy(q_values, epsilon)]).log_prob(actions))
+        self.unscored, self.episode_starts = [], []
+
+    def _continuous_log_probs(self, observations: Batch, actions: Array, warming_up: Array) -> Array:
+        context = NO_CONTEXT
+        if self.episode_starts:
+            envs = np.arange(len(actions)) % self.model.n_envs
+            context = Context(None, envs, np.concatenate(self.episode_starts), self.lstm_memory)
+        log_probs = np.empty(len(actions))
+        for phase in set(warming_up.tolist()):
+            distribution = self.acting.continuous_distribution(observations, context, phase)
+            log_probs[warming_up == phase] = distribution.log_prob(actions)[warming_up == phase]
+        return log_probs
+
+    def take(self) -> Transitions | None:
+        if not self.recorder.steps:
+            return None
+        self.score()
+        log_probs, self.log_probs = np.concatenate(self.log_probs), []
+        return replace(self.recorder.take(), behavior_log_probs=np.ma.masked_invalid(log_probs))

@@ -1,0 +1,80 @@
+"""Turn what users pass as a policy, such as a bare model or a Q-table, into one."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_obi import spaces
+from sb3_obi.policies.base import Context, Policy
+from sb3_obi.policies.epsilon_greedy import EpsilonGreedy
+from sb3_obi.policies.model import ModelPolicy
+from sb3_obi.policies.network_features import NetworkFeatures
+from sb3_obi.spaces import Space
+
+PolicyLike = Any
+"""A Policy, an SB3 model or its path (run deterministically), or a Q-table (run greedily)."""
+
+OWN_POLICIES = ("current", "greedy")
+
+
+def named(target: PolicyLike | Mapping[str, PolicyLike]) -> dict[str, PolicyLike]:
+    if not isinstance(target, Mapping):
+        return {os.fspath(target) if isinstance(target, str | os.PathLike) else "target": target}
+    if not target:
+        raise ValueError("target must name at least one policy")
+    for name in target:
+        if not (isinstance(name, str) and name and name.isprintable()):
+            raise ValueError(f"the names in target must be printable text, got {name!r}")
+    return dict(target)
+
+
+def as_policy(argument: str, given: PolicyLike, env_statistics: VecNormalize | None = None) -> Policy:
+    """:param env_statistics: For a bare model that has none of its own"""
+    if isinstance(given, Policy):
+        return given
+    if isinstance(given, str) and given in OWN_POLICIES:
+        raise ValueError(f"{argument}={given!r} means the model in training, so only the callback takes it")
+    if isinstance(given, str) and not os.path.exists(given) and not os.path.exists(f"{given}.zip"):
+        raise ValueError(
+            f"{argument} {given!r} is no saved model; the callback also takes 'current' and 'greedy'"
+        )
+    if isinstance(given, BaseAlgorithm) and given.get_vec_normalize_env() is not None:
+        return ModelPolicy(given, deterministic=True)
+    if isinstance(given, BaseAlgorithm | str | os.PathLike):
+        return ModelPolicy(given, deterministic=True, vec_normalize=env_statistics)
+    if isinstance(given, np.ndarray | torch.Tensor | list):
+        return EpsilonGreedy(given, 0.0)
+    raise TypeError(
+        f"{argument} must be a Policy, an SB3 model or its path, or a Q-table, got {type(given).__name__}"
+    )
+
+
+def bound(argument: str, policy: Policy, observation_space: Space, action_space: Space) -> Policy:
+    """The policy in these spaces, tried on two observations so that a mismatch shows at once."""
+    try:
+        policy = policy.bind(observation_space, action_space)
+    except ValueError as error:
+        raise ValueError(f"{argument} does not fit the spaces: {error}") from error
+    observations = spaces.unpack(observation_space, spaces.examples(observation_space, 2))
+    context = Context(env_indices=np.arange(2), episode_starts=np.ones(2, bool))
+    shape = np.shape(policy.log_prob(observations, spaces.examples(action_space, 2), context))
+    if shape != (2,):
+        raise ValueError(
+            f"{argument}: log_prob must return one number per observation, got shape {shape} for 2"
+        )
+    return policy
+
+
+def with_network_features(keywords: dict[str, Any], policy: Policy) -> dict[str, Any]:
+    """Replace ``features="network"`` by the policy's own network, frozen."""
+    if not (isinstance(keywords.get("features"), str) and keywords["features"] == "network"):
+        return keywords
+    source = policy.source if isinstance(policy, EpsilonGreedy) else policy
+    if not isinstance(source, ModelPolicy):
+        raise ValueError("features='network' needs an SB3 model as the first target")
+    return keywords | {"features": NetworkFeatures(source)}
