@@ -45,6 +45,8 @@ CASES = {
     "Sepsis, optimal from ε = 0.05": Case(SEPSIS, 0, 0.05, 50_000, bound=0.0770),
     "FrozenLake 8x8, on-policy, little data": Case(LAKE, 0.2, 0.2, 2048),
     "Sepsis, optimal from uniform": Case(SEPSIS, 0, 1, 20_000),
+    "Sepsis, on-policy, ε = 0.25": Case(SEPSIS, 0.25, 0.25, 50_000),
+    "Sepsis, on-policy, little data": Case(SEPSIS, 0.25, 0.25, 2048),
     "FrozenLake 8x8, on-policy, γ = 1": Case(LAKE, 0.2, 0.2, 50_000, gamma=1),
     "FrozenLake 8x8, greedy from ε = 0.2, γ = 1": Case(LAKE, 0, 0.2, 50_000, gamma=1),
     "Hidden diabetes, on-policy, ε = 0.25": Case(SEPSIS, 0.25, 0.25, 50_000, env_options=HIDDEN),

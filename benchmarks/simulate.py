@@ -2,6 +2,7 @@
 
 import numba
 import numpy as np
+from scipy import sparse
 
 from sb3_obi import Transitions
 from sb3_obi.envs.tables import TransitionTable
@@ -30,6 +31,26 @@ class Simulator:
             truncated=truncated,
             behavior_log_probs=np.log(by_state[states, actions]),
         )
+
+    def efficiency_bound(self, target, behavior, gamma, n_steps):
+        """The width of the narrowest regular 95% interval: the exact asymptotic variance of the fitted model."""
+        table, state = self.table, self.table.pair // self.table.n_actions
+
+        def moves(policy):
+            flow = policy.ravel()[table.pair] * table.chance * ~table.terminated
+            return sparse.csr_array((flow, (table.next_state, state)), (table.n_states,) * 2)
+
+        present, seen, step = table.start, 0, moves(behavior)
+        for _ in range(self.time_limit):
+            seen, present = seen + present, step @ present
+        visits = np.linalg.solve(np.eye(table.n_states) - gamma * moves(target), table.start)
+        values = table.values(target, gamma)
+        errors = table.reward + gamma * ~table.terminated * values[table.next_state]
+        errors -= table.q_values(values, gamma).ravel()[table.pair]
+        needed, supplied = visits[state] * target.ravel()[table.pair], seen[state] * behavior.ravel()[table.pair]
+        per_episode = (table.chance * errors**2 * needed**2 / np.maximum(supplied, 1e-20)).sum()
+        per_episode += table.start @ (values - table.start @ values) ** 2
+        return 2 * 1.96 * np.sqrt(per_episode * seen.sum() / n_steps)
 
 
 @numba.njit(cache=True)

@@ -67,15 +67,11 @@ class PolicyEvaluationCallback(BaseCallback):
         self.eval_steps: int = from_plain_data("eval_steps", eval_steps)
         check_count("log_freq", self.log_freq, 1)
         check_count("eval_steps", self.eval_steps, 1)
-        self._keywords = {
-            name: from_plain_data(name, value) for name, value in settings.items() if value is not None
-        }
+        self._keywords = {name: from_plain_data(name, value) for name, value in settings.items() if value is not None}
         # Check now all that does not depend on the model.
         Settings.of({k: v for k, v in self._keywords.items() if (k, v) != ("features", "network")}, horizon=1)
         self._targets = {
-            name: given
-            if isinstance(given, str) and given in OWN_POLICIES
-            else targets.as_policy("target", given)
+            name: given if isinstance(given, str) and given in OWN_POLICIES else targets.as_policy("target", given)
             for name, given in targets.named(target).items()
         }
         self.eval_env = eval_env
@@ -103,9 +99,7 @@ class PolicyEvaluationCallback(BaseCallback):
         """Write the data and history to one file, atomically. It holds no models, envs or functions."""
         state = {
             "evaluator": self._saved or self._updated().state(),
-            "targets": {
-                name: t if isinstance(t, str) else saving.if_savable(t) for name, t in self._targets.items()
-            },
+            "targets": {name: t if isinstance(t, str) else saving.if_savable(t) for name, t in self._targets.items()},
             "arguments": {"log_freq": self.log_freq, "eval_steps": self.eval_steps, "verbose": self.verbose},
             "eval_env": self.eval_env if isinstance(self.eval_env, str) else None,
             "history": self.history,
@@ -125,16 +119,9 @@ class PolicyEvaluationCallback(BaseCallback):
         settings = saving.settings_again(state["evaluator"]["settings"], features)
         eval_env = state["eval_env"] if eval_env is None else eval_env
         callback = cls(
-            saving.targets_again(state["targets"], target),
-            eval_env=eval_env,
-            **state["arguments"],
-            **settings,
+            saving.targets_again(state["targets"], target), eval_env=eval_env, **state["arguments"], **settings
         )
-        callback.history, callback._saved, callback._trouble = (
-            state["history"],
-            state["evaluator"],
-            state["trouble"],
-        )
+        callback.history, callback._saved, callback._trouble = (state["history"], state["evaluator"], state["trouble"])
         return callback
 
     def _init_callback(self) -> None:
@@ -148,10 +135,7 @@ class PolicyEvaluationCallback(BaseCallback):
         keywords, state = defaults | self._keywords, self._saved
         if self.evaluator is not None and self._data_env is not None:
             # Data from another task would give a narrow interval around the wrong value.
-            if (
-                environments.is_same_task(env, self._data_env)
-                and keywords["gamma"] == self.evaluator.settings.gamma
-            ):
+            if environments.is_same_task(env, self._data_env) and keywords["gamma"] == self.evaluator.settings.gamma:
                 keywords["features"], state = self.evaluator.settings.features, self.evaluator.state()
             else:
                 self._trouble = None
@@ -163,9 +147,7 @@ class PolicyEvaluationCallback(BaseCallback):
         else:
             self.evaluator = Evaluator.from_state(state, policies, keywords.get("features"))
         if self.eval_env is not None and not (self._rollouts and env is self._data_env):
-            self._rollouts = EvalEnv(
-                self.eval_env, env, self.eval_steps, list(self.evaluator.targets.values())
-            )
+            self._rollouts = EvalEnv(self.eval_env, env, self.eval_steps, list(self.evaluator.targets.values()))
         self._saved, self._data_env, self._caveat = None, env, environments.reward_caveat(env)
 
     def _on_training_start(self) -> None:
@@ -177,13 +159,9 @@ class PolicyEvaluationCallback(BaseCallback):
         self._reported_at, self._expected_timestep = self.model.num_timesteps, -1
         # gSDE gives no ratios, but an on-policy rollout is the acting policy's own, if its noise is redrawn often.
         own_data = (
-            self._source.on_policy
-            and self.model.use_sde
-            and self._acting.sde_noise_lasts <= _LONGEST_SHARED_NOISE
+            self._source.on_policy and self.model.use_sde and self._acting.sde_noise_lasts <= _LONGEST_SHARED_NOISE
         )
-        acting = [
-            name for name, target in self._targets.items() if isinstance(target, str) and target == "current"
-        ]
+        acting = [name for name, target in self._targets.items() if isinstance(target, str) and target == "current"]
         self._actor = acting[0] if own_data and acting else ""
 
     def _on_rollout_start(self) -> None:
@@ -245,20 +223,14 @@ class PolicyEvaluationCallback(BaseCallback):
         try:
             estimates = [estimate.remarking(self._caveat) for estimate in evaluator.estimates(names).values()]
             if self._trouble is not None:
-                estimates = [
-                    replace(e, lower=-math.inf, upper=math.inf, note=self._trouble) for e in estimates
-                ]
+                estimates = [replace(e, lower=-math.inf, upper=math.inf, note=self._trouble) for e in estimates]
             elif self._rollouts is not None:
                 estimates = [self._rollouts.improve(evaluator.targets[e.target], e) for e in estimates]
         except Exception as error:
             if len(names) > 1:
                 return [self._estimates([name])[0] for name in names]
-            self._warn_once(
-                f"No estimate could be made for {names[0]!r} ({type(error).__name__}); see its note."
-            )
-            fit = Fit.unbounded(
-                f"No estimate could be made: {error}", evaluator.settings.n_bootstrap, math.nan
-            )
+            self._warn_once(f"No estimate could be made for {names[0]!r} ({type(error).__name__}); see its note.")
+            fit = Fit.unbounded(f"No estimate could be made: {error}", evaluator.settings.n_bootstrap, math.nan)
             estimates = [evaluator.describe(names[0], fit)]
         return [replace(estimate, timestep=self.model.num_timesteps) for estimate in estimates]
 

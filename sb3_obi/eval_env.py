@@ -1,5 +1,7 @@
 """The callback's ``eval_env``: roll out the targets that the training data cannot speak for."""
 
+from typing import Any
+
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_obi import targets
@@ -25,9 +27,7 @@ class EvalEnv:
             else:
                 self.env = environments.wrapped_like(training_env, environments.vectorized("eval_env", given))
         if environments.shares_envs(self.env, training_env):
-            raise ValueError(
-                "eval_env must not be the training env, whose episodes it would break; try 'auto'"
-            )
+            raise ValueError("eval_env must not be the training env, whose episodes it would break; try 'auto'")
         for target in evaluated:
             argument = f"eval_env: target {target.name!r}"
             targets.bound(argument, target.policy, self.env.observation_space, self.env.action_space)
@@ -40,7 +40,7 @@ class EvalEnv:
         # Seeded by the policy, so the result does not depend on when, or how often, it was asked for.
         stamp = target.stamp()
         if self.latest.get(target.name, (None,))[0] != stamp:
-            settings = vars(target.settings) | {"seed": target.weights.seed ^ stamp}
+            settings: dict[str, Any] = vars(target.settings) | {"seed": target.weights.seed ^ stamp}
             with global_generators_kept():
                 estimate = evaluate(
                     {target.name: target.policy}, self.env, None, self.n_steps, progress_bar=False, **settings

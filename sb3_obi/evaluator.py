@@ -22,6 +22,7 @@ from sb3_obi.evaluation.settings import Settings
 from sb3_obi.evaluation.target import Target
 from sb3_obi.evaluation.transitions import Transitions
 from sb3_obi.lsa.weights import Weights
+from sb3_obi.policies.base import Context
 from sb3_obi.policies.loading import AnyPath
 from sb3_obi.spaces import Batch, Space
 from sb3_obi.targets import PolicyLike
@@ -48,14 +49,10 @@ class Evaluator:
         spaces.check_supported("observation_space", observation_space)
         spaces.check_supported("action_space", action_space)
         if isinstance(action_space, Dict | Tuple):
-            raise ValueError(
-                f"action_space must be Discrete, MultiDiscrete, MultiBinary or Box, got {action_space}"
-            )
+            raise ValueError(f"action_space must be Discrete, MultiDiscrete, MultiBinary or Box, got {action_space}")
         self.observation_space, self.action_space = observation_space, action_space
         policies = {
-            name: targets.bound(
-                f"target {name!r}", targets.as_policy("target", given), observation_space, action_space
-            )
+            name: targets.bound(f"target {name!r}", targets.as_policy("target", given), observation_space, action_space)
             for name, given in targets.named(target).items()
         }
         first = next(iter(policies.values()))
@@ -94,6 +91,11 @@ class Evaluator:
         if on_policy:
             actor = self._target(on_policy if isinstance(on_policy, str) else None)
             steps = replace(steps, actors=np.broadcast_to(actor.stamp(), len(steps)))
+            if self._memory.counts is not None and transitions.behavior_log_probs is None and actor.policy.markov:
+                log_probs = actor.log_probs(steps.observations, steps.actions, Context(steps.masks))
+                if not np.isfinite(log_probs).all():
+                    raise ValueError(f"on_policy: {actor.name!r} would never take some of these actions")
+                steps = replace(steps, log_probs=log_probs)
         with np.errstate(all="ignore"):
             self._memory.add(steps, list(self.targets.values()))
 
@@ -102,11 +104,7 @@ class Evaluator:
         self._memory.episodes.restart(mid_episode)
 
     def estimate(
-        self,
-        name: str | None = None,
-        *,
-        start_states: Batch = None,
-        start_distribution: ArrayLike | None = None,
+        self, name: str | None = None, *, start_states: Batch = None, start_distribution: ArrayLike | None = None
     ) -> Estimate:
         """A target's value on all the data so far; the first target's, given no name.
 
@@ -123,9 +121,7 @@ class Evaluator:
     def state_values(self, states: Batch, name: str | None = None) -> list[Estimate]:
         """The value of each state. The intervals hold one at a time, not all at once."""
         packed = spaces.pack("states", self.observation_space, states)
-        return self._estimates(
-            [self._target(name)], [Start(packed[i : i + 1], np.ones(1)) for i in range(len(packed))]
-        )
+        return self._estimates([self._target(name)], [Start(packed[i : i + 1], np.ones(1)) for i in range(len(packed))])
 
     def ensemble(self, name: str | None = None) -> torch.Tensor:
         """The bootstrap replicates of θ, (n_bootstrap, d). On finite spaces θ is the value of each state."""
@@ -165,9 +161,7 @@ class Evaluator:
         """Turn a fit into an estimate under this evaluator's settings."""
         counts, caveats = self._memory.counts, [_UNCONFOUNDED] if self._memory.lacks_probabilities else []
         if counts is not None and counts.n_skipped:
-            caveats.append(
-                f"The table of counts is full, and left out the last {counts.n_skipped:,} transitions."
-            )
+            caveats.append(f"The table of counts is full, and left out the last {counts.n_skipped:,} transitions.")
         return Estimate.of(fit, name, self.settings, self.n_transitions, " ".join(caveats) or None)
 
     def save(self, path: AnyPath) -> None:
@@ -197,11 +191,7 @@ class Evaluator:
     def from_state(cls, state: dict[str, Any], target: PolicyLike, features: Any) -> "Evaluator":
         policies = saving.targets_again(state["targets"], target)
         observation_space, action_space = state["spaces"]
-        evaluator = cls(
-            observation_space, action_space, policies, **saving.settings_again(state["settings"], features)
-        )
-        evaluator.targets = {
-            name: replace(t, weights=state["weights"]) for name, t in evaluator.targets.items()
-        }
+        evaluator = cls(observation_space, action_space, policies, **saving.settings_again(state["settings"], features))
+        evaluator.targets = {name: replace(t, weights=state["weights"]) for name, t in evaluator.targets.items()}
         evaluator._memory = state["memory"]
         return evaluator

@@ -39,9 +39,7 @@ def q_learning(
     """A Q-table from ε-greedy tabular Q-learning, on episodes sampled from the env's table."""
     check_count("n_steps", n_steps, 1)
     check_real("epsilon", epsilon, lambda x: 0 <= x <= 1, "from 0 to 1")
-    return _observed_table(env, gamma).q_learning(
-        float(gamma), n_steps, float(epsilon), np.random.default_rng(seed)
-    )
+    return _observed_table(env, gamma).q_learning(float(gamma), n_steps, float(epsilon), np.random.default_rng(seed))
 
 
 def _made(env: str | Env) -> Env:

@@ -56,8 +56,7 @@ def evaluate(
             cleanup.callback(vec_env.close)
         statistics, limit = unwrap_vec_normalize(vec_env), environments.time_limit(vec_env)
         policies = {
-            name: targets.as_policy("target", given, statistics)
-            for name, given in targets.named(target).items()
+            name: targets.as_policy("target", given, statistics) for name, given in targets.named(target).items()
         }
         settings |= {"horizon": settings.get("horizon") or limit, "seed": seed}
         evaluator = Evaluator(vec_env.observation_space, vec_env.action_space, policies, **settings)
@@ -95,10 +94,7 @@ def evaluate(
                 and reported < evaluator.n_transitions // log_freq
                 and evaluator.n_transitions < n_steps
             ):
-                reported, estimate = (
-                    evaluator.n_transitions // log_freq,
-                    evaluator.estimate().remarking(caveat),
-                )
+                reported, estimate = (evaluator.n_transitions // log_freq, evaluator.estimate().remarking(caveat))
                 report.write(estimate.target, estimate)
         estimate = evaluator.estimate().remarking(caveat)
         if report is not None:

@@ -41,18 +41,7 @@ from sb3_obi.policies.tabular import TabularPolicy
 FORMAT = 1
 
 _PLAIN_DATA = (
-    *(
-        Memory,
-        Episodes,
-        Counts,
-        Window,
-        Steps,
-        FixedPointLearner,
-        WeightedLearner,
-        Starts,
-        Survival,
-        FeatureMap,
-    ),
+    *(Memory, Episodes, Counts, Window, Steps, FixedPointLearner, WeightedLearner, Starts, Survival, FeatureMap),
     *(MatrixGain, ScalarGain, Rows, Weights, Polynomial, Constant, Estimate),
 )
 # These are rebuilt by their constructors, from the attributes of the same names.
@@ -79,9 +68,7 @@ def targets_again(saved: dict[str, Any], given: Any) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         given = {} if given is None else {next(iter(missing or saved)): given}
     if not set(missing) <= set(given) <= set(saved):
-        raise ValueError(
-            f"the file is for the targets {list(saved)}, and cannot hold {missing}; pass those as target="
-        )
+        raise ValueError(f"the file is for the targets {list(saved)}, and cannot hold {missing}; pass those as target=")
     return saved | dict(given)
 
 
@@ -93,9 +80,7 @@ def settings_again(saved: dict[str, Any], features: Any) -> dict[str, Any]:
 
 def write(path: AnyPath, kind: str, state: dict[str, Any]) -> None:
     arrays: list[Array] = []
-    header = json.dumps(
-        {"product": "sb3_obi", "format": FORMAT, "kind": kind, "state": _encode(state, arrays)}
-    )
+    header = json.dumps({"product": "sb3_obi", "format": FORMAT, "kind": kind, "state": _encode(state, arrays)})
     file = Path(path)
     file.parent.mkdir(parents=True, exist_ok=True)
     temporary = file.with_name(f".{uuid.uuid4().hex}.tmp")
@@ -129,9 +114,7 @@ def read(path: AnyPath, kind: str) -> dict[str, Any]:
         ) as error:
             raise ValueError(f"{os.fspath(path)} is damaged, or was not saved by sb3_obi") from error
     if version != FORMAT:
-        raise ValueError(
-            f"{os.fspath(path)} has format {version}, and this sb3_obi reads {FORMAT}; upgrade it"
-        )
+        raise ValueError(f"{os.fspath(path)} has format {version}, and this sb3_obi reads {FORMAT}; upgrade it")
     raise ValueError(f"{os.fspath(path)} holds a saved {found}; open it with {found}.load")
 
 
@@ -150,9 +133,7 @@ def _encode(value: Any, arrays: list[Array]) -> Any:
     kind = next((kind for kind in type(value).__mro__ if kind in _CLASSES.values()), None)
     if kind is None:
         raise TypeError(f"a {type(value).__name__} cannot be saved")
-    fields = (
-        {name: getattr(value, name) for name in _CONSTRUCTED[kind]} if kind in _CONSTRUCTED else vars(value)
-    )
+    fields = {name: getattr(value, name) for name in _CONSTRUCTED[kind]} if kind in _CONSTRUCTED else vars(value)
     return {kind.__name__: _encode(fields, arrays)}
 
 

@@ -62,9 +62,7 @@ class LinearSolver:
         self.dim, self.weights, self.rule = dim, weights, IntervalRule(interval, confidence_level)
         draws = Weights.from_seed(seed, n_bootstrap)
         self._gain = (
-            MatrixGain(dim, draws)
-            if step_size is None
-            else ScalarGain(step_size.first_iterate(dim), step_size, draws)
+            MatrixGain(dim, draws) if step_size is None else ScalarGain(step_size.first_iterate(dim), step_size, draws)
         )
         self._pending: list[tuple[Array, ...]] = []
         self._blocks_seen: set[int] = set()
@@ -85,11 +83,7 @@ class LinearSolver:
         if u.shape != v.shape or (self._pending and u.shape[1] != self._pending[0][0].shape[1]):
             raise ValueError(f"u and v must keep one rank throughout, got shapes {u.shape} and {v.shape}")
         t = np.arange(self.n_steps, self.n_steps + len(r))
-        numbers = (
-            np.sqrt(t).astype(np.int64)
-            if blocks is None
-            else whole_numbers("blocks", blocks, -(2**62), 2**62)
-        )
+        numbers = np.sqrt(t).astype(np.int64) if blocks is None else whole_numbers("blocks", blocks, -(2**62), 2**62)
         if numbers.shape != r.shape:
             raise ValueError(f"blocks must have shape {r.shape}, got {numbers.shape}")
         numbers = t if self.weights == "step" else numbers
@@ -108,9 +102,7 @@ class LinearSolver:
     def _factors(self, name: str, given: ArrayLike, n: int) -> Array:
         array = finite(name, given)
         if array.ndim not in (2, 3) or (len(array), array.shape[-1]) != (n, self.dim):
-            raise ValueError(
-                f"{name} must have shape ({n}, {self.dim}) or ({n}, rank, {self.dim}), got {array.shape}"
-            )
+            raise ValueError(f"{name} must have shape ({n}, {self.dim}) or ({n}, rank, {self.dim}), got {array.shape}")
         return array[:, None] if array.ndim == 2 else array
 
     def _caught_up(self) -> MatrixGain | ScalarGain:
@@ -134,9 +126,7 @@ class LinearSolver:
         gain = self._caught_up()
         value, deviations = gain.ensemble().project(vector)
         interval = self.rule(value, deviations, len(self._blocks_seen))
-        if not math.isfinite(interval.width) or (
-            isinstance(gain, MatrixGain) and not gain.system().determines(vector)
-        ):
+        if not math.isfinite(interval.width) or (isinstance(gain, MatrixGain) and not gain.system().determines(vector)):
             interval = UNBOUNDED
         replicates = torch.from_numpy(value + deviations)
         return LinearEstimate(value, interval.lower, interval.upper, float(replicates.std()), replicates)

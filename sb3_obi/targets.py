@@ -40,18 +40,14 @@ def as_policy(argument: str, given: PolicyLike, env_statistics: VecNormalize | N
     if isinstance(given, str) and given in OWN_POLICIES:
         raise ValueError(f"{argument}={given!r} means the model in training, so only the callback takes it")
     if isinstance(given, str) and not os.path.exists(given) and not os.path.exists(f"{given}.zip"):
-        raise ValueError(
-            f"{argument} {given!r} is no saved model; the callback also takes 'current' and 'greedy'"
-        )
+        raise ValueError(f"{argument} {given!r} is no saved model; the callback also takes 'current' and 'greedy'")
     if isinstance(given, BaseAlgorithm) and given.get_vec_normalize_env() is not None:
         return ModelPolicy(given, deterministic=True)
     if isinstance(given, BaseAlgorithm | str | os.PathLike):
         return ModelPolicy(given, deterministic=True, vec_normalize=env_statistics)
     if isinstance(given, np.ndarray | torch.Tensor | list):
         return EpsilonGreedy(given, 0.0)
-    raise TypeError(
-        f"{argument} must be a Policy, an SB3 model or its path, or a Q-table, got {type(given).__name__}"
-    )
+    raise TypeError(f"{argument} must be a Policy, an SB3 model or its path, or a Q-table, got {type(given).__name__}")
 
 
 def bound(argument: str, policy: Policy, observation_space: Space, action_space: Space) -> Policy:
@@ -64,9 +60,7 @@ def bound(argument: str, policy: Policy, observation_space: Space, action_space:
     context = Context(env_indices=np.arange(2), episode_starts=np.ones(2, bool))
     shape = np.shape(policy.log_prob(observations, spaces.examples(action_space, 2), context))
     if shape != (2,):
-        raise ValueError(
-            f"{argument}: log_prob must return one number per observation, got shape {shape} for 2"
-        )
+        raise ValueError(f"{argument}: log_prob must return one number per observation, got shape {shape} for 2")
     return policy
 
 

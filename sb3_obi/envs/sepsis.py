@@ -82,9 +82,7 @@ class SepsisEnv(gym.Env[int, int]):
         self.observation_of_state = np.arange(len(self.P)) % n_observations
         self.s = 0
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[int, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[int, dict[str, Any]]:
         super().reset(seed=seed)
         return self._arrive(int(self.np_random.choice(len(self.P), p=self.initial_state_distrib))), {}
 
@@ -113,9 +111,7 @@ class SepsisEnv(gym.Env[int, int]):
     @staticmethod
     def state_name(state: int) -> str:
         diabetic, *levels = np.unravel_index(state, (2, *model.LEVELS))
-        vitals = [
-            f"{vital} {names[level]}" for (vital, names), level in zip(_VITALS.items(), levels, strict=False)
-        ]
+        vitals = [f"{vital} {names[level]}" for (vital, names), level in zip(_VITALS.items(), levels, strict=False)]
         treatment = _describe(Treatment(*map(bool, levels[4:])))
         return f"{'diabetic, ' if diabetic else ''}{', '.join(vitals)}; {treatment}"
 

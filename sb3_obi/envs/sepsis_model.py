@@ -68,7 +68,7 @@ def _glucose(vasopressors: bool, diabetic: bool, corrected: bool) -> Array:
     if diabetic or corrected:
         return _shift(5, 0.3, 0.3) if diabetic else _shift(5, 0.1, 0.1)
     # As published, an upward drift leads to min(1, level + 1), which is always level 1.
-    return _shift(5, down=0.1) + _moves(5, *[(level, 1, 0.1) for level in range(5)]) - np.eye(5)
+    return _moves(5, *[(level, 1, 0.1) for level in range(5)], *[(level, level - 1, 0.1) for level in range(1, 5)])
 
 
 def _treated_or_drifting(n_levels: int, *effects: Array | None) -> Array:
@@ -84,9 +84,7 @@ def transition_probabilities(diabetic: bool, corrected_glucose: bool) -> Array:
         antibiotics = _antibiotics(before.antibiotics, now.antibiotics)
         vitals = [
             _treated_or_drifting(3, antibiotics),
-            _treated_or_drifting(
-                3, antibiotics, _vasopressors(before.vasopressors, now.vasopressors, diabetic)
-            ),
+            _treated_or_drifting(3, antibiotics, _vasopressors(before.vasopressors, now.vasopressors, diabetic)),
             _treated_or_drifting(2, _ventilation(before.ventilation, now.ventilation)),
             _glucose(now.vasopressors, diabetic, corrected_glucose),
         ]

@@ -33,11 +33,7 @@ class TransitionTable:
                 f"toy-text environments do; {type(core).__name__} lacks them"
             )
         n_states, n_actions = len(core.P), len(core.P[0])
-        rows = [
-            (s * n_actions + a, *outcome)
-            for s, a in np.ndindex(n_states, n_actions)
-            for outcome in core.P[s][a]
-        ]
+        rows = [(s * n_actions + a, *outcome) for s, a in np.ndindex(n_states, n_actions) for outcome in core.P[s][a]]
         pair, chance, next_state, reward, terminated = np.array(rows, dtype=np.float64).T.copy()
         return cls(
             pair.astype(np.int64),

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 
 from sb3_obi import spaces
-from sb3_obi.arrays import Array, compiled, read_only
+from sb3_obi.arrays import Array, Arrays, compiled, read_only
 from sb3_obi.evaluation.transitions import Steps
 from sb3_obi.lsa.weights import Weights, fill_signs
 from sb3_obi.spaces import Space
 
 MAX_STATES, MAX_PRODUCT_STATES, MAX_ACTIONS, MAX_BYTES = 1_000_000, 20_000, 4096, 2**31
-_COUNT, _FIRST_REWARD, _EXCESS = range(3)
+_COUNT, _FIRST_REWARD, _EXCESS, _LOG_PROB = range(4)
 _DONE, _NEEDS_ROWS, _NEEDS_REWARDS = range(3)
 
 
@@ -25,15 +25,15 @@ def can_count(observation_space: Space, action_space: Space) -> bool:
 class Counts:
     """A hash table of triples. The start of an episode is a move from an extra state, ``n_states``.
 
-    A row holds a count, the first reward and the sum of later rewards' excess over it. For each
-    replicate it holds the sums of ``W − 1`` and of ``(W − 1) · excess``; the second table exists only
-    once a reward has varied within a triple.
+    A row holds a count, the first reward, the sum of later rewards' excess over it, and the sum of the behaviour's
+    log-probabilities. For each replicate it holds the sums of ``W − 1`` and of ``(W − 1) · excess``; the second
+    table exists only once a reward has varied within a triple.
     """
 
     def __init__(self, n_states: int, n_actions: int, weights: Weights) -> None:
         self.n_states, self.n_actions, self.weights = n_states, n_actions, weights
         self.n_rows = self.n_skipped = 0
-        self.keys, self.totals = np.zeros(0, np.int64), np.zeros((0, 3))
+        self.keys, self.totals = np.zeros(0, np.int64), np.zeros((0, 4))
         self.signs = torch.zeros(0, weights.n_bootstrap, dtype=torch.int32)
         self.reward_signs = torch.zeros(0, weights.n_bootstrap, dtype=torch.float64)
         self.masks: dict[int, Array] = {}
@@ -49,22 +49,21 @@ class Counts:
         self.slots = _index(self.keys[: self.n_rows], 2 ** math.ceil(math.log2(4 * n_rows)))
         return True
 
-    def _columns(self, steps: Steps, observation_space: Space, action_space: Space) -> tuple[Array, ...]:
+    def _columns(self, steps: Steps, observation_space: Space, action_space: Space) -> Arrays:
         states = spaces.to_indices(observation_space, steps.observations)
         next_states = spaces.to_indices(observation_space, steps.next_observations)
         actions = spaces.to_indices(action_space, steps.actions)
         return tuple(map(read_only, (states, actions, next_states, steps.terminated)))
 
     def add(self, steps: Steps, observation_space: Space, action_space: Space) -> None:
-        columns = self._columns(steps, observation_space, action_space)
+        triples, sizes = self._columns(steps, observation_space, action_space), (self.n_states, self.n_actions)
+        details = tuple(map(read_only, (steps.rewards, steps.log_probs, steps.times, steps.blocks)))
         if steps.masks is not None:
-            self._note_masks(columns[0], steps.masks)
+            self._note_masks(triples[0], steps.masks)
         done, fits = 0, not self.n_skipped
         while done < len(steps) and fits:
             tables = (self.slots, self.keys, self.totals, self.signs.numpy(), self.reward_signs.numpy())
-            stream = (*columns, *map(read_only, (steps.rewards, steps.times, steps.blocks)))
-            sizes = (self.n_rows, self.n_states, self.n_actions)
-            done, self.n_rows, need = _add(*tables, *stream, *sizes, self.weights.seed, done)
+            done, self.n_rows, need = _add(tables, self.n_rows, triples, details, sizes, self.weights.seed, done)
             if need != _DONE:
                 n_rows = len(self.keys) * (2 if need == _NEEDS_ROWS else 1)
                 fits = self._resize(n_rows, need == _NEEDS_REWARDS or len(self.reward_signs) > 0)
@@ -79,7 +78,7 @@ class Counts:
     def rows(self, steps: Steps, observation_space: Space, action_space: Space) -> Array:
         """The row of each step, or −1."""
         columns = self._columns(steps, observation_space, action_space)
-        return _find(self.slots, self.keys, *columns, self.n_states, self.n_actions)
+        return _find(self.slots, self.keys, columns, (self.n_states, self.n_actions))
 
     def triples(self) -> tuple[Array, Array, Array, Array]:
         """State, action, next state and whether the episode ended, by row."""
@@ -92,6 +91,9 @@ class Counts:
 
     def mean_rewards(self) -> Array:
         return np.asarray(self.totals[: self.n_rows, _FIRST_REWARD] + self._mean_excess())
+
+    def mean_log_probs(self) -> Array:
+        return np.asarray(self.totals[: self.n_rows, _LOG_PROB] / self.counts())
 
     def _mean_excess(self) -> Array:
         return np.asarray(self.totals[: self.n_rows, _EXCESS] / self.counts())
@@ -112,7 +114,8 @@ def _longer(array: Array, n_rows: int) -> Array:
 
 
 @compiled
-def _key(state: int, action: int, next_state: int, terminated: bool, n_states: int, n_actions: int) -> int:
+def _key(state: int, action: int, next_state: int, terminated: bool, sizes: tuple[int, int]) -> int:
+    n_states, n_actions = sizes
     return ((state * n_actions + action) * n_states + next_state) * 2 + terminated
 
 
@@ -134,54 +137,29 @@ def _index(keys: Array, n_slots: int) -> Array:
 
 
 @compiled
-def _find(
-    slots: Array,
-    keys: Array,
-    states: Array,
-    actions: Array,
-    next_states: Array,
-    terminated: Array,
-    n_states: int,
-    n_actions: int,
-) -> Array:
+def _find(slots: Array, keys: Array, triples: Arrays, sizes: tuple[int, int]) -> Array:
+    states, actions, next_states, terminated = triples
     rows = np.empty(len(states), np.int64)
     for i in range(len(states)):
-        key = _key(states[i], actions[i], next_states[i], terminated[i], n_states, n_actions)
-        rows[i] = slots[_slot(slots, keys, key)]
+        rows[i] = slots[_slot(slots, keys, _key(states[i], actions[i], next_states[i], terminated[i], sizes))]
     return rows
 
 
 @compiled
 def _add(
-    slots: Array,
-    keys: Array,
-    totals: Array,
-    signs: Array,
-    reward_signs: Array,
-    states: Array,
-    actions: Array,
-    next_states: Array,
-    terminated: Array,
-    rewards: Array,
-    times: Array,
-    blocks: Array,
-    n_rows: int,
-    n_states: int,
-    n_actions: int,
-    seed: int,
-    first: int,
+    tables: Arrays, n_rows: int, triples: Arrays, details: Arrays, sizes: tuple[int, int], seed: int, first: int
 ) -> tuple[int, int, int]:
     """Count the steps from ``first`` on, stopping before one that needs a larger table."""
+    slots, keys, totals, signs, reward_signs = tables
+    states, actions, next_states, terminated = triples
+    rewards, log_probs, times, blocks = details
     sign = np.empty(signs.shape[1], np.int32)
     for i in range(first, len(states)):
         if n_rows + 2 > len(keys):
             return i, n_rows, _NEEDS_ROWS
         if i == first or blocks[i] != blocks[i - 1]:
             fill_signs(seed, blocks[i], sign)
-        key, reward = (
-            _key(states[i], actions[i], next_states[i], terminated[i], n_states, n_actions),
-            rewards[i],
-        )
+        key, reward = _key(states[i], actions[i], next_states[i], terminated[i], sizes), rewards[i]
         for _ in range(1 + (times[i] == 0)):
             slot = _slot(slots, keys, key)
             if slots[slot] < 0:
@@ -196,9 +174,10 @@ def _add(
                 for j in range(len(sign)):
                     reward_signs[row, j] += excess * sign[j]
             totals[row, _COUNT] += 1
+            totals[row, _LOG_PROB] += log_probs[i]
             for j in range(len(sign)):
                 signs[row, j] += sign[j]
-            key, reward = _key(n_states, 0, states[i], False, n_states, n_actions), 0.0
+            key, reward = _key(sizes[0], 0, states[i], False, sizes), 0.0
     return len(states), n_rows, _DONE
 
 

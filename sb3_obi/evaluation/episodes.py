@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sb3_obi.arrays import Array, compiled, read_only
+from sb3_obi.arrays import Array, Arrays, compiled, read_only
 from sb3_obi.evaluation.transitions import Steps
 
 _BETWEEN_EPISODES, _RUNNING, _START_UNSEEN = 0, 1, 2
@@ -32,21 +32,11 @@ class Episodes:
             self.envs[-missing:, _STATUS] = self.status_of_new_envs
             self.returns = np.pad(self.returns, ((0, missing), (0, 0)))
         times, blocks = np.empty(len(steps), np.int64), np.empty(len(steps), np.int64)
-        columns = (
-            steps.envs,
-            steps.episode_ids,
-            _checksums(steps.observations),
-            _checksums(steps.next_observations),
-        )
+        links = (_checksums(steps.observations), _checksums(steps.next_observations))
+        columns = (steps.envs, steps.episode_ids, *links, steps.rewards, steps.terminated, steps.truncated)
+        columns_in, columns_out = tuple(map(read_only, columns)), (times, blocks)
         self.n_blocks, breaks, low, high = _follow(
-            self.envs,
-            self.returns,
-            *map(read_only, (*columns, steps.rewards, steps.terminated, steps.truncated)),
-            float(gamma),
-            block_length,
-            self.n_blocks,
-            times,
-            blocks,
+            self.envs, self.returns, columns_in, columns_out, float(gamma), block_length, self.n_blocks
         )
         self.n_steps += len(steps)
         self.n_breaks += breaks
@@ -63,21 +53,10 @@ def _checksums(packed: Array) -> Array:
 
 @compiled
 def _follow(
-    envs: Array,
-    returns: Array,
-    env_of_step: Array,
-    ids: Array,
-    here: Array,
-    there: Array,
-    rewards: Array,
-    terminated: Array,
-    truncated: Array,
-    gamma: float,
-    block_length: int,
-    n_blocks: int,
-    times: Array,
-    blocks: Array,
+    envs: Array, returns: Array, columns: Arrays, results: Arrays, gamma: float, block_length: int, n_blocks: int
 ) -> tuple[int, int, float, float]:
+    env_of_step, ids, here, there, rewards, terminated, truncated = columns
+    times, blocks = results
     breaks, low, high = 0, np.inf, -np.inf
     for i in range(len(rewards)):
         e = env_of_step[i]

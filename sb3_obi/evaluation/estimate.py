@@ -41,9 +41,7 @@ class Estimate:
     caveat: str | None
 
     @classmethod
-    def of(
-        cls, fit: Fit, target: str, settings: Settings, n_transitions: int, caveat: str | None
-    ) -> "Estimate":
+    def of(cls, fit: Fit, target: str, settings: Settings, n_transitions: int, caveat: str | None) -> "Estimate":
         interval, note = fit.interval(settings.rule)
         return cls(
             value=fit.value,

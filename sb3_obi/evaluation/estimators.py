@@ -51,14 +51,9 @@ class Snapshot:
             if others:
                 result = _holding(result, others, kinds)
             if kinds[0] == SCALAR and len(theta := solution.ensemble().theta.numpy()):
-                progress = {
-                    "distance_to_go": others[0].value - result.value,
-                    "mspbe": references[0].mspbe(theta),
-                }
+                progress = {"distance_to_go": others[0].value - result.value, "mspbe": references[0].mspbe(theta)}
                 result = replace(result, diagnostics=result.diagnostics | progress)
-            if not math.isfinite(result.value) or (
-                others and any(isinstance(g, Unbounded) for g in result.guards)
-            ):
+            if not math.isfinite(result.value) or (others and any(isinstance(g, Unbounded) for g in result.guards)):
                 result = replace(result, value=others[-1].value if others else result.value)
             if start is None and episodes.n_breaks > max(0.02 * episodes.n_steps, 2 * len(episodes.envs)):
                 return result.guarded(Unbounded(_OUT_OF_ORDER))

@@ -43,9 +43,7 @@ def _summarize_leaf(leaf: Space, array: Array) -> Array:
         if n_codes.sum() > 16 * _MAX_INPUTS:
             return flat
         # Past the limit, neighbouring values share a code.
-        codes = (
-            ((flat - low) / (high - low + 1) * n_codes + 1e-9).astype(np.int64) + np.cumsum(n_codes) - n_codes
-        )
+        codes = ((flat - low) / (high - low + 1) * n_codes + 1e-9).astype(np.int64) + np.cumsum(n_codes) - n_codes
         one_hot = np.zeros((len(flat), n_codes.sum()), np.float32)
         np.put_along_axis(one_hot, codes, 1, axis=1)
         return one_hot
@@ -104,9 +102,7 @@ class FeatureMap:
             # An input that barely moved at first must not swamp the rest when it does.
             np.clip(plain, -20, 20, out=plain)
             plain = plain if self.projection is None else plain @ self.projection
-            features[:, -len(self.phases) :] = np.cos(
-                (plain @ self.frequencies + self.phases).astype(np.float32)
-            )
+            features[:, -len(self.phases) :] = np.cos((plain @ self.frequencies + self.phases).astype(np.float32))
         features[:, : leading.shape[1]] = leading
         features[:, leading.shape[1] : leading.shape[1] + plain.shape[1]] = plain
         return features

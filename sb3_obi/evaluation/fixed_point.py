@@ -32,16 +32,10 @@ def check_scalar_steps(target: Target) -> None:
     step_size = target.settings.step_size
     if step_size is None:
         return
-    dim = (
-        FixedPointLearner(target, scalar=True)
-        .features(target, spaces.examples(target.observation_space, 2))
-        .dim
-    )
+    dim = FixedPointLearner(target, scalar=True).features(target, spaces.examples(target.observation_space, 2)).dim
     step_size.first_iterate(dim)
     if dim * target.weights.n_bootstrap > _MOST_SCALAR_PARAMETERS:
-        raise ValueError(
-            f"step_size: {dim:,} parameters are too many for scalar steps; lower n_bootstrap, or drop it"
-        )
+        raise ValueError(f"step_size: {dim:,} parameters are too many for scalar steps; lower n_bootstrap, or drop it")
 
 
 class FixedPointLearner:
@@ -72,9 +66,7 @@ class FixedPointLearner:
         if not (self.finite and unknown.any()):
             return steps.log_probs
         states = spaces.to_indices(target.observation_space, steps.observations)
-        pairs = states * int(spaces.size(target.action_space)) + spaces.to_indices(
-            target.action_space, steps.actions
-        )
+        pairs = states * int(spaces.size(target.action_space)) + spaces.to_indices(target.action_space, steps.actions)
 
         def totals(keys: Array) -> Array:
             distinct, position, counts = np.unique(keys, return_inverse=True, return_counts=True)
@@ -100,25 +92,18 @@ class FixedPointLearner:
             steps, ratios = steps[~np.isnan(ratios)], ratios[~np.isnan(ratios)]
         if not len(steps):
             return
-        phi, next_phi = (
-            self.features(target, steps.observations),
-            self.features(target, steps.next_observations),
-        )
+        phi, next_phi = (self.features(target, steps.observations), self.features(target, steps.next_observations))
         self.gain = self.gain or self._begin(target, phi.dim)
         sample = Sample(phi, next_phi, steps.rewards, target.discounts(steps), ratios)
         if isinstance(self.gain, ScalarGain):
-            self.gain.update(
-                METHODS[target.settings.method](sample, self.gain.step_size.step_ratio), steps.blocks
-            )
+            self.gain.update(METHODS[target.settings.method](sample, self.gain.step_size.step_ratio), steps.blocks)
         else:
             self.gain.update(td(sample), steps.blocks)
             self.second_moment += phi.values.T @ phi.values
         first = np.flatnonzero(steps.times == 0)
         self.starts.add(phi[first], steps.blocks[first])
         self.recent_features = phi[np.arange(max(len(phi) - 256, 0), len(phi))]
-        self.largest_reward = max(
-            self.largest_reward, float(steps.rewards.max()), -float(steps.rewards.min())
-        )
+        self.largest_reward = max(self.largest_reward, float(steps.rewards.max()), -float(steps.rewards.min()))
 
     def solve(self, target: Target, n_blocks: int) -> Solution:
         gain, n_bootstrap = self.gain, target.weights.n_bootstrap

@@ -51,7 +51,8 @@ class Fit:
             wider = guard.widen(interval, rule)
             if isinstance(guard, Cover) and not math.isfinite(wider.width):
                 return guard.other.interval(rule)
-            if wider.width > 1.02 * interval.width + 1e-12 * abs(self.value):
+            widened = wider.width > 1.02 * interval.width + 1e-12 * abs(self.value)
+            if widened or (isinstance(guard, Cover) and guard.always_noted):
                 notes.append(guard.note)
             interval = wider
         if not math.isfinite(interval.width):
@@ -102,6 +103,7 @@ class Cover:
 
     other: Fit
     note: str
+    always_noted: bool = False
 
     def widen(self, interval: Interval, rule: IntervalRule) -> Interval:
         return interval | self.other.interval(rule)[0]
@@ -112,18 +114,21 @@ class RareOutcomes:
     """Allow for one outcome too rare to have shown up: the rule of three, at the interval's own level.
 
     Each entry is a source of chance that was sampled ``counts`` times, that the policy meets ``exposure``
-    times an episode, and where a new outcome could lose ``loss`` or gain ``gain``.
+    times an episode, and where a new outcome could lose ``loss`` or gain ``gain``. It can strike only once,
+    which matters where a meeting is followed by ``repeats`` more.
     """
 
     value: float
-    counts: Array
-    exposure: Array
-    loss: Array
-    gain: Array
+    counts: Array | float
+    exposure: Array | float
+    loss: Array | float
+    gain: Array | float
+    repeats: Array | float = 0.0
     note: str = "Widened for an outcome too rare to have been seen in this much data."
 
     def widen(self, interval: Interval, rule: IntervalRule) -> Interval:
-        chance = np.minimum(self.exposure * (1 - rule.tail ** (1 / self.counts)), 1)
+        each_time = 1 - rule.tail ** (1 / self.counts)
+        chance = np.minimum(self.exposure * each_time / (1 + self.repeats * each_time), 1)
         below, above = (float(np.max(chance * change, initial=0)) for change in (self.loss, self.gain))
         return Interval(self.value - below, self.value + above) | interval
 

@@ -53,25 +53,21 @@ def guard_hidden_state(fit: Fit, start: Start | None, solution: TabularSolution,
             solution.highest - solution.lowest
         )
         # Neither an outcome that one episode could supply, nor rounding, is evidence.
-        noise = (
-            np.std(robust.deviations - markov.deviations)
-            + (solution.highest - solution.lowest) / robust.n_blocks
-        )
+        noise = np.std(robust.deviations - markov.deviations) + (solution.highest - solution.lowest) / robust.n_blocks
         disagreement = float(gap / (noise + 1e-9 * abs(markov.value) + 1e-300))
     fit = replace(fit, diagnostics=fit.diagnostics | {"hidden_state_score": max(recent.memory, disagreement)})
     if recent.memory < _MEMORY_LIMIT and not disagreement > _DISAGREEMENT_LIMIT:
         return fit
     if start is not None or robust is None:
-        return fit.guarded(
-            Unbounded(f"{_FINDING}, so only whole episodes from their start can be evaluated.")
-        )
+        return fit.guarded(Unbounded(f"{_FINDING}, so only whole episodes from their start can be evaluated."))
     robust = replace(robust, diagnostics=fit.diagnostics)
     if unknown.any():
         reason = "the logged actions may depend on it. Without behavior_log_probs nothing corrects for that."
         return robust.guarded(Unbounded(f"{_FINDING}, and {reason}"))
-    return robust.guarded(
-        Cover(fit, f"{_FINDING}: this is the doubly robust estimate, widened to hold the Markov one.")
-    )
+    if np.ptp(ratios) < 1e-4:
+        return robust.guarded(Cover(robust, f"{_FINDING}: this is the doubly robust estimate.", always_noted=True))
+    note = f"{_FINDING}: this is the doubly robust estimate, widened to hold the Markov one."
+    return robust.guarded(Cover(fit, note, always_noted=True))
 
 
 def _doubly_robust(solution: TabularSolution, recent: RecentSteps, ratios: Array) -> Fit | None:
@@ -99,13 +95,10 @@ def _doubly_robust(solution: TabularSolution, recent: RecentSteps, ratios: Array
     else:
         q, now, after = model.by_pair(solution.outcomes(solution.values[0]))[None], 0 * times, 0 * times
     outcomes = (
-        recent.steps.rewards[rows]
-        + solution.discount[triples] * solution.values[after, model.successor[triples]]
+        recent.steps.rewards[rows] + solution.discount[triples] * solution.values[after, model.successor[triples]]
     )
     weights = products / totals[times]
-    corrections = (
-        (settings.gamma ** np.arange(len(totals)))[times] * weights * (outcomes - q[now, recent.pairs[rows]])
-    )
+    corrections = (settings.gamma ** np.arange(len(totals)))[times] * weights * (outcomes - q[now, recent.pairs[rows]])
     by_time = np.bincount(times, corrections, len(totals))
     start_values = solution.values[0, model.source[triples[first]]]
     value = float(start_values.mean() + by_time.sum())
@@ -114,11 +107,6 @@ def _doubly_robust(solution: TabularSolution, recent: RecentSteps, ratios: Array
     influence += np.bincount(episodes, corrections - weights * by_time[times])
     influence -= products[last] * np.cumsum((by_time / totals)[::-1])[::-1][times[last] + 1]
     deviations = influence @ solution.target.weights.signs(recent.steps.blocks[rows[first]])
-    n_effective = products[last].sum() ** 2 / max((products[last] ** 2).sum(), 1e-300)
-    reach = (np.array([value - solution.lowest]), np.array([solution.highest - value]))
-    return Fit(
-        value,
-        deviations,
-        max(n_effective, 2.0),
-        (RareOutcomes(value, np.array([len(last)]), np.ones(1), *reach),),
-    )
+    n_effective = max(products[last].sum() ** 2 / max((products[last] ** 2).sum(), 1e-300), 2.0)
+    rare = RareOutcomes(value, n_effective, 1.0, value - solution.lowest, solution.highest - value)
+    return Fit(value, deviations, n_effective, (rare,))

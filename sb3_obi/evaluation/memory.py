@@ -47,9 +47,7 @@ class Memory:
         dense = counts is None or targets[0].settings.features is not None
         self.window = Window(4096 if dense else 16_384, targets[0].settings.history_bytes)
         self.learners: dict[str, dict[str, Learner]] = {
-            target.name: {
-                kind: new_learner(kind, target) for kind in self.estimators(target) if kind != TABULAR
-            }
+            target.name: {kind: new_learner(kind, target) for kind in self.estimators(target) if kind != TABULAR}
             for target in targets
         }
         self.lacks_probabilities = False
@@ -70,9 +68,7 @@ class Memory:
         def feed(chunk: Steps) -> None:
             nonlocal streams
             if streams is None:
-                streams = [
-                    (target, learner) for target in targets for learner in self._unchanged(target).values()
-                ]
+                streams = [(target, learner) for target in targets for learner in self._unchanged(target).values()]
             for target, learner in streams:
                 try:
                     if self.learners[target.name]:
@@ -80,9 +76,7 @@ class Memory:
                 except Exception as error:
                     # The user's features or policy failed. The steps are still counted, and in the window.
                     self.learners[target.name].clear()
-                    warnings.warn(
-                        f"Target {target.name!r} now uses only recent steps: {error!r}", stacklevel=2
-                    )
+                    warnings.warn(f"Target {target.name!r} now uses only recent steps: {error!r}", stacklevel=2)
 
         self.window.add(steps, feed)
 

@@ -62,14 +62,7 @@ def gtd1(s: Sample, kappa: float) -> Observations:
 def gtd2(s: Sample, kappa: float) -> Observations:
     """Δθ = ρv φᵀy,  Δy = κ(ρδ − φᵀy)φ"""
     phi_y, difference = s.phi.stacked(Y), s.difference.stacked(THETA) * s.ratio
-    return Observations(
-        u=(phi_y * kappa, difference * -1.0), v=(difference + phi_y, phi_y), r=s.ratio * s.reward
-    )
+    return Observations(u=(phi_y * kappa, difference * -1.0), v=(difference + phi_y, phi_y), r=s.ratio * s.reward)
 
 
-METHODS: dict[str, Callable[[Sample, float], Observations]] = {
-    "td": td,
-    "tdc": tdc,
-    "gtd1": gtd1,
-    "gtd2": gtd2,
-}
+METHODS: dict[str, Callable[[Sample, float], Observations]] = {"td": td, "tdc": tdc, "gtd1": gtd1, "gtd2": gtd2}

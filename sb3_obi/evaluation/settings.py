@@ -70,9 +70,7 @@ class Settings:
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), least)
         if not isinstance(self.step_size, StepSize | None):
-            raise TypeError(
-                f"step_size must be None, Polynomial(...) or Constant(...), got {self.step_size!r}"
-            )
+            raise TypeError(f"step_size must be None, Polynomial(...) or Constant(...), got {self.step_size!r}")
         if self.features is not None and not callable(self.features):
             raise TypeError(f"features must be None or a function of observations, got {self.features!r}")
         if self.gamma == 1 and self.horizon is None:

@@ -12,10 +12,7 @@ class Starts:
     def __init__(self, dim: int, weights: Weights) -> None:
         self.weights, self.count = weights, 0
         self.total = np.zeros(dim)
-        self.signed_total, self.signed_count = (
-            np.zeros((dim, weights.n_bootstrap)),
-            np.zeros(weights.n_bootstrap),
-        )
+        self.signed_total, self.signed_count = (np.zeros((dim, weights.n_bootstrap)), np.zeros(weights.n_bootstrap))
 
     def add(self, phi: Rows, blocks: Array) -> None:
         signs, transposed = self.weights.signs(blocks), phi.matrix().T

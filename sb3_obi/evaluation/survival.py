@@ -8,7 +8,8 @@ from sb3_obi.evaluation.settings import Settings
 
 class Survival:
     def __init__(self) -> None:
-        self.running, self.ended = np.zeros(0), np.zeros(0)
+        self.running: Array = np.zeros(0)
+        self.ended: Array = np.zeros(0)
 
     def add(self, times: Array, ends: Array) -> None:
         size = max(len(self.running), int(times.max()) + 1)

@@ -1,7 +1,6 @@
 """The estimator for finite spaces: TD's matrix gain on counts, with ratios against observed frequencies."""
 
 import math
-from functools import cached_property
 
 import numpy as np
 
@@ -9,23 +8,14 @@ from sb3_obi import spaces
 from sb3_obi.arrays import Array
 from sb3_obi.evaluation.episodes import Episodes
 from sb3_obi.evaluation.fitted_model import Chain, FittedModel
-from sb3_obi.evaluation.guards import (
-    NO_START,
-    NO_VARIATION,
-    Fit,
-    Guard,
-    Include,
-    Pad,
-    RareOutcomes,
-    Start,
-    Unbounded,
-)
+from sb3_obi.evaluation.guards import NO_START, NO_VARIATION, Fit, Guard, Include, Pad, RareOutcomes, Start, Unbounded
 from sb3_obi.evaluation.target import Target
 from sb3_obi.inference.intervals import Interval
 from sb3_obi.lsa.ensemble import Ensemble
 from sb3_obi.policies.base import Context
 
 _MOSTLY_UNSEEN = 0.9
+_LARGEST_STAND_IN_RATIO = 3.0
 
 
 def pair_probabilities(model: FittedModel, target: Target) -> Array:
@@ -36,9 +26,20 @@ def pair_probabilities(model: FittedModel, target: Target) -> Array:
         allow_all = np.ones_like(next(iter(masks.values())))
         context = Context(action_masks=np.array([masks.get(state, allow_all) for state in states.tolist()]))
     observations = spaces.from_indices(target.observation_space, states)
-    return np.exp(
-        target.log_probs(observations, spaces.from_indices(target.action_space, model.pair_action), context)
-    )
+    return np.exp(target.log_probs(observations, spaces.from_indices(target.action_space, model.pair_action), context))
+
+
+def _chance_of_being_tried(model: FittedModel, probabilities: Array) -> Array:
+    """An action that the behaviour takes about as often as the target is missing only by chance.
+
+    Dividing by this chance lets the rare actions that were tried stand in for those that were not
+    (Horvitz and Thompson, 1952). It is 1, for no such credit, where the behaviour is unknown or far off.
+    """
+    behavior = np.exp(model.by_pair(model.log_prob))
+    visits = model.visits[model.pair_state]
+    behavior = np.maximum(behavior, (model.pair_count - 1) / (2 * visits))
+    near = probabilities <= _LARGEST_STAND_IN_RATIO * behavior
+    return np.where(near, np.clip(-np.expm1(visits * np.log1p(-np.minimum(behavior, 1))), 1e-300, 1), 1.0)
 
 
 class TabularSolution:
@@ -51,118 +52,128 @@ class TabularSolution:
         horizon = target.settings.horizon if gamma == 1 else None
         self.discount = gamma * model.continues
 
-        tried = model.by_state(probabilities)
-        self.share = probabilities / np.where(tried > 0, tried, 1)[model.pair_state]
+        self.tried_by_chance = _chance_of_being_tried(model, probabilities)
+        self.tried, self.represented = (
+            model.by_state(probabilities),
+            model.by_state(probabilities / self.tried_by_chance),
+        )
+        self.share = (
+            probabilities / self.tried_by_chance / np.where(self.tried > 0, self.represented, 1)[model.pair_state]
+        )
         self.chain = Chain(model, self.share, gamma, horizon)
-        all_tried = ((tried == 0) | (tried > 1 - 1e-9)).all()
+        all_tried = ((self.tried == 0) | (self.tried > 1 - 1e-9)).all()
         self.literal_chain = self.chain if all_tried else Chain(model, probabilities, gamma, horizon)
 
         # Where the data end, guess the average value of the states that they do cover.
         covered = model.visits @ (1 - self.chain.leaked[0])
         self.guess = float(model.visits @ self.chain.known[0] / covered) if covered > 1e-6 else 0.0
         self.values = self.chain.known + self.guess * self.chain.leaked
-        outcomes = self.outcomes(self.values[min(1, len(self.values) - 1)])
-        self.lowest = min(
-            float(outcomes.min()),
-            float(self.values[0].min(initial=np.inf, where=tried > 0)),
-            episodes.lowest_return,
-        )
-        self.highest = max(
-            float(outcomes.max()),
-            float(self.values[0].max(initial=-np.inf, where=tried > 0)),
-            episodes.highest_return,
-        )
+        self.next_values = self.values[min(1, len(self.values) - 1)]
+        returns = np.concatenate([self.outcomes(self.next_values), self.values[0, self.tried > 0]])
+        self.lowest = min(float(returns.min()), episodes.lowest_return)
+        self.highest = max(float(returns.max()), episodes.highest_return)
 
     def outcomes(self, next_values: Array) -> Array:
         """``r + γV(s′)`` for each triple."""
         return np.asarray(self.model.reward + self.discount * next_values[self.model.successor])
 
-    @cached_property
-    def _scale(self) -> Array:
-        """A step's weight in its state's equation. A pair's own mean hides one of its n deviations."""
-        n = self.model.pair_count
-        return np.asarray((self.share / np.sqrt(n * np.maximum(n - 1, 1)))[self.model.pair])
+    def _noise(self, outcomes: Array, reward_scale: Array, groups: Array, of_starts: Array) -> Array:
+        """Each step's part in the error: its outcome against its action's mean, and the luck of a rare action."""
+        model = self.model
+        q = model.by_pair(outcomes)
+        advantage = q - model.by_state(self.share * q)[model.pair_state]
+        luck = advantage * np.sqrt((1 - self.tried_by_chance) * model.pair_count)
+        weight = (self.share / model.pair_count)[model.pair]
+        return model.signed_sums(groups, weight * (outcomes + (luck - q)[model.pair]), weight * reward_scale, of_starts)
 
     def fit(self, start: Start | None) -> Fit:
-        model, n_bootstrap = self.model, self.target.weights.n_bootstrap
-        n_starts = model.start_count.sum()
+        model, n_starts = self.model, self.model.start_count.sum()
         if start is None and not n_starts:
-            return Fit.unbounded(NO_START, n_bootstrap, self.guess)
+            return Fit.unbounded(NO_START, self.target.weights.n_bootstrap, self.guess)
         c, never_met = self._start_vector(start)
         value = float(c @ self.values[0] + never_met * self.guess)
 
-        visits, total_outcome = np.zeros(len(c)), np.zeros(len(model.pair))
+        visits, total_outcomes = np.zeros(len(c)), np.zeros(len(model.pair))
         for present, later in self.chain.visits(c, self.values):
             visits += present
-            total_outcome += present[model.source] * self.outcomes(later)
-        total_q = model.by_pair(total_outcome)
+            total_outcomes += present[model.source] * self.outcomes(later)
         start_errors = (self.values[0, model.start_state] - value) * (start is None) / max(n_starts, 1)
-        residuals = self._scale * (total_outcome - total_q[model.pair])
-        deviations = model.signed_sums(
-            0 * model.pair, residuals, self._scale * visits[model.source], start_errors
-        )[0]
+        deviations = self._noise(total_outcomes, visits[model.source], 0 * model.pair, start_errors)[0]
 
         exposure = np.maximum(visits[model.pair_state], 0) * self.share
-        q = total_q / np.where(exposure > 0, visits[model.pair_state], 1)
-        counts = model.pair_count
-        rare: list[Guard] = [RareOutcomes(value, counts, exposure, q - self.lowest, self.highest - q)]
-        if start is None:
-            values = self.values[0, model.visits > 0]
-            rare.append(
-                RareOutcomes(value, n_starts[None], np.ones(1), value - values.min(), values.max() - value)
-            )
         unseen = float(c @ self.literal_chain.leaked[0] + never_met)
+        guards = self._untried_guards(value, c, never_met, unseen, visits)
+        guards += self._rare_outcomes(value, exposure, model.by_pair(total_outcomes) * self.share)
+        if start is None:
+            met = self.values[0, model.visits > 0]
+            guards.append(RareOutcomes(value, n_starts, 1.0, value - met.min(), met.max() - value))
         diagnostics = {
-            "effective_sample_size": float(exposure.sum() ** 2 / max((exposure**2 / counts).sum(), 1e-300)),
+            "effective_sample_size": float(exposure.sum() ** 2 / max((exposure**2 / model.pair_count).sum(), 1e-300)),
             "unseen_mass": unseen,
-            "mspbe": self._mspbe(self.values[0], self.values[min(1, len(self.values) - 1)]),
+            "mspbe": self._mspbe(self.values[0], self.next_values),
         }
-        guards = (*self._unseen_guards(c, never_met, unseen), *rare)
-        return Fit(value, deviations, self.n_blocks, guards, diagnostics)
+        return Fit(value, deviations, self.n_blocks, tuple(guards), diagnostics)
 
     def _start_vector(self, start: Start | None) -> tuple[Array, float]:
         """The chance of starting in each state met, and of starting in any other."""
-        model = self.model
+        model, c = self.model, np.zeros(len(self.model.states))
         if start is None:
-            return np.bincount(
-                model.start_state, model.start_count / model.start_count.sum(), len(model.states)
-            ), 0.0
+            c[model.start_state] = model.start_count / model.start_count.sum()
+            return c, 0.0
         states = spaces.to_indices(self.target.observation_space, start.observations)
         met = np.isin(states, model.states)
-        c = np.bincount(
-            np.searchsorted(model.states, states[met]), start.probabilities[met], len(model.states)
-        )
-        return c.astype(np.float64), float(start.probabilities[~met].sum())
+        np.add.at(c, np.searchsorted(model.states, states[met]), start.probabilities[met])
+        return c, float(start.probabilities[~met].sum())
 
-    def _unseen_guards(self, c: Array, never_met: float, unseen: float) -> list[Guard]:
+    def _untried_guards(self, value: float, c: Array, never_met: float, unseen: float, visits: Array) -> list[Guard]:
         low, high = self.lowest, self.highest
         stranded = float(c @ self.chain.leaked[0] + never_met)
         if stranded > _MOSTLY_UNSEEN:
             return [Unbounded("The target soon reaches states where the data hold none of its actions.")]
         if high - low <= 1e-9 * max(abs(low), abs(high)) or not self.model.reward.any():
             return [Unbounded(NO_VARIATION)]
-        known = float(c @ self.literal_chain.known[0])
+        # Give every untried action the lowest return, then the highest, as far as no other stands in for it.
+        untried = visits @ (1 - self.tried)
+        part = float(np.clip(visits @ (1 - self.represented) / untried, 0, 1)) if untried > 1e-12 else 1.0
+        worst, best = (float(c @ self.literal_chain.known[0]) + unseen * extreme - value for extreme in (low, high))
+        dead_end = (
+            f"Widened for a {stranded:.2%} chance of reaching a state where none of the target's actions was tried."
+        )
+        gaps = f"Widened for a {unseen:.2%} chance of taking an action that was never tried in that state."
         return [
-            Pad(
-                stranded * (self.guess - low),
-                stranded * (high - self.guess),
-                f"Widened for the {stranded:.2%} chance of reaching a state where the data hold none of the "
-                "target's actions.",
-            ),
-            Include(
-                Interval(known + unseen * low, known + unseen * high),
-                f"Widened for the {unseen:.2%} chance of taking an action that the data never tried there.",
-            ),
+            Pad(stranded * (self.guess - low), stranded * (high - self.guess), dead_end),
+            Include(Interval(value + part * worst, value + part * best), gaps),
+        ]
+
+    def _rare_outcomes(self, value: float, exposure: Array, total_q: Array) -> list[Guard]:
+        """A surprise as large as any return, anywhere; or one of the usual size where the data are thinnest."""
+        model = self.model
+        q = total_q / np.where(exposure > 0, exposure, 1)
+        outcomes = self.outcomes(self.next_values)
+        surprises = outcomes - model.by_pair(outcomes)[model.pair]
+        weight = (exposure / model.pair_count)[model.pair]
+
+        def usual_size(side: int, largest: Array) -> Array:
+            effects = weight * np.maximum(side * surprises, 0)
+            total = max(model.count @ effects, 1e-150)
+            n_seen = total**2 / max(model.count @ effects**2, 1e-300)
+            return np.asarray(np.clip(model.count @ (effects * side * surprises) / total, largest / n_seen, largest))
+
+        stays = model.by_state(self.share * model.by_pair(self.discount * (model.source == model.successor)))
+        repeats = np.minimum(self.share * (1 / np.maximum(1 - stays, 1e-12) - 1)[model.pair_state], exposure)
+        sizes = usual_size(-1, q - self.lowest), usual_size(1, self.highest - q)
+        return [
+            RareOutcomes(value, model.pair_count, exposure, *sizes, repeats),
+            RareOutcomes(value, model.count.sum(), exposure.sum(), value - self.lowest, self.highest - value),
         ]
 
     def ensemble(self) -> Ensemble:
-        """The value of every state at the start of an episode. States never met get the guess."""
+        """The value of every state at the start of an episode. States never left get the guess."""
         model, chain = self.model, self.chain
 
         def noise(next_values: Array) -> Array:
-            outcomes = self.outcomes(next_values)
-            residuals = self._scale * (outcomes - model.by_pair(outcomes)[model.pair])
-            sums = model.signed_sums(model.source, residuals, self._scale, np.zeros(len(model.start_state)))
+            no_starts = np.zeros(len(model.start_state))
+            sums = self._noise(self.outcomes(next_values), np.ones(1), model.source, no_starts)
             return np.pad(sums, ((0, len(model.states) - len(sums)), (0, 0)))
 
         met = np.zeros((len(model.states), self.target.weights.n_bootstrap))
@@ -172,10 +183,7 @@ class TabularSolution:
             met = noise(later) + met - chain.matrix @ met
         theta = np.full(model.counts.n_states, self.guess)
         deviations = np.zeros((len(theta), met.shape[1]))
-        theta[model.states], deviations[model.states] = (
-            np.where(model.visits > 0, self.values[0], self.guess),
-            met,
-        )
+        theta[model.states], deviations[model.states] = np.where(self.tried > 0, self.values[0], self.guess), met
         return Ensemble.of(theta, deviations)
 
     def mspbe(self, theta: Array) -> float:
@@ -185,7 +193,5 @@ class TabularSolution:
 
     def _mspbe(self, values: Array, next_values: Array) -> float:
         model = self.model
-        errors = model.by_state(
-            self.share * (model.by_pair(self.outcomes(next_values)) - values[model.pair_state])
-        )
+        errors = model.by_state(self.share * (model.by_pair(self.outcomes(next_values)) - values[model.pair_state]))
         return float(np.average(errors**2, weights=model.visits))

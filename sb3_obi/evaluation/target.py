@@ -35,9 +35,7 @@ class Target:
             raise ValueError(f"log_prob must return shape ({len(actions)},), got {log_probs.shape}")
         return log_probs
 
-    def ratios(
-        self, steps: Steps, stamp: int, memory: dict[int, Any], behavior: Array | None = None
-    ) -> Array:
+    def ratios(self, steps: Steps, stamp: int, memory: dict[int, Any], behavior: Array | None = None) -> Array:
         """ρ for each step: 1 where the target itself acted, NaN where there is no valid ratio."""
         behavior = steps.log_probs if behavior is None else behavior
         own = steps.actors == stamp

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
@@ -45,9 +46,7 @@ class Transitions:
 
     def __getitem__(self, rows: slice) -> "Transitions":
         given = {name: column for name, column in vars(self).items() if column is not None}
-        return replace(
-            self, **{name: spaces.map_batch(lambda part: part[rows], c) for name, c in given.items()}
-        )
+        return replace(self, **{name: spaces.map_batch(lambda part: part[rows], c) for name, c in given.items()})
 
     def checked(self, observation_space: Space, action_space: Space) -> "Steps":
         """Raises ValueError or TypeError, naming the column at fault. The result shares memory with this."""
@@ -57,9 +56,7 @@ class Transitions:
         def column(name: str, array: Array, shape: tuple[int, ...] = ()) -> Array:
             array = array[:, 0] if array.shape == (n, 1) and not shape else array
             if array.shape != (n, *shape):
-                raise ValueError(
-                    f"{name} must have shape {(n, *shape)}, a row per observation, got {array.shape}"
-                )
+                raise ValueError(f"{name} must have shape {(n, *shape)}, a row per observation, got {array.shape}")
             return array
 
         def packed(name: str, space: Space) -> Array:
@@ -106,11 +103,9 @@ def mask_width(action_space: Space) -> int:
     return 2 * int(np.prod(action_space.shape or ()))
 
 
-def _log_probs(given: ArrayLike, action_space: Space) -> Array:
+def _log_probs(given: Any, action_space: Space) -> Array:
     masked = isinstance(given, np.ma.MaskedArray)
-    known = finite("behavior_log_probs", np.ma.filled(given, 0) if masked else given).astype(
-        np.float64, copy=False
-    )
+    known = finite("behavior_log_probs", np.ma.filled(given, 0) if masked else given).astype(np.float64, copy=False)
     if not isinstance(action_space, Box) and known.max(initial=0) > 1e-6:
         raise ValueError(
             f"behavior_log_probs must not exceed 0 for discrete actions, got {known.max():.6g}; "

@@ -63,9 +63,7 @@ class WeightedLearner:
         gamma = float(target.settings.gamma)
         if self.n_steps:
             return self.survival.length(gamma)
-        return max(
-            float((gamma ** steps.times[steps.times >= 0]).sum() / max((steps.times == 0).sum(), 1)), 1.0
-        )
+        return max(float((gamma ** steps.times[steps.times >= 0]).sum() / max((steps.times == 0).sum(), 1)), 1.0)
 
     def _mismatch(self, length: float) -> float:
         return float(self.sums[_CHI_SQUARED] / self.n_steps * length)
@@ -74,18 +72,12 @@ class WeightedLearner:
         settings, length = target.settings, self._length(target, steps)
         gamma = float(settings.gamma)
         n_episodes = (self.starts.count if self.gain else 0) + int((steps.times == 0).sum())
-        distance = (
-            (self.sums[_CHI_SQUARED] + ((ratios - 1) ** 2).sum()) / (self.n_steps + len(steps)) * length
-        )
-        self.traces = np.pad(
-            self.traces, (0, max(steps.envs.max() + 1 - len(self.traces), 0)), constant_values=np.nan
-        )
+        distance = (self.sums[_CHI_SQUARED] + ((ratios - 1) ** 2).sum()) / (self.n_steps + len(steps)) * length
+        self.traces = np.pad(self.traces, (0, max(steps.envs.max() + 1 - len(self.traces), 0)), constant_values=np.nan)
         rate = float(mismatch.forgetting(distance, n_episodes, length))
-        traces = _follow_on(self.traces, *map(read_only, (steps.envs, steps.times, ratios)), rate)
+        traces = _follow_on(self.traces, read_only(steps.envs), read_only(steps.times), read_only(ratios), rate)
         decay = gamma ** np.maximum(steps.times, 0)
-        counts = (
-            ~np.isnan(traces) & (decay > _NEGLIGIBLE) & ((steps.times < settings.time_scale) | (gamma < 1))
-        )
+        counts = ~np.isnan(traces) & (decay > _NEGLIGIBLE) & ((steps.times < settings.time_scale) | (gamma < 1))
         if not counts.all():
             steps, ratios, traces, decay = steps[counts], ratios[counts], traces[counts], decay[counts]
         if not len(steps):
@@ -103,13 +95,9 @@ class WeightedLearner:
         _extend(self.reward_range, steps.rewards)
         _extend(self.outcome_range, difference)
 
-    def _learn(
-        self, target: Target, steps: Steps, weights: Array, discounts: Array, n_episodes: int
-    ) -> Array:
+    def _learn(self, target: Target, steps: Steps, weights: Array, discounts: Array, n_episodes: int) -> Array:
         """Update the gain, and return each step's ``r + γV(s′)``."""
-        inputs, next_inputs = (
-            FeatureMap.inputs(target, x) for x in (steps.observations, steps.next_observations)
-        )
+        inputs, next_inputs = (FeatureMap.inputs(target, x) for x in (steps.observations, steps.next_observations))
         time_features = _time_features(steps.times, target.settings)
         if self.gain is None:
             self.feature_map = FeatureMap.fitted(target, inputs)
@@ -160,9 +148,7 @@ class WeightedLearner:
 
         return Solution(fit, lambda: ensemble)
 
-    def _guards(
-        self, settings: Settings, value: float, spread: float
-    ) -> tuple[tuple[Guard, ...], dict[str, float]]:
+    def _guards(self, settings: Settings, value: float, spread: float) -> tuple[tuple[Guard, ...], dict[str, float]]:
         """``spread`` is the standard deviation that one episode contributes."""
         sums, n = self.sums, self.n_steps
         length, beyond = self.survival.length(settings.gamma), self.survival.beyond(settings)
@@ -193,19 +179,11 @@ class WeightedLearner:
         shift = abs(value - behavior_value) * min(1, distance / 3) / 2
         bias = sums[_UNCORRECTED] / n * (float(mismatch.bias_allowance(distance)) * spread + shift)
         doubt = beyond * min(1, 2 * tail) ** 3 / settings.time_scale
-        advice = (
-            "gamma=1 gives the return within the time limit"
-            if settings.gamma < 1
-            else "the horizon is longer"
-        )
+        advice = "gamma=1 gives the return within the time limit" if settings.gamma < 1 else "the horizon is longer"
         guards: tuple[Guard, ...] = (
-            RareOutcomes(value, np.array([n]), np.array([length + beyond]), loss, gain),
+            RareOutcomes(value, n, length + beyond, loss, gain),
             Pad(bias, bias, f"Widened because the data come from other policies (mismatch {distance:.2g})."),
-            Pad(
-                unseen * loss,
-                unseen * gain,
-                "Widened for actions that the target takes and the data never do.",
-            ),
+            Pad(unseen * loss, unseen * gain, "Widened for actions that the target takes and the data never do."),
             Pad(
                 doubt * (value - possible[0]),
                 doubt * (possible[1] - value),
@@ -213,9 +191,7 @@ class WeightedLearner:
             ),
         )
         if not possible[0] - np.ptp(possible) <= value <= possible[1] + np.ptp(possible):
-            guards = (
-                Unbounded("The fit is unstable: no policy could earn its value from the rewards seen."),
-            )
+            guards = (Unbounded("The fit is unstable: no policy could earn its value from the rewards seen."),)
         return guards, diagnostics
 
 

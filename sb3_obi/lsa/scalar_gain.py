@@ -3,13 +3,11 @@
 import numpy as np
 import torch
 
-from sb3_obi.arrays import Array, compiled
+from sb3_obi.arrays import Array, Arrays, compiled
 from sb3_obi.lsa.ensemble import Ensemble
 from sb3_obi.lsa.observations import Observations, Rows
 from sb3_obi.lsa.step_sizes import StepSize
 from sb3_obi.lsa.weights import Weights, fill_signs
-
-_Side = tuple[Array, ...]
 
 
 class ScalarGain:
@@ -48,7 +46,7 @@ class ScalarGain:
         return Ensemble(average[:, 0], average[:, 1 : self.weights.n_bootstrap + 1] - average[:, :1])
 
 
-def _unpack(side: tuple[Rows, ...]) -> tuple[_Side, _Side]:
+def _unpack(side: tuple[Rows, ...]) -> tuple[Arrays, Arrays]:
     no_indices = np.zeros((0, 0), np.int64)
     indices = tuple(no_indices if rows.indices is None else rows.indices for rows in side)
     return tuple(rows.values for rows in side), indices
@@ -58,10 +56,10 @@ def _unpack(side: tuple[Rows, ...]) -> tuple[_Side, _Side]:
 def _run(
     theta: Array,
     lag: Array,
-    u_values: _Side,
-    u_indices: _Side,
-    v_values: _Side,
-    v_indices: _Side,
+    u_values: Arrays,
+    u_indices: Arrays,
+    v_values: Arrays,
+    v_indices: Arrays,
     r: Array,
     diagonal: Array,
     alphas: Array,

@@ -11,13 +11,7 @@ from sb3_obi import sb3_internals
 from sb3_obi.arrays import Array
 from sb3_obi.policies import networks, noise
 from sb3_obi.policies.base import Context
-from sb3_obi.policies.distributions import (
-    Bounds,
-    ClippedGaussian,
-    Distribution,
-    NoisyUniform,
-    WithoutDensity,
-)
+from sb3_obi.policies.distributions import Bounds, ClippedGaussian, Distribution, NoisyUniform, WithoutDensity
 from sb3_obi.policies.model import ModelPolicy
 from sb3_obi.spaces import Batch
 
@@ -53,17 +47,13 @@ class ActingPolicy(ModelPolicy):
         if added is None:
             return plain
         if type(added) is NormalActionNoise:
-            mean, std = (
-                zeros + parameter * bounds.radius for parameter in sb3_internals.noise_parameters(added)
-            )
+            mean, std = (zeros + parameter * bounds.radius for parameter in sb3_internals.noise_parameters(added))
             if warming_up:
                 return NoisyUniform(mean, std, bounds)
             if head.std is None and std.all():
                 return ClippedGaussian(bounds.from_unit(head.mean) + mean, std, bounds)
 
         def draw(rng: np.random.Generator) -> Array:
-            return bounds.clip(
-                plain.sample(rng) + noise.action_noise(added, zeros.shape, context, rng) * bounds.radius
-            )
+            return bounds.clip(plain.sample(rng) + noise.action_noise(added, zeros.shape, context, rng) * bounds.radius)
 
         return WithoutDensity(draw)

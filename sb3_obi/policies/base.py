@@ -60,9 +60,7 @@ class Policy(ABC):
         return self
 
 
-def action_probabilities(
-    policy: Policy, observation_space: Space, action_space: Space, states: Array
-) -> Array:
+def action_probabilities(policy: Policy, observation_space: Space, action_space: Space, states: Array) -> Array:
     """The (len(states), n_actions) table of a Markov policy on finite spaces."""
     n_actions = int(spaces.size(action_space))
     observations = spaces.from_indices(observation_space, np.repeat(states, n_actions))

@@ -43,9 +43,7 @@ class Categorical(Distribution):
     def log_prob(self, actions: Array) -> Array:
         rows, chosen = np.arange(len(actions)), actions.astype(np.int64).T
         with np.errstate(divide="ignore"):
-            return np.asarray(
-                sum(np.log(p[rows, a]) for p, a in zip(self.probabilities, chosen, strict=True))
-            )
+            return np.asarray(sum(np.log(p[rows, a]) for p, a in zip(self.probabilities, chosen, strict=True)))
 
 
 def epsilon_greedy(scores: Array, epsilon: Any, ties: str = "first", masks: Array | None = None) -> Array:
@@ -54,9 +52,7 @@ def epsilon_greedy(scores: Array, epsilon: Any, ties: str = "first", masks: Arra
     if masks is not None:
         scores, uniform = np.where(masks, scores, -np.inf), masks / masks.sum(axis=1, keepdims=True)
     top = scores.max(axis=1, keepdims=True)
-    best = (
-        scores == top if ties == "uniform" else np.arange(scores.shape[1]) == scores.argmax(axis=1)[:, None]
-    )
+    best = scores == top if ties == "uniform" else np.arange(scores.shape[1]) == scores.argmax(axis=1)[:, None]
     epsilon = np.reshape(epsilon, (-1, 1))
     probabilities = epsilon * uniform + (1 - epsilon) * best / np.maximum(best.sum(axis=1, keepdims=True), 1)
     return np.where(np.isnan(top), np.nan, probabilities)

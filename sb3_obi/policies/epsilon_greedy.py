@@ -29,10 +29,7 @@ class EpsilonGreedy(Policy):
     source: ModelPolicy | TabularPolicy
 
     def __init__(
-        self,
-        q_table_or_model: ArrayLike | BaseAlgorithm | AnyPath | ModelPolicy,
-        epsilon: float,
-        ties: str = "first",
+        self, q_table_or_model: ArrayLike | BaseAlgorithm | AnyPath | ModelPolicy, epsilon: float, ties: str = "first"
     ) -> None:
         check_real("epsilon", epsilon, lambda x: 0 <= x <= 1, "from 0 to 1")
         check_choice("ties", ties, ("first", "uniform"))
@@ -42,9 +39,7 @@ class EpsilonGreedy(Policy):
             self.source = given if isinstance(given, ModelPolicy) else ModelPolicy(given, deterministic=True)
             self.model = self.source.model
             if not isinstance(self.source.model.action_space, Discrete):
-                raise ValueError(
-                    f"EpsilonGreedy needs Discrete actions, got {self.source.model.action_space}"
-                )
+                raise ValueError(f"EpsilonGreedy needs Discrete actions, got {self.source.model.action_space}")
             return
         self.q_table = finite("the Q-table", given).astype(np.float64)
         if self.q_table.ndim != 2 or not self.q_table.size:

@@ -58,9 +58,7 @@ def load_model(path: AnyPath) -> BaseAlgorithm:
         raise ValueError(f"{file} is not a model saved by Stable-Baselines3") from error
     name = _ALGORITHM_OF_POLICY_MODULE.get(module.removesuffix(".policies"))
     if name is None:
-        raise ValueError(
-            f"{file} holds a policy from {module}; load it with its own class and pass the model"
-        )
+        raise ValueError(f"{file} holds a policy from {module}; load it with its own class and pass the model")
     algorithm = getattr(importlib.import_module(module.split(".")[0]), name)
     # Only the policy is wanted, so leave out the seed and whatever would build or size a buffer.
     unused = {"seed": None, "buffer_size": 1, "n_steps": 1, "verbose": 0, "replay_buffer_class": None}
@@ -93,10 +91,7 @@ def statistics_beside(model_path: AnyPath) -> Path | None:
 
 def shows_normalization(model: BaseAlgorithm) -> bool:
     """Whether the model may have been trained on observations that VecNormalize had scaled."""
-    original, seen = (
-        sb3_internals.observations_before_normalizing(model),
-        sb3_internals.last_observations(model),
-    )
+    original, seen = (sb3_internals.observations_before_normalizing(model), sb3_internals.last_observations(model))
     if original is None:
         return False
     space = model.observation_space

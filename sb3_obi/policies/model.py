@@ -44,10 +44,7 @@ class ModelPolicy(Policy):
     model: Any
 
     def __init__(
-        self,
-        model_or_path: BaseAlgorithm | AnyPath,
-        deterministic: bool = False,
-        vec_normalize: Statistics = None,
+        self, model_or_path: BaseAlgorithm | AnyPath, deterministic: bool = False, vec_normalize: Statistics = None
     ) -> None:
         path = model_or_path if isinstance(model_or_path, str | os.PathLike) else None
         model = model_or_path if path is None else loading.load_model(path)
@@ -99,9 +96,7 @@ class ModelPolicy(Policy):
                 f"{observation_space} and {action_space}; use the wrappers that it was trained with"
             )
         if any(np.any(getattr(space, "start", 0)) for space in (observation_space, action_space)):
-            raise ValueError(
-                "SB3 mishandles discrete spaces that do not start at 0; shift them with a wrapper"
-            )
+            raise ValueError("SB3 mishandles discrete spaces that do not start at 0; shift them with a wrapper")
         return self
 
     def fingerprint(self) -> int:

@@ -29,9 +29,7 @@ class NetworkFeatures:
         outputs = []
         with torch.no_grad():
             for part in networks.passes(self.normalizer(observations)):
-                inputs = preprocess_obs(
-                    networks.to_tensors(part, self.space, "cpu"), self.space, self.normalize_images
-                )
+                inputs = preprocess_obs(networks.to_tensors(part, self.space, "cpu"), self.space, self.normalize_images)
                 outputs.append(self.layers(inputs).numpy())
         return np.concatenate(outputs)
 

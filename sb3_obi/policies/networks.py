@@ -106,9 +106,7 @@ def _forward(network: Any, inputs: Any) -> Head:
 
 
 def _read(network: Any, distribution: Any) -> Head:
-    inner = (
-        distribution.distributions if hasattr(distribution, "distributions") else distribution.distribution
-    )
+    inner = distribution.distributions if hasattr(distribution, "distributions") else distribution.distribution
     if isinstance(distribution, sb3_distributions.StateDependentNoiseDistribution):
         latent = sb3_internals.sde_latent(distribution)
         return Head(_array(inner.loc), _array(distribution.get_std(network.log_std)), _array(latent))
@@ -138,9 +136,7 @@ def _run_recurrent(network: Any, observations: Batch, context: Context) -> Head:
         before = [blank if starts[row] else context.memory.get(int(envs[row]), blank) for row in first_rows]
         state = tuple(torch.cat(parts, dim=1) for parts in zip(*before, strict=True))
         inputs = to_tensors(_rows(observations, rows), network.observation_space, network.device)
-        distribution, after = network.get_distribution(
-            inputs, state, torch.zeros(len(rows), device=network.device)
-        )
+        distribution, after = network.get_distribution(inputs, state, torch.zeros(len(rows), device=network.device))
         for position, row in enumerate(first_rows):
             context.memory[int(envs[row])] = tuple(part[:, position : position + 1] for part in after)
         return _read(network, distribution)

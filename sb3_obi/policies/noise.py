@@ -23,9 +23,7 @@ def _episodes(context: Context, n_rows: int) -> list[tuple[int, dict[str, Any]]]
     return notes
 
 
-def sde_noise(
-    latent: Array, std: Array, held_for: float, context: Context, rng: np.random.Generator
-) -> Array:
+def sde_noise(latent: Array, std: Array, held_for: float, context: Context, rng: np.random.Generator) -> Array:
     """gSDE's noise. A new matrix is drawn for each episode, and after every ``held_for`` steps."""
     noise = np.empty((len(latent), std.shape[1]))
     for row, notes in _episodes(context, len(latent)):
@@ -36,9 +34,7 @@ def sde_noise(
     return noise
 
 
-def action_noise(
-    noise: ActionNoise, shape: tuple[int, ...], context: Context, rng: np.random.Generator
-) -> Array:
+def action_noise(noise: ActionNoise, shape: tuple[int, ...], context: Context, rng: np.random.Generator) -> Array:
     """What an off-policy algorithm adds to its actions, on the [−1, 1] scale."""
     if type(noise) not in (NormalActionNoise, OrnsteinUhlenbeckActionNoise):
         raise ValueError(f"{type(noise).__name__} cannot be reproduced; evaluate the target 'greedy' instead")

@@ -23,9 +23,7 @@ class TabularPolicy(Policy):
     def __init__(self, probabilities: ArrayLike) -> None:
         self.probabilities = distributions("probabilities", probabilities)
         if self.probabilities.ndim != 2:
-            raise ValueError(
-                f"probabilities must have shape (n_states, n_actions), got {self.probabilities.shape}"
-            )
+            raise ValueError(f"probabilities must have shape (n_states, n_actions), got {self.probabilities.shape}")
         self.probabilities.flags.writeable = False
         with np.errstate(divide="ignore"):
             self._log_probabilities = np.log(self.probabilities)
@@ -56,7 +54,8 @@ class TabularPolicy(Policy):
         chosen = spaces.to_indices(self._action_space, spaces.pack("actions", self._action_space, actions))
         if context.action_masks is not None:
             return Categorical([self._rows(observations, context)]).log_prob(chosen[:, None])
-        return self._log_probabilities.take(self.states(observations) * self.probabilities.shape[1] + chosen)
+        pairs = self.states(observations) * self.probabilities.shape[1] + chosen
+        return np.asarray(self._log_probabilities.take(pairs))
 
     def _rows(self, observations: Batch, context: Context) -> Array:
         rows = self.probabilities[self.states(observations)]

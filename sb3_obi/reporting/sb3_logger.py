@@ -28,9 +28,7 @@ class LoggerReport:
         owners, self.labels = _owners.setdefault(logger, {}), {}
         for name in names:
             candidates = (name if number == 1 else f"{name}_{number}" for number in range(1, len(owners) + 2))
-            self.labels[name] = next(
-                label for label in candidates if owners.setdefault(label, owner) is owner
-            )
+            self.labels[name] = next(label for label in candidates if owners.setdefault(label, owner) is owner)
         self.recorded: list[str] = []
         self.reached_files = False
 
@@ -60,9 +58,7 @@ class LoggerReport:
 
 def _entries(label: str, estimate: Estimate) -> Iterator[tuple[str, float, set[str]]]:
     # SB3 cuts long keys short when it prints them, and raises if two then match.
-    short = (
-        label if len(label) <= _LONGEST_PRINTED_LABEL else f"{label[:17]}~{zlib.crc32(label.encode()):08x}"
-    )
+    short = label if len(label) <= _LONGEST_PRINTED_LABEL else f"{label[:17]}~{zlib.crc32(label.encode()):08x}"
     for key, number in band_scalars(short, estimate).items():
         yield key, number, {"stdout", "log"}
     for key, number in (band_scalars(label, estimate) | diagnostic_scalars(label, estimate)).items():

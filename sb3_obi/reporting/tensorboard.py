@@ -33,9 +33,7 @@ class TensorBoardReport:
         for tag, number in (band_scalars(label, estimate) | diagnostic_scalars(label, estimate)).items():
             self.writer.add_scalar(tag, number, estimate.timestep)
         if torch.isfinite(estimate.replicates).all() and estimate.replicates.abs().max() < 1e150:
-            self.writer.add_histogram(
-                f"value_replicates/{label}", estimate.replicates, estimate.timestep, "auto"
-            )
+            self.writer.add_histogram(f"value_replicates/{label}", estimate.replicates, estimate.timestep, "auto")
         remarks = " ".join(filter(None, (estimate.note, estimate.caveat)))
         if remarks != self.remarks.get(label, ""):
             self.writer.add_text(f"value_notes/{label}", remarks or "Not widened.", estimate.timestep)

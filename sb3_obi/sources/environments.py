@@ -35,9 +35,7 @@ def vectorized(name: str, env: AnyEnv, n_copies: int = 1) -> VecEnv:
     if isinstance(env, str):
         return DummyVecEnv([lambda: make(env)] * n_copies)
     if not isinstance(env, gym.Env):
-        raise TypeError(
-            f"{name} must be an env id, a Gymnasium Env or an SB3 VecEnv, got {type(env).__name__}"
-        )
+        raise TypeError(f"{name} must be an env id, a Gymnasium Env or an SB3 VecEnv, got {type(env).__name__}")
     return DummyVecEnv([lambda: env])
 
 
@@ -99,7 +97,8 @@ def copy_of(training_env: VecEnv) -> VecEnv:
 
 def _deep_copy(env: Env) -> Env:
     # The copy must not write to the training run's monitor file.
-    left_out, layer = {}, env
+    left_out: dict[int, Any] = {}
+    layer = env
     while isinstance(layer, gym.Wrapper):
         if isinstance(layer, Monitor):
             left_out[id(layer.results_writer)] = None
@@ -111,15 +110,11 @@ def wrapped_like(training_env: VecEnv, env: VecEnv) -> VecEnv:
     """Add the VecEnv wrappers that shape observations. Policies do their own normalising."""
     for wrapper in reversed(list(wrappers(training_env))):
         if isinstance(wrapper, vec_env.VecFrameStack):
-            env = vec_env.VecFrameStack(
-                env, wrapper.stacked_obs.n_stack, _stacking_order(wrapper.stacked_obs)
-            )
+            env = vec_env.VecFrameStack(env, wrapper.stacked_obs.n_stack, _stacking_order(wrapper.stacked_obs))
         elif isinstance(wrapper, vec_env.VecTransposeImage):
             env = vec_env.VecTransposeImage(env, wrapper.skip)
         elif not isinstance(wrapper, _WATCH_ONLY):
-            raise ValueError(
-                f"eval_env cannot be given a {type(wrapper).__name__}; pass a VecEnv that has one"
-            )
+            raise ValueError(f"eval_env cannot be given a {type(wrapper).__name__}; pass a VecEnv that has one")
     return env
 
 

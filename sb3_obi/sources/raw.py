@@ -42,10 +42,7 @@ class RawView:
         """The observations that the env last returned, with nothing known of earlier ones."""
         if not self.keys:
             return map_batch(np.array, seen)
-        statistics, originals = (
-            Normalizer.of(self.normalizers[0]).statistics,
-            self.normalizers[0].get_original_obs(),
-        )
+        statistics, originals = (Normalizer.of(self.normalizers[0]).statistics, self.normalizers[0].get_original_obs())
 
         def unstacked(key: str | None) -> Array:
             (mean, scale), stack = statistics[key], _part(seen, key)
@@ -80,11 +77,7 @@ class RawView:
         for key, array in raw.items():
             dtype = _part(self.space, key).dtype
             raw[key] = (array if dtype.kind == "f" else np.round(array)).astype(dtype)
-        return (
-            raw[None]
-            if None in raw
-            else {key: raw[key] if key in raw else np.array(seen[key]) for key in seen}
-        )
+        return raw[None] if None in raw else {key: raw[key] if key in raw else np.array(seen[key]) for key in seen}
 
 
 def _part(batch: Batch, key: str | None) -> Batch:
@@ -102,4 +95,4 @@ def _reshapes(wrapper: VecEnvWrapper, key: str | None) -> bool:
     inner, outer = _part(inner, key), _part(outer, key)
     if isinstance(wrapper, VecFrameStack):
         return bool(_part(inner, None).shape[:-1] != _part(outer, None).shape[:-1])
-    return inner != outer
+    return bool(inner != outer)

@@ -16,7 +16,9 @@ from sb3_obi.spaces import Batch, map_batch
 
 _BATCH_ROWS, _BATCH_BYTES = 4096, 2**23
 
-_CLIPPED = "VecNormalize clipped an episode's last observation, so its true value is lost; a larger clip_obs avoids this"
+_CLIPPED = (
+    "VecNormalize clipped an episode's last observation, so its true value is lost; a larger clip_obs avoids this"
+)
 _ALIASED = (
     "An episode's last observation equals the first of the next. If the env reuses one array, make it return a "
     "copy: the last observation is being overwritten"
@@ -54,9 +56,7 @@ class Recorder:
         self.n_steps += 1
         for env in step.dones.nonzero()[0].tolist():
             self._end_episode(env, before, step.infos[env])
-        masks = (
-            None if step.action_masks is None else np.array(step.action_masks, bool).reshape(self.n_envs, -1)
-        )
+        masks = None if step.action_masks is None else np.array(step.action_masks, bool).reshape(self.n_envs, -1)
         self.steps.append((step.actions.copy(), self.view.rewards(step.rewards), masks))
 
     def _end_episode(self, env: int, before: Batch, info: dict[str, Any]) -> None:

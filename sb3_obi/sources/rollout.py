@@ -25,9 +25,7 @@ def longest_useful_episode(settings: Settings) -> float:
 
 @contextmanager
 def _statistics_frozen(env: VecEnv) -> Iterator[None]:
-    learning = [
-        wrapper for wrapper in wrappers(env) if isinstance(wrapper, VecNormalize) and wrapper.training
-    ]
+    learning = [wrapper for wrapper in wrappers(env) if isinstance(wrapper, VecNormalize) and wrapper.training]
     for wrapper in learning:
         wrapper.training = False
     try:
@@ -67,9 +65,7 @@ def roll_out(
             overdue = False
             while len(recorder.steps) * env.num_envs < n_wanted and not (overdue or recorder.full):
                 masks = np.stack(env.env_method("action_masks")).reshape(len(envs), -1) if masked else None
-                actions = policy.sample(
-                    recorder.observations[-1], rng, Context(masks, envs, starts[-1], acting_memory)
-                )
+                actions = policy.sample(recorder.observations[-1], rng, Context(masks, envs, starts[-1], acting_memory))
                 step = EnvStep(actions, *env.step(actions), masks)
                 recorder.record(step)
                 starts.append(step.dones.copy())
@@ -80,9 +76,7 @@ def roll_out(
                 np.asarray(batch.truncated)[-env.num_envs :] = True
             if scored:
                 allowed = None if batch.action_masks is None else np.asarray(batch.action_masks)
-                context = Context(
-                    allowed, np.asarray(batch.env_indices), np.concatenate(starts[:-1]), scoring_memory
-                )
+                context = Context(allowed, np.asarray(batch.env_indices), np.concatenate(starts[:-1]), scoring_memory)
                 log_probs = policy.log_prob(batch.observations, np.asarray(batch.actions), context)
                 batch = replace(batch, behavior_log_probs=np.ma.masked_invalid(log_probs))
             batch, starts = batch[: n_steps - n_done], starts[-1:]

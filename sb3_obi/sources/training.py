@@ -63,9 +63,7 @@ class TrainingSource:
     def _note_lstm_state(self) -> None:
         if not self.unscored:
             states = sb3_internals.last_lstm_states(self.model)
-            self.lstm_memory = {
-                e: tuple(part[:, e : e + 1] for part in states) for e in range(self.model.n_envs)
-            }
+            self.lstm_memory = {e: tuple(part[:, e : e + 1] for part in states) for e in range(self.model.n_envs)}
         self.episode_starts.append(sb3_internals.last_episode_starts(self.model))
 
     def score(self) -> None:
@@ -73,9 +71,7 @@ class TrainingSource:
             return
         n_envs, (seen, epsilons) = self.model.n_envs, zip(*self.unscored, strict=True)
         observations, epsilon = join(list(seen)), np.repeat(epsilons, n_envs)
-        actions = np.concatenate([step[0] for step in self.recorder.steps[-len(seen) :]]).reshape(
-            len(epsilon), -1
-        )
+        actions = np.concatenate([step[0] for step in self.recorder.steps[-len(seen) :]]).reshape(len(epsilon), -1)
         if self.continuous:
             self.log_probs.append(self._continuous_log_probs(observations, actions, warming_up=epsilon == 1))
         else:
