@@ -59,9 +59,9 @@ class Acrobots:
 
 def parallel_envs(env_id):
     if env_id == "CartPole-v1":
-        return gym.make_vec(env_id, 4000, max_episode_steps=10**9)
+        return gym.make_vec(env_id, 2000, max_episode_steps=10**9)
     if env_id == "Pendulum-v1":
-        return Pendulums(2000)
+        return Pendulums(1500)
     if env_id == "Acrobot-v1":
         return Acrobots(1000)
     return gym.make_vec(env_id, 100, vectorization_mode="sync", max_episode_steps=-1)

@@ -21,7 +21,7 @@ from sb3_obi.evaluator import Evaluator
 from sb3_obi.plain_data import from_plain_data
 from sb3_obi.policies.acting import ActingPolicy
 from sb3_obi.policies.loading import AnyPath
-from sb3_obi.policies.model import ModelPolicy
+from sb3_obi.policies.model import ModelPolicy, Statistics
 from sb3_obi.reporting.sb3_logger import LoggerReport
 from sb3_obi.sources import environments
 from sb3_obi.sources.environments import AnyEnv
@@ -127,9 +127,10 @@ class PolicyEvaluationCallback(BaseCallback):
     def _init_callback(self) -> None:
         check_exposes_transitions(self.model)
         env, self._source = self.training_env, None
-        self._acting = ActingPolicy(self.model)
+        statistics: Statistics = None if self.model.get_vec_normalize_env() else False
+        self._acting = ActingPolicy(self.model, vec_normalize=statistics)
         targets.bound("the model", self._acting, env.observation_space, env.action_space)
-        own = {"current": self._acting, "greedy": ModelPolicy(self.model, deterministic=True)}
+        own = {"current": self._acting, "greedy": ModelPolicy(self.model, True, statistics)}
         policies = {name: own[t] if isinstance(t, str) else t for name, t in self._targets.items()}
         defaults = {"gamma": getattr(self.model, "gamma", None), "horizon": environments.time_limit(env)}
         keywords, state = defaults | self._keywords, self._saved

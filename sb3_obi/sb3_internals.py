@@ -60,7 +60,7 @@ def last_episode_starts(model: BaseAlgorithm) -> Array:
 
 
 def observations_before_normalizing(model: BaseAlgorithm) -> Batch:
-    """None unless the model was trained under VecNormalize. Saved with the model."""
+    """Saved with the model. Without VecNormalize: None on-policy, and the last observation but one off-policy."""
     return model._last_original_obs
 
 

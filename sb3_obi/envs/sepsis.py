@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import gymnasium as gym
 import numpy as np
 
-from sb3_obi.arrays import check_real
+from sb3_obi.arrays import Array, check_real
 from sb3_obi.envs import sepsis_model as model
 from sb3_obi.envs.sepsis_model import N_ACTIONS, N_STATES, Treatment
 
@@ -38,6 +38,16 @@ def _describe(treatment: Treatment) -> str:
     return " + ".join(name for name, on in treatment._asdict().items() if on) or "no treatment"
 
 
+def _picture(state: int) -> Array:
+    """A column for each vital sign, lit green or red at its level, then one for each treatment, lit blue if on."""
+    cells = np.full((5, len(model.LEVELS), 3), 235, np.uint8)
+    levels = np.unravel_index(state, model.LEVELS)
+    for column, (level, normal) in enumerate(zip(levels, model.NORMAL_VITALS, strict=False)):
+        cells[2 + normal - level, column] = (40, 160, 80) if level == normal else (210, 50, 50)
+    cells[2, 4:][np.array(levels[4:], bool)] = (50, 100, 210)
+    return cells.repeat(32, axis=0).repeat(32, axis=1)
+
+
 class SepsisEnv(gym.Env[int, int]):
     """The simulator of Oberst and Sontag (ICML 2019). A benchmark, not a clinical model.
 
@@ -58,7 +68,7 @@ class SepsisEnv(gym.Env[int, int]):
     :param corrected_glucose: Use the authors' later correction of the upward glucose drift
     """
 
-    metadata: ClassVar[dict[str, Any]] = {"render_modes": ["ansi", "human"], "render_fps": 4}  # type: ignore[misc]
+    metadata: ClassVar[dict[str, Any]] = {"render_modes": ["ansi", "human", "rgb_array"], "render_fps": 4}  # type: ignore[misc]
 
     def __init__(
         self,
@@ -102,6 +112,8 @@ class SepsisEnv(gym.Env[int, int]):
         return int(self.observation_of_state[state])
 
     def render(self) -> Any:
+        if self.render_mode == "rgb_array":
+            return _picture(self.s % N_STATES)
         text = self.state_name(int(self.observation_of_state[self.s]))
         text += {-1: " (died)", 0: "", 1: " (discharged)"}[model.arrival_rewards()[self.s % N_STATES]]
         if self.render_mode == "human":

@@ -45,8 +45,8 @@ class Estimate:
         interval, note = fit.interval(settings.rule)
         return cls(
             value=fit.value,
-            lower=interval.lower,
-            upper=interval.upper,
+            lower=float(interval.lower),
+            upper=float(interval.upper),
             std_error=float(fit.deviations.std(ddof=1)),
             confidence_level=settings.confidence_level,
             n_transitions=n_transitions,
@@ -58,7 +58,7 @@ class Estimate:
             method=settings.method,
             gain="matrix" if settings.step_size is None else repr(settings.step_size),
             interval=settings.interval,
-            diagnostics=dict(fit.diagnostics),
+            diagnostics={name: float(number) for name, number in fit.diagnostics.items()},
             note=note,
             caveat=caveat,
         )

@@ -14,14 +14,11 @@ from sb3_obi.evaluation.fixed_point import NO_RATIO
 from sb3_obi.evaluation.guards import NUMERICAL_TROUBLE, Cover, Fit, Solution, Start, Unbounded
 from sb3_obi.evaluation.hidden_state import RecentSteps, guard_hidden_state
 from sb3_obi.evaluation.memory import SCALAR, TABULAR, WEIGHTED, Memory, new_learner
+from sb3_obi.evaluation.optimism import guard_optimism
 from sb3_obi.evaluation.tabular import TabularSolution, pair_probabilities
 from sb3_obi.evaluation.target import Target
-from sb3_obi.evaluation.weighted import WeightedLearner
+from sb3_obi.evaluation.weighted import TOO_FAR, WeightedLearner
 
-_TOO_FAR = (
-    "The data come from policies too far from this target to speak for it. "
-    "Roll the target out itself, with eval_env= or evaluate()."
-)
 _TOO_FEW = "Too few episodes have been seen from their start; eval_env= or evaluate() can supply more."
 _SCALAR_NOTE = "Widened to hold the matrix gain's interval: the scalar steps may not have arrived."
 _FEATURES_NOTE = "Widened to hold an interval that does not rely on these features."
@@ -83,11 +80,18 @@ class Snapshot:
             return Solution.unbounded(NUMERICAL_TROUBLE, target.weights.n_bootstrap, math.nan)
         solution = TabularSolution(self._model, probabilities, target, self.memory.episodes)
 
+        if target.settings.estimand == "fixed_point":
+            return Solution(solution.fit, solution.ensemble, solution.mspbe)
+        # A target that has changed is taken to have learnt from these data.
+        trained = target.stamp() != self.memory.first_stamps[target.name]
+        fallback = (lambda: self._weighted(target, None).fit(None)) if trained else None
+
         def fit(start: Start | None) -> Fit:
-            if target.settings.estimand == "fixed_point" or self._model.counts.n_skipped:
-                return solution.fit(start)
-            self._recent = self._recent or RecentSteps(self.window.last(len(self.window)), solution)
-            return guard_hidden_state(solution.fit(start), start, solution, self._recent)
+            result = guard_optimism(solution.fit(start), start, solution) if trained else solution.fit(start)
+            if self._model.counts.n_skipped:
+                return result
+            self._recent = self._recent or RecentSteps(self.window.last(len(self.window)), self._model, target)
+            return guard_hidden_state(result, start, solution, self._recent, fallback)
 
         return Solution(fit, solution.ensemble, solution.mspbe)
 
@@ -110,7 +114,7 @@ class Snapshot:
             replay.use(target, steps[suffix.first :], ratios[suffix.first :])
             return replay.solve(target)
 
-        note = NO_RATIO if np.isnan(ratios[-1]) else _TOO_FAR if suffix.out_of_reach else _TOO_FEW
+        note = NO_RATIO if np.isnan(ratios[-1]) else TOO_FAR if suffix.out_of_reach else _TOO_FEW
         # The best guess left is the value of whatever acted last, nudged towards the target.
         replay.use(target, steps, np.clip(np.nan_to_num(ratios, nan=1.0), 0.5, 2))
         if not replay.n_steps:

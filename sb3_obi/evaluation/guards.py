@@ -57,7 +57,7 @@ class Fit:
             interval = wider
         if not math.isfinite(interval.width):
             return UNBOUNDED, NUMERICAL_TROUBLE
-        rounding = 1e-9 * abs(self.value)
+        rounding = 1e-9 * max(abs(self.value), interval.width)
         return interval | Interval(self.value - rounding, self.value + rounding), " ".join(notes) or None
 
 

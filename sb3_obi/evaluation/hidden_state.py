@@ -1,16 +1,20 @@
 """Test whether a discrete observation hides state, and if so estimate without the Markov assumption."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from sb3_obi.arrays import Array
 from sb3_obi.evaluation.episodes import episode_numbers, sums_before
+from sb3_obi.evaluation.fitted_model import FittedModel
 from sb3_obi.evaluation.guards import Cover, Fit, RareOutcomes, Start, Unbounded
 from sb3_obi.evaluation.tabular import TabularSolution
+from sb3_obi.evaluation.target import Target
 from sb3_obi.evaluation.transitions import Steps
 
-_MEMORY_LIMIT, _DISAGREEMENT_LIMIT = 3.5, 4.0
+# Centring within a pair makes errors look slightly anticorrelated, so that side needs more evidence.
+_MEMORY_LIMITS, _DISAGREEMENT_LIMIT = (-6.0, 3.5), 4.0
 _FEWEST_EPISODES = 20
 _FINDING = "The observations appear to hide part of the state"
 
@@ -18,56 +22,66 @@ _FINDING = "The observations appear to hide part of the state"
 class RecentSteps:
     """The window's steps as triples of the fitted model. It serves every target."""
 
-    def __init__(self, steps: Steps, solution: TabularSolution) -> None:
-        model, target = solution.model, solution.target
+    def __init__(self, steps: Steps, model: FittedModel, target: Target) -> None:
         rows = model.counts.rows(steps, target.observation_space, target.action_space)
         self.steps, self.episodes = steps, episode_numbers(steps.envs, steps.times)
         self.triples = (np.cumsum(model.is_move) - 1)[rows]
         self.pairs = model.pair[self.triples]
         surprise = -np.log(model.chance)
-        self.memory = self._persistence((surprise - model.by_pair(surprise)[model.pair])[self.triples])
+        errors = [(surprise - model.by_pair(surprise)[model.pair])[self.triples]]
         if len(model.counts.reward_signs):
-            self.memory = max(self.memory, self._persistence(steps.rewards - model.reward[self.triples]))
+            errors.append(steps.rewards - model.by_pair(model.reward)[self.pairs])
+        scores = [self._persistence(series) for series in errors]
+        self.memory = max(scores, key=abs)
+        self.shows_memory = not _MEMORY_LIMITS[0] < min(scores) <= max(scores) < _MEMORY_LIMITS[1]
 
     def _persistence(self, errors: Array) -> float:
         """Whether a block's past errors predict its next. Standard normal if the state is Markov."""
         blocks = self.steps.blocks - self.steps.blocks.min()
         age = sums_before(np.ones(len(errors)), blocks)
         products = errors * sums_before(errors, blocks) / np.sqrt(age + 1)
-        size = np.linalg.norm(products)
+        size = np.sqrt(products @ products)
         return float(products.sum() / size) if size > 1e-9 * np.abs(errors).max() ** 2 else 0.0
 
 
-def guard_hidden_state(fit: Fit, start: Start | None, solution: TabularSolution, recent: RecentSteps) -> Fit:
+def guard_hidden_state(
+    fit: Fit, start: Start | None, solution: TabularSolution, recent: RecentSteps, fallback: Callable[[], Fit] | None
+) -> Fit:
+    """
+    :param fallback: Replaces the doubly robust estimate for a policy trained on these episodes, whose products of
+        ratios would pick out the lucky ones
+    """
     steps, model = recent.steps, solution.model
-    own = steps.actors == solution.target.stamp() if steps.actors.max() >= 0 else np.zeros(len(steps), bool)
-    unknown = np.isnan(steps.log_probs) & ~own
-    frequencies = (model.pair_count / model.visits[model.pair_state])[recent.pairs]
-    behavior = np.where(unknown, frequencies, np.exp(steps.log_probs))
-    ratios = np.where(own, 1.0, solution.probabilities[recent.pairs] / behavior)
-
-    markov = fit if start is None else solution.fit(None)
-    robust, disagreement = _doubly_robust(solution, recent, ratios), 0.0
-    if robust is not None and robust.n_blocks >= _FEWEST_EPISODES:
-        gap = abs(robust.value - markov.value) - markov.diagnostics["unseen_mass"] * (
-            solution.highest - solution.lowest
-        )
-        # Neither an outcome that one episode could supply, nor rounding, is evidence.
-        noise = np.std(robust.deviations - markov.deviations) + (solution.highest - solution.lowest) / robust.n_blocks
-        disagreement = float(gap / (noise + 1e-9 * abs(markov.value) + 1e-300))
-    fit = replace(fit, diagnostics=fit.diagnostics | {"hidden_state_score": max(recent.memory, disagreement)})
-    if recent.memory < _MEMORY_LIMIT and not disagreement > _DISAGREEMENT_LIMIT:
+    unknown = np.isnan(steps.log_probs)
+    robust, on_policy, disagreement = None, False, 0.0
+    if fallback is None:
+        frequencies = (model.pair_count / model.visits[model.pair_state])[recent.pairs]
+        ratios = solution.probabilities[recent.pairs] / np.where(unknown, frequencies, np.exp(steps.log_probs))
+        robust, on_policy = _doubly_robust(solution, recent, ratios), np.ptp(ratios) < 1e-4
+        disagreement = _disagreement(robust, fit if start is None else solution.fit(None), solution)
+    fit = replace(fit, diagnostics=fit.diagnostics | {"hidden_state_score": max(recent.memory, disagreement, key=abs)})
+    if not (recent.shows_memory or disagreement > _DISAGREEMENT_LIMIT):
         return fit
+    robust = robust if fallback is None else fallback()
     if start is not None or robust is None:
         return fit.guarded(Unbounded(f"{_FINDING}, so only whole episodes from their start can be evaluated."))
-    robust = replace(robust, diagnostics=fit.diagnostics)
+    robust = replace(robust, diagnostics=fit.diagnostics | robust.diagnostics)
     if unknown.any():
         reason = "the logged actions may depend on it. Without behavior_log_probs nothing corrects for that."
-        return robust.guarded(Unbounded(f"{_FINDING}, and {reason}"))
-    if np.ptp(ratios) < 1e-4:
-        return robust.guarded(Cover(robust, f"{_FINDING}: this is the doubly robust estimate.", always_noted=True))
-    note = f"{_FINDING}: this is the doubly robust estimate, widened to hold the Markov one."
-    return robust.guarded(Cover(fit, note, always_noted=True))
+        return replace(robust, guards=(Unbounded(f"{_FINDING}, and {reason}"),))
+    note = f"{_FINDING}, so this estimate does not assume that they are Markov."
+    return robust.guarded(Cover(robust if on_policy or fallback else fit, note, always_noted=True))
+
+
+def _disagreement(robust: Fit | None, markov: Fit, solution: TabularSolution) -> float:
+    """The gap between the two estimates, in paired standard errors."""
+    if robust is None or robust.n_blocks < _FEWEST_EPISODES or not markov.diagnostics:
+        return 0.0
+    spread = solution.highest - solution.lowest
+    gap = max(abs(robust.value - markov.value) - markov.diagnostics["unseen_mass"] * spread, 0)
+    # Neither what one episode could supply, nor rounding, is evidence.
+    noise = np.std(robust.deviations - markov.deviations) + spread / robust.n_blocks + 1e-9 * abs(markov.value)
+    return float(gap / (noise + 1e-300))
 
 
 def _doubly_robust(solution: TabularSolution, recent: RecentSteps, ratios: Array) -> Fit | None:

@@ -50,6 +50,7 @@ class Memory:
             target.name: {kind: new_learner(kind, target) for kind in self.estimators(target) if kind != TABULAR}
             for target in targets
         }
+        self.first_stamps = {target.name: target.stamp() for target in targets}
         self.lacks_probabilities = False
 
     def estimators(self, target: Target) -> list[str]:

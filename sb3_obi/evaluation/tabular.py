@@ -90,7 +90,7 @@ class TabularSolution:
         model, n_starts = self.model, self.model.start_count.sum()
         if start is None and not n_starts:
             return Fit.unbounded(NO_START, self.target.weights.n_bootstrap, self.guess)
-        c, never_met = self._start_vector(start)
+        c, never_met = self.start_vector(start)
         value = float(c @ self.values[0] + never_met * self.guess)
 
         visits, total_outcomes = np.zeros(len(c)), np.zeros(len(model.pair))
@@ -114,7 +114,7 @@ class TabularSolution:
         }
         return Fit(value, deviations, self.n_blocks, tuple(guards), diagnostics)
 
-    def _start_vector(self, start: Start | None) -> tuple[Array, float]:
+    def start_vector(self, start: Start | None) -> tuple[Array, float]:
         """The chance of starting in each state met, and of starting in any other."""
         model, c = self.model, np.zeros(len(self.model.states))
         if start is None:
@@ -157,7 +157,9 @@ class TabularSolution:
             effects = weight * np.maximum(side * surprises, 0)
             total = max(model.count @ effects, 1e-150)
             n_seen = total**2 / max(model.count @ effects**2, 1e-300)
-            return np.asarray(np.clip(model.count @ (effects * side * surprises) / total, largest / n_seen, largest))
+            return np.asarray(
+                np.clip(model.count @ (effects * side * surprises) / total / 2, largest / n_seen, largest)
+            )
 
         stays = model.by_state(self.share * model.by_pair(self.discount * (model.source == model.successor)))
         repeats = np.minimum(self.share * (1 / np.maximum(1 - stays, 1e-12) - 1)[model.pair_state], exposure)

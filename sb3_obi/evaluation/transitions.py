@@ -44,7 +44,7 @@ class Transitions:
     def __len__(self) -> int:
         return len(np.asarray(self.rewards))
 
-    def __getitem__(self, rows: slice) -> "Transitions":
+    def __getitem__(self, rows: Array | slice) -> "Transitions":
         given = {name: column for name, column in vars(self).items() if column is not None}
         return replace(self, **{name: spaces.map_batch(lambda part: part[rows], c) for name, c in given.items()})
 

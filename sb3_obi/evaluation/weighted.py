@@ -24,6 +24,10 @@ from sb3_obi.evaluation.transitions import Steps
 from sb3_obi.lsa.matrix_gain import MatrixGain
 from sb3_obi.lsa.observations import Observations, Rows
 
+TOO_FAR = (
+    "The data come from policies too far from this target to speak for it. "
+    "Roll the target out itself, with eval_env= or evaluate()."
+)
 _RIDGE = 3e-3
 _NEGLIGIBLE = 1e-9
 _DECAYS = np.array([0.03, 0.1, 0.3])
@@ -84,7 +88,7 @@ class WeightedLearner:
             return
 
         weights, discounts = decay * traces * ratios, target.discounts(steps)
-        difference = self._learn(target, steps, weights, discounts, n_episodes)
+        outcomes = self._learn(target, steps, weights, discounts, n_episodes)
         self.survival.add(steps.times, (discounts == 0) & (gamma > 0))
         share = mismatch.uncorrected(distance, n_episodes, length)
         self.sums += [
@@ -93,7 +97,7 @@ class WeightedLearner:
         ]
         self.n_steps += len(steps)
         _extend(self.reward_range, steps.rewards)
-        _extend(self.outcome_range, difference)
+        _extend(self.outcome_range, outcomes)
 
     def _learn(self, target: Target, steps: Steps, weights: Array, discounts: Array, n_episodes: int) -> Array:
         """Update the gain, and return each step's ``r + γV(s′)``."""
@@ -113,7 +117,13 @@ class WeightedLearner:
         self.gain.update(Observations(plain.u, plain.v, plain.r, ridge), steps.blocks)
         first = np.flatnonzero(steps.times == 0)
         self.starts.add(phi[first], steps.blocks[first])
-        return np.asarray(steps.rewards + discounts * (next_phi @ self.gain.theta))
+        theta = self.gain.theta
+        outcomes: Array = steps.rewards + discounts * (next_phi @ theta)
+        if target.settings.gamma == 1:
+            # Late in an episode little is left to earn, so only the surprise is comparable with a whole return.
+            late = steps.times > 0.1 * target.settings.time_scale
+            outcomes += late * (self.starts.mean @ theta - phi @ theta)
+        return outcomes
 
     def predicted_width(self, settings: Settings) -> float:
         if not self.n_steps:
@@ -190,6 +200,8 @@ class WeightedLearner:
                 f"Widened because {tail:.0%} of the value lies beyond the longest episode seen; {advice}.",
             ),
         )
+        if 2 * bias > np.ptp(possible):
+            guards = (Unbounded(TOO_FAR),)
         if not possible[0] - np.ptp(possible) <= value <= possible[1] + np.ptp(possible):
             guards = (Unbounded("The fit is unstable: no policy could earn its value from the rewards seen."),)
         return guards, diagnostics

@@ -15,9 +15,11 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_obi import sb3_internals
+from sb3_obi.policies.normalization import Normalizer, part
 
 AnyPath = str | os.PathLike[str]
 
@@ -89,16 +91,35 @@ def statistics_beside(model_path: AnyPath) -> Path | None:
     return next((file for file in named + (zoo if len(zoo) == 1 else []) if file.is_file()), None)
 
 
-def shows_normalization(model: BaseAlgorithm) -> bool:
-    """Whether the model may have been trained on observations that VecNormalize had scaled."""
-    original, seen = (sb3_internals.observations_before_normalizing(model), sb3_internals.last_observations(model))
-    if original is None:
-        return False
+def training_statistics(model: BaseAlgorithm, path: AnyPath | None) -> VecNormalize | None:
+    """The statistics that a model without its env was trained under. Raises if it shows that some are missing.
+
+    A model keeps its last observation, and a raw one. On-policy algorithms have the raw one only under VecNormalize.
+    Off-policy ones always have it, so there the evidence is a last observation that the env could not have given,
+    or a file beside the model that explains it.
+    """
+    raw, seen = sb3_internals.observations_before_normalizing(model), sb3_internals.last_observations(model)
     space = model.observation_space
-    parts = {None: space} if not isinstance(space, spaces.Dict) else space.spaces
-    return any(
-        isinstance(part, spaces.Box)
-        and part.dtype != np.uint8
-        and (seen is None or not np.array_equal(*(x if key is None else x[key] for x in (original, seen))))
-        for key, part in parts.items()
-    )
+    parts = space.spaces if isinstance(space, spaces.Dict) else {None: space}
+    scalable = {key: box for key, box in parts.items() if isinstance(box, spaces.Box) and box.dtype != np.uint8}
+    if raw is None or not scalable:
+        return None
+    shown = not isinstance(model, OffPolicyAlgorithm)
+    pairs = {} if seen is None else {key: (part(raw, key), part(seen, key)) for key in scalable}
+    for key, (before, after) in pairs.items():
+        box = scalable[key]
+        shown |= before.dtype != after.dtype or (all(map(box.contains, before)) and not all(map(box.contains, after)))
+
+    file = None if path is None else statistics_beside(path)
+    if file is not None:
+        wrapper = load_statistics(file)
+        scaled = Normalizer.of(wrapper)(raw)
+        gains = (np.abs(b - a).sum() - np.abs(part(scaled, key) - a).sum() for key, (b, a) in pairs.items())
+        if shown or sum(gains) >= 0:
+            return wrapper
+    if shown:
+        raise ValueError(
+            "this model was trained under VecNormalize, whose statistics are not saved with it; pass "
+            "ModelPolicy(model, vec_normalize=path), or vec_normalize=False if only rewards were scaled"
+        )
+    return None

@@ -60,13 +60,8 @@ class ModelPolicy(Policy):
         self.normalizer()
 
     def _find_statistics(self, given: Statistics, path: AnyPath | None) -> VecNormalize | None:
-        if given is None and not self._follows_model and loading.shows_normalization(self.model):
-            given = None if path is None else loading.statistics_beside(path)
-            if given is None:
-                raise ValueError(
-                    "this model was trained under VecNormalize, whose statistics are not saved with it; pass "
-                    "ModelPolicy(model, vec_normalize=path), or vec_normalize=False if only rewards were scaled"
-                )
+        if given is None and not self._follows_model:
+            return loading.training_statistics(self.model, path)
         if isinstance(given, str | os.PathLike):
             return loading.load_statistics(given)
         if given and not isinstance(given, VecNormalize):

@@ -11,6 +11,10 @@ from sb3_obi.arrays import Array
 from sb3_obi.spaces import Batch
 
 
+def part(batch: Batch, key: str | None) -> Batch:
+    return batch if key is None else batch[key]
+
+
 @dataclass(frozen=True)
 class Normalizer:
     """``statistics`` maps each key of a Dict observation, or None for a Box, to a mean and a scale."""
@@ -28,7 +32,7 @@ class Normalizer:
 
     def __call__(self, observations: Batch, key: str | None = None) -> Batch:
         if isinstance(observations, dict):
-            return {name: self(part, name) for name, part in observations.items()}
+            return {name: self(array, name) for name, array in observations.items()}
         if key not in self.statistics:
             return observations
         mean, scale = self.statistics[key]
@@ -39,4 +43,4 @@ class Normalizer:
         return normalized.reshape(np.shape(observations)).astype(np.float32)
 
     def fingerprint(self) -> int:
-        return zlib.crc32(b"".join(part.tobytes() for pair in self.statistics.values() for part in pair))
+        return zlib.crc32(b"".join(array.tobytes() for pair in self.statistics.values() for array in pair))

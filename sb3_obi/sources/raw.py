@@ -7,7 +7,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
 
 from sb3_obi.arrays import Array
-from sb3_obi.policies.normalization import Normalizer
+from sb3_obi.policies.normalization import Normalizer, part
 from sb3_obi.spaces import Batch, map_batch
 
 
@@ -45,10 +45,10 @@ class RawView:
         statistics, originals = (Normalizer.of(self.normalizers[0]).statistics, self.normalizers[0].get_original_obs())
 
         def unstacked(key: str | None) -> Array:
-            (mean, scale), stack = statistics[key], _part(seen, key)
+            (mean, scale), stack = statistics[key], part(seen, key)
             n_frames = stack.shape[-1] // mean.shape[-1]
             older = np.where(stack == 0, 0, stack * np.tile(scale, n_frames) + np.tile(mean, n_frames))
-            return np.concatenate([older[..., : -mean.shape[-1]], _part(originals, key)], axis=-1)
+            return np.concatenate([older[..., : -mean.shape[-1]], part(originals, key)], axis=-1)
 
         return self._replaced(seen, {key: unstacked(key) for key in self.keys})
 
@@ -57,9 +57,9 @@ class RawView:
         if not self.keys:
             return map_batch(np.array, seen)
         originals = self.normalizers[0].get_original_obs()
-        stacks = {key: _pushed(_part(before, key), _part(originals, key)) for key in self.keys}
+        stacks = {key: _pushed(part(before, key), part(originals, key)) for key in self.keys}
         for key, stack in stacks.items():
-            stack[dones, ..., : -_part(originals, key).shape[-1]] = 0
+            stack[dones, ..., : -part(originals, key).shape[-1]] = 0
         return self._replaced(seen, stacks)
 
     def terminal(self, before: Batch, seen: Batch, env: int) -> tuple[Batch, bool]:
@@ -68,20 +68,16 @@ class RawView:
             return map_batch(np.array, seen), False
         normalizer, stacks, clipped = Normalizer.of(self.normalizers[0]), {}, False
         for key, (mean, scale) in normalizer.statistics.items():
-            frame = _part(seen, key)[..., -mean.shape[-1] :]
+            frame = part(seen, key)[..., -mean.shape[-1] :]
             clipped |= bool((np.abs(frame) >= normalizer.clip).any())
-            stacks[key] = _pushed(_part(before, key)[env], frame * scale + mean)
+            stacks[key] = _pushed(part(before, key)[env], frame * scale + mean)
         return self._replaced(seen, stacks), clipped
 
     def _replaced(self, seen: Batch, raw: dict[str | None, Array]) -> Batch:
         for key, array in raw.items():
-            dtype = _part(self.space, key).dtype
+            dtype = part(self.space, key).dtype
             raw[key] = (array if dtype.kind == "f" else np.round(array)).astype(dtype)
         return raw[None] if None in raw else {key: raw[key] if key in raw else np.array(seen[key]) for key in seen}
-
-
-def _part(batch: Batch, key: str | None) -> Batch:
-    return batch if key is None else batch[key]
 
 
 def _pushed(stack: Array, frame: Array) -> Array:
@@ -89,10 +85,10 @@ def _pushed(stack: Array, frame: Array) -> Array:
 
 
 def _reshapes(wrapper: VecEnvWrapper, key: str | None) -> bool:
-    inner, outer = wrapper.venv.observation_space, wrapper.observation_space
-    if key is not None and not (isinstance(outer, spaces.Dict) and key in outer.spaces):
+    space = wrapper.observation_space
+    if key is not None and not (isinstance(space, spaces.Dict) and key in space.spaces):
         return True
-    inner, outer = _part(inner, key), _part(outer, key)
+    inner, outer = part(wrapper.venv.observation_space, key), part(space, key)
     if isinstance(wrapper, VecFrameStack):
-        return bool(_part(inner, None).shape[:-1] != _part(outer, None).shape[:-1])
+        return bool(inner.shape[:-1] != outer.shape[:-1])
     return bool(inner != outer)

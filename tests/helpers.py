@@ -1,0 +1,156 @@
+"""Small environments with known answers, and shared checks."""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from scipy import stats
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from benchmarks.simulate import Simulator
+from sb3_obi import EpsilonGreedy, Evaluator, Policy, Transitions, optimal_q_table
+from sb3_obi import spaces as packing
+
+LAKE, SEPSIS = "obi/FrozenLake4x4-v0", "obi/Sepsis-v0"
+
+
+def small():
+    return {"policy_kwargs": {"net_arch": [16]}}
+
+
+def assert_covers(hits, level=0.95):
+    """Fails one time in a thousand if the true coverage is ``level``."""
+    hits = list(hits)
+    assert stats.binomtest(sum(hits), len(hits), level, alternative="less").pvalue > 1e-3, f"{sum(hits)}/{len(hits)}"
+
+
+def assert_same(first, second):
+    assert (first.value, first.lower, first.upper, first.note) == (
+        second.value,
+        second.lower,
+        second.upper,
+        second.note,
+    )
+    np.testing.assert_array_equal(first.replicates, second.replicates)
+
+
+def lake_data(n_steps, epsilon=0.3, seed=0):
+    behavior = EpsilonGreedy(optimal_q_table(LAKE), epsilon).source.probabilities
+    return Simulator(gym.make(LAKE)).sample(behavior, n_steps, seed)
+
+
+def lake_evaluator(target=None, **settings):
+    target = optimal_q_table(LAKE) if target is None else target
+    return Evaluator(spaces.Discrete(16), spaces.Discrete(4), target, **{"seed": 0} | settings)
+
+
+def fed(evaluator, *batches, **options):
+    for batch in batches:
+        evaluator.update(batch, **options)
+    return evaluator
+
+
+def events(folder):
+    (file,) = folder.rglob("events.*")
+    return EventAccumulator(str(file), {"scalars": 0, "histograms": 0, "tensors": 0}).Reload()
+
+
+def recorded(callback):
+    """The steps that a callback holds, with observations unpacked."""
+    evaluator = callback.evaluator
+    steps = evaluator._memory.window.last(10**9)
+    here, there = (
+        packing.unpack(evaluator.observation_space, x) for x in (steps.observations, steps.next_observations)
+    )
+    return steps, here, there
+
+
+class Coin(Policy):
+    """Takes action 1 with a fixed chance."""
+
+    def __init__(self, chance=0.5):
+        self.chance = chance
+
+    def sample(self, observations, rng, context=None):
+        first = packing.map_batch(len, observations)
+        while not isinstance(first, int):
+            first = next(iter(first.values() if isinstance(first, dict) else first))
+        return (rng.random(first) < self.chance).astype(np.int64)
+
+    def log_prob(self, observations, actions, context=None):
+        with np.errstate(divide="ignore"):
+            return np.log(np.where(actions == 1, self.chance, 1 - self.chance))
+
+    def fingerprint(self):
+        return hash(self.chance)
+
+
+class Counter(gym.Env):
+    """Shows its own step count, and logs every transition. Episodes end and time out by turns."""
+
+    observation_space = spaces.Box(0, np.inf, (2,))
+
+    def __init__(self, action_space=None, reward=None):
+        self.action_space, self.reward = action_space or spaces.Discrete(2), reward
+        self.count, self.n_episodes, self.log = 0, 0, []
+
+    def observe(self):
+        return np.array([self.count, self.time], np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count, self.time, self.n_episodes = self.count + 1, 0, self.n_episodes + 1
+        return self.observe(), {}
+
+    def step(self, action):
+        here = self.observe()
+        self.count, self.time = self.count + 1, self.time + 1
+        reward = float(self.count % 7) if self.reward is None else self.reward(self.count)
+        terminated, truncated = self.time == 3 and self.n_episodes % 2 == 0, self.time == 5
+        self.log.append((here, np.array(action), reward, self.observe(), terminated, truncated))
+        return self.observe(), reward, terminated, truncated, {}
+
+
+class Drift(gym.Env):
+    """A noisy level that the action pushes up or down, shown in any space. Its value is known in closed form.
+
+    ``x′ = 0.8 x + (a − ½) + noise``, the reward is ``1 + x``, and each step ends the episode with chance ``ending``.
+    """
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, space=None, show=None, ending=0.05):
+        self.observation_space = space or spaces.Box(-np.inf, np.inf, (1,))
+        self.show, self.ending = show or (lambda x: np.array([x], np.float32)), ending
+
+    @staticmethod
+    def value(chance, gamma, ending=0.05):
+        survives = gamma * (1 - ending)
+        return 1 / (1 - survives) + (chance - 0.5) / 0.2 * (1 / (1 - survives) - 1 / (1 - 0.8 * survives))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x = self.np_random.normal()
+        return self.show(self.x), {}
+
+    def step(self, action):
+        reward, self.x = 1 + self.x, 0.8 * self.x + action - 0.5 + 0.3 * self.np_random.normal()
+        return self.show(self.x), reward, bool(self.np_random.random() < self.ending), False, {}
+
+
+def drift_data(n_episodes, chance, seed, ending=0.05, limit=300):
+    """Whole episodes of ``Drift`` under ``Coin(chance)``."""
+    rng = np.random.default_rng([seed, 3])
+    actions = (rng.random((n_episodes, limit)) < chance).astype(np.int64)
+    x = np.empty((n_episodes, limit + 1))
+    x[:, 0] = rng.normal(size=n_episodes)
+    for t in range(limit):
+        x[:, t + 1] = 0.8 * x[:, t] + actions[:, t] - 0.5 + 0.3 * rng.normal(size=n_episodes)
+    ends = rng.random((n_episodes, limit)) < ending
+    kept, last = np.cumsum(ends, axis=1) - ends == 0, np.broadcast_to(np.arange(limit) == limit - 1, ends.shape)
+    here, there = x[:, :-1][kept], x[:, 1:][kept]
+    log_probs = Coin(chance).log_prob(None, actions[kept])
+    return Transitions(here[:, None], actions[kept], 1 + here, there[:, None], ends[kept], last[kept], log_probs)
+
+
+def drift_evaluator(target=None, **settings):
+    return Evaluator(Drift().observation_space, Drift.action_space, target or Coin(), **{"seed": 0} | settings)

@@ -1,0 +1,111 @@
+"""Small seeded versions of the coverage benchmarks."""
+
+from dataclasses import replace
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from benchmarks.finite_coverage import CASES
+from benchmarks.simulate import Simulator
+from sb3_obi import EpsilonGreedy, Evaluator, Polynomial, exact_value, optimal_q_table
+from sb3_obi.envs.tables import TransitionTable
+from tests.helpers import (
+    LAKE,
+    SEPSIS,
+    Coin,
+    Drift,
+    assert_covers,
+    drift_data,
+    drift_evaluator,
+    fed,
+    lake_data,
+    lake_evaluator,
+)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_finite_cases(name):
+    truth, estimates = CASES[name].run(60)
+    assert_covers(truth in estimate for estimate in estimates)
+    assert all(estimate.bounded for estimate in estimates)
+    if np.isfinite(CASES[name].bound):
+        assert np.median([estimate.width for estimate in estimates]) < 1.15 * CASES[name].bound
+    assert np.mean(["hide" in (estimate.note or "") for estimate in estimates]) == pytest.approx(
+        float("Hidden" in name), abs=0.05
+    )
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"interval": "quantile"},
+        {"interval": "se"},
+        {"weights": "step"},
+        {"confidence_level": 0.8},
+        {"step_size": Polynomial(), "method": "tdc"},
+        {"features": lambda states: np.column_stack([np.ones(len(states)), states])},
+    ],
+    ids=str,
+)
+def test_other_settings_keep_the_promise(settings):
+    truth = exact_value(LAKE, optimal_q_table(LAKE))
+    estimates = [
+        fed(lake_evaluator(seed=seed, **settings), lake_data(20_000, seed=seed)).estimate() for seed in range(80)
+    ]
+    assert_covers((truth in estimate for estimate in estimates), settings.get("confidence_level", 0.95))
+    assert np.median([estimate.width for estimate in estimates]) < 0.7
+
+
+def test_chosen_states_and_other_starts():
+    q, states = optimal_q_table(LAKE), [4, 9, 14]
+    values = TransitionTable.of(gym.make(LAKE)).values(np.eye(4)[q.argmax(axis=1)], 0.99)
+    start = np.bincount(states, [0.2, 0.3, 0.5], 16)
+    evaluators = [fed(lake_evaluator(seed=seed), lake_data(10_000, seed=seed)) for seed in range(60)]
+    by_state = zip(*(evaluator.state_values(states) for evaluator in evaluators), strict=True)
+    for state, estimates in zip(states, by_state, strict=True):
+        assert_covers(values[state] in estimate and estimate.width < 0.3 for estimate in estimates)
+    assert_covers(start @ values in evaluator.estimate(start_distribution=start) for evaluator in evaluators)
+
+
+def test_noisy_rewards_count_in_the_spread():
+    truth, hits = exact_value(LAKE, optimal_q_table(LAKE)), []
+    for seed in range(80):
+        data = lake_data(10_000, seed=seed)
+        noisy = replace(data, rewards=data.rewards + np.random.default_rng(seed).normal(size=len(data)))
+        hits.append(truth in fed(lake_evaluator(seed=seed), noisy).estimate())
+    assert_covers(hits)
+
+
+def test_hidden_state_without_probabilities_is_unbounded():
+    env, q = gym.make(SEPSIS, p_diabetes=0.2), optimal_q_table(SEPSIS)
+    data = Simulator(env).sample(EpsilonGreedy(q, 0.25).source.probabilities, 50_000, 0)
+    evaluator = Evaluator(env.observation_space, env.action_space, q, seed=0)
+    estimate = fed(evaluator, replace(data, behavior_log_probs=None)).estimate()
+    assert not estimate.bounded
+    assert "behavior_log_probs" in estimate.note
+
+
+@pytest.mark.parametrize("features", [None, lambda x: np.ones((len(x), 1))], ids=["default", "useless"])
+@pytest.mark.parametrize(("chance", "n_episodes", "widest"), [(0.5, 30, 20), (0.5, 1000, 3), (0.6, 1000, 5)])
+def test_box_observations(chance, n_episodes, widest, features):
+    evaluators = (drift_evaluator(Coin(chance), features=features, seed=seed) for seed in range(60))
+    estimates = [
+        fed(evaluator, drift_data(n_episodes, 0.5, seed)).estimate() for seed, evaluator in enumerate(evaluators)
+    ]
+    assert_covers(Drift.value(chance, 0.99) in estimate for estimate in estimates)
+    assert np.median([estimate.width for estimate in estimates]) < widest
+
+
+def test_a_tail_that_is_most_of_the_value_widens_the_interval():
+    data = drift_data(200, 0.7, 0, ending=0, limit=10)
+    estimate = fed(drift_evaluator(Coin(0.7), gamma=0.999), data).estimate()
+    assert Drift.value(0.7, 0.999, ending=0) in estimate
+    assert "gamma=1" in estimate.note
+
+
+def test_plain_return_on_box_observations():
+    truth = sum(0.95**t * (1 + 0.5 * (1 - 0.8**t)) for t in range(20))
+    evaluators = (drift_evaluator(Coin(0.6), gamma=1, horizon=20, seed=seed) for seed in range(60))
+    estimates = [fed(e, drift_data(500, 0.5, seed, limit=20)).estimate() for seed, e in enumerate(evaluators)]
+    assert_covers(truth in estimate and estimate.width < 4 for estimate in estimates)
