@@ -76,3 +76,4 @@ def test_awkward_names_stay_text(tmp_path):
     for name in names:
         assert float(rows[0][f"value/{name}/mean"]) == callback.history[0].value
         assert events(tmp_path).Scalars(f"value/{name}/mean")
+    assert all("(" not in tag and events(tmp_path).Scalars(tag) for band in bands(tmp_path) for tag in band)

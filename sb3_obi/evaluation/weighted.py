@@ -146,7 +146,9 @@ class WeightedLearner:
         # The fitted constant hides one episode's worth of the spread.
         deviations *= math.sqrt(n_episodes / max(n_episodes - 1, 1))
         guards, diagnostics = self._guards(settings, value, float(np.std(deviations)) * math.sqrt(n_episodes))
-        whole = Fit(value, deviations, n_episodes, guards, diagnostics)
+        # An unstable fit is still to give a guess that some policy could earn.
+        possible = np.append(self.reward_range * settings.time_scale, 0)
+        whole = Fit(float(np.clip(value, possible.min(), possible.max())), deviations, n_episodes, guards, diagnostics)
 
         def fit(start: Start | None) -> Fit:
             if start is None:

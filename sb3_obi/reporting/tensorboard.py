@@ -17,6 +17,11 @@ def band_scalars(label: str, estimate: Estimate) -> dict[str, float]:
     return {f"value/{label}/{name}": number for name, number in bounds.items()}
 
 
+def _chart_scalars(label: str, estimate: Estimate) -> dict[str, float]:
+    """TensorBoard draws no band for a tag with an opening parenthesis, so such a target gets a copy without."""
+    return band_scalars(label.replace("(", "（"), estimate)
+
+
 def diagnostic_scalars(label: str, estimate: Estimate) -> dict[str, float]:
     numbers = {"width": estimate.width, **estimate.diagnostics}
     return {f"value_diagnostics/{label}/{name}": number for name, number in numbers.items()}
@@ -30,7 +35,8 @@ class TensorBoardReport:
     def write(self, label: str, estimate: Estimate) -> None:
         if label not in self.remarks:
             self._add_chart(label, estimate)
-        for tag, number in (band_scalars(label, estimate) | diagnostic_scalars(label, estimate)).items():
+        scalars = band_scalars(label, estimate) | _chart_scalars(label, estimate) | diagnostic_scalars(label, estimate)
+        for tag, number in scalars.items():
             self.writer.add_scalar(tag, number, estimate.timestep)
         if torch.isfinite(estimate.replicates).all() and estimate.replicates.abs().max() < 1e150:
             self.writer.add_histogram(f"value_replicates/{label}", estimate.replicates, estimate.timestep, "auto")
@@ -43,5 +49,7 @@ class TensorBoardReport:
     def _add_chart(self, label: str, estimate: Estimate) -> None:
         title = f"{label}: {estimate.quantity}, gamma={estimate.gamma:g}, {100 * estimate.confidence_level:g}% band"
         charts = _charts.setdefault(self.writer, {})
-        charts[title] = ["Margin", list(band_scalars(label, estimate))]
-        self.writer.add_custom_scalars({"Policy value": charts})
+        charts[title] = ["Margin", list(_chart_scalars(label, estimate))]
+        self.writer.add_custom_scalars(
+            {"Policy value (no band means an unbounded interval; the Text tab says why)": charts}
+        )

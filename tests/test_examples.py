@@ -1,0 +1,60 @@
+"""The examples and the snippets in the docs run, and print what they promise."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    def run_example(name, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run_example
+
+
+def intervals(output):
+    return [(float(low), float(high)) for low, high in re.findall(r"\[(\S+), (\S+)\]", output)]
+
+
+def exact_values(output):
+    return [float(number) for number in re.findall(r"Exact value.*: (\S+)", output)]
+
+
+def test_attach_to_training(run, tmp_path):
+    output = run("attach_to_training.py", "--steps", "4096")
+    assert [low <= v <= high for (low, high), v in zip(intervals(output), exact_values(output), strict=True)] == [
+        True
+    ] * 2
+    assert list(tmp_path.glob("runs/PPO_1/events.*"))
+
+
+def test_sepsis_off_policy(run):
+    output = run("sepsis_off_policy.py")
+    assert [low <= exact_values(output)[0] <= high for low, high in intervals(output)] == [True, True, False]
+
+
+def test_inspect_in_tensorboard(run):
+    output = run("inspect_in_tensorboard.py")
+    step, low, _, high = map(float, output.splitlines()[10].split())
+    assert step == 50_000
+    assert low <= exact_values(output)[0] <= high
+
+
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_snippets_run_in_order(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    exec(re.sub(r"\.learn\([\d_]+", ".learn(2048", code), {})
+    assert re.search(r"\d\.\d", capsys.readouterr().out)
