@@ -81,6 +81,7 @@ class PolicyEvaluationCallback(BaseCallback):
         self._data_env: VecEnv | None = None
         self._rollouts: EvalEnv | None = None
         self._source: TrainingSource | None = None
+        self._task: str | None = None
         self._trouble: str | None = None
         self._warned: set[str] = set()
         self._token, self._expected_timestep = object(), -1
@@ -103,6 +104,7 @@ class PolicyEvaluationCallback(BaseCallback):
             "arguments": {"log_freq": self.log_freq, "eval_steps": self.eval_steps, "verbose": self.verbose},
             "eval_env": self.eval_env if isinstance(self.eval_env, str) else None,
             "history": self.history,
+            "task": self._task,
             "trouble": self._trouble,
         }
         saving.write(path, "PolicyEvaluationCallback", state)
@@ -121,7 +123,8 @@ class PolicyEvaluationCallback(BaseCallback):
         callback = cls(
             saving.targets_again(state["targets"], target), eval_env=eval_env, **state["arguments"], **settings
         )
-        callback.history, callback._saved, callback._trouble = (state["history"], state["evaluator"], state["trouble"])
+        callback.history, callback._saved = state["history"], state["evaluator"]
+        callback._task, callback._trouble = state["task"], state["trouble"]
         return callback
 
     def _init_callback(self) -> None:
@@ -133,10 +136,11 @@ class PolicyEvaluationCallback(BaseCallback):
         own = {"current": self._acting, "greedy": ModelPolicy(self.model, True, statistics)}
         policies = {name: own[t] if isinstance(t, str) else t for name, t in self._targets.items()}
         defaults = {"gamma": getattr(self.model, "gamma", None), "horizon": environments.time_limit(env)}
-        keywords, state = defaults | self._keywords, self._saved
+        keywords, state, task = defaults | self._keywords, self._saved, environments.task_description(env)
         if self.evaluator is not None and self._data_env is not None:
             # Data from another task would give a narrow interval around the wrong value.
-            if environments.is_same_task(env, self._data_env) and keywords["gamma"] == self.evaluator.settings.gamma:
+            same_task = env is self._data_env or (task is not None and task == self._task)
+            if same_task and keywords["gamma"] == self.evaluator.settings.gamma:
                 keywords["features"], state = self.evaluator.settings.features, self.evaluator.state()
             else:
                 self._trouble = None
@@ -145,17 +149,22 @@ class PolicyEvaluationCallback(BaseCallback):
             self.evaluator = Evaluator(env.observation_space, env.action_space, policies, **keywords)
         elif state["spaces"] != [env.observation_space, env.action_space]:
             raise ValueError(f"the callback's data are from the spaces {state['spaces']}, not this env's")
+        elif self._saved and task and self._task and task != self._task and "0x" not in task:
+            raise ValueError(f"the callback's data are from {self._task}, not this env's {task}; start a new callback")
         else:
             self.evaluator = Evaluator.from_state(state, policies, keywords.get("features"))
         if self.eval_env is not None and not (self._rollouts and env is self._data_env):
             self._rollouts = EvalEnv(self.eval_env, env, self.eval_steps, list(self.evaluator.targets.values()))
-        self._saved, self._data_env, self._caveat = None, env, environments.reward_caveat(env)
+        self._saved, self._data_env, self._task, self._caveat = None, env, task, environments.reward_caveat(env)
 
     def _on_training_start(self) -> None:
         assert self.evaluator is not None
-        settings = self.evaluator.settings
-        self._source = TrainingSource(self._acting, settings.horizon if settings.gamma == 1 else None)
-        self.evaluator.restart(mid_episode=self._source.resumed)
+        self._source = TrainingSource(self._acting, self.evaluator.settings.return_horizon)
+        saw_last_step = (
+            self.evaluator.n_transitions and self.history and self.history[-1].timestep == self.num_timesteps
+        )
+        if not (self._source.undisturbed and saw_last_step):
+            self.evaluator.restart(mid_episode=self._source.resumed)
         self._report = LoggerReport(self.logger, list(self._targets), self._token)
         self._reported_at, self._expected_timestep = self.model.num_timesteps, -1
         # gSDE gives no ratios, but an on-policy rollout is the acting policy's own, if its noise is redrawn often.
@@ -190,6 +199,7 @@ class PolicyEvaluationCallback(BaseCallback):
     def _on_training_end(self) -> None:
         if self._source is not None:
             self._write_report(last=True)
+            self._source.finish()
             self._source = None
 
     def _updated(self) -> Evaluator:

@@ -9,7 +9,7 @@ from sb3_obi.evaluation.estimate import Estimate
 from sb3_obi.evaluation.target import Target
 from sb3_obi.policies.loading import global_generators_kept
 from sb3_obi.rollouts import evaluate
-from sb3_obi.sources import environments
+from sb3_obi.sources import copying, environments
 from sb3_obi.sources.environments import AnyEnv
 
 _FAR, _MUCH_UNSEEN = 2.0, 0.05
@@ -21,11 +21,11 @@ class EvalEnv:
         self.latest: dict[str, tuple[int, Estimate]] = {}
         with global_generators_kept():
             if isinstance(given, str) and given == "auto":
-                self.env = environments.copy_of(training_env)
+                self.env = copying.copy_of(training_env)
             elif isinstance(given, VecEnv):
                 self.env = given
             else:
-                self.env = environments.wrapped_like(training_env, environments.vectorized("eval_env", given))
+                self.env = copying.wrapped_like(training_env, environments.vectorized("eval_env", given))
         if environments.shares_envs(self.env, training_env):
             raise ValueError("eval_env must not be the training env, whose episodes it would break; try 'auto'")
         for target in evaluated:
@@ -40,7 +40,10 @@ class EvalEnv:
         # Seeded by the policy, so the result does not depend on when, or how often, it was asked for.
         stamp = target.stamp()
         if self.latest.get(target.name, (None,))[0] != stamp:
-            settings: dict[str, Any] = vars(target.settings) | {"seed": target.weights.seed ^ stamp}
+            settings: dict[str, Any] = vars(target.settings) | {
+                "seed": target.weights.seed ^ stamp,
+                "trained_on_data": False,
+            }
             with global_generators_kept():
                 estimate = evaluate(
                     {target.name: target.policy}, self.env, None, self.n_steps, progress_bar=False, **settings

@@ -16,9 +16,10 @@ from sb3_obi.evaluation.estimate import Estimate
 from sb3_obi.evaluation.estimators import Snapshot
 from sb3_obi.evaluation.features import user_features
 from sb3_obi.evaluation.fixed_point import check_scalar_steps
-from sb3_obi.evaluation.guards import Fit, Start
+from sb3_obi.evaluation.guards import Fit
 from sb3_obi.evaluation.memory import Memory
 from sb3_obi.evaluation.settings import Settings
+from sb3_obi.evaluation.solution import Start
 from sb3_obi.evaluation.target import Target
 from sb3_obi.evaluation.transitions import Transitions
 from sb3_obi.lsa.weights import Weights

@@ -25,7 +25,7 @@ def exact_value(env: str | Env, policy: PolicyLike, gamma: float = 0.99, horizon
     if not policy.markov:
         raise ValueError("policy has memory, so it has no table of probabilities")
     probabilities = action_probabilities(policy, observation_space, action_space, table.observation_of_state)
-    return float(table.start @ table.values(probabilities, gamma, settings.horizon if gamma == 1 else None))
+    return float(table.start @ table.values(probabilities, gamma, settings.return_horizon))
 
 
 def optimal_q_table(env: str | Env, gamma: float = 0.99) -> Array:

@@ -18,6 +18,7 @@ import torch
 from gymnasium import spaces
 
 from sb3_obi.arrays import Array
+from sb3_obi.evaluation.approximation import Tally
 from sb3_obi.evaluation.counts import Counts
 from sb3_obi.evaluation.episodes import Episodes
 from sb3_obi.evaluation.estimate import Estimate
@@ -41,7 +42,7 @@ from sb3_obi.policies.tabular import TabularPolicy
 FORMAT = 1
 
 _PLAIN_DATA = (
-    *(Memory, Episodes, Counts, Window, Steps, FixedPointLearner, WeightedLearner, Starts, Survival, FeatureMap),
+    *(Memory, Episodes, Counts, Window, Steps, FixedPointLearner, WeightedLearner, Starts, Survival, Tally, FeatureMap),
     *(MatrixGain, ScalarGain, Rows, Weights, Polynomial, Constant, Estimate),
 )
 # These are rebuilt by their constructors, from the attributes of the same names.
@@ -98,6 +99,8 @@ def read(path: AnyPath, kind: str) -> dict[str, Any]:
     with open(path, "rb") as file:
         try:
             archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
+            if archive.zip is None or archive.zip.testzip() is not None:
+                raise zipfile.BadZipFile("a checksum does not match")
             header = json.loads(archive["header"].tobytes())
             product, version, found = header["product"], int(header["format"]), header["kind"]
             if (product, version, found) == ("sb3_obi", FORMAT, kind):

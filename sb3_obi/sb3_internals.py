@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 from sb3_obi.arrays import Array
 from sb3_obi.spaces import Batch
@@ -46,6 +47,14 @@ def sampled_log_probs(local_variables: dict[str, Any]) -> Array:
 def last_observations(model: BaseAlgorithm) -> Batch:
     """The observations before the present step, as the policy saw them."""
     return model._last_obs
+
+
+def position(model: Any) -> tuple[Any, ...] | None:
+    """Objects that are replaced whenever the model's env is stepped or reset; None if there are none."""
+    env = model.get_env().unwrapped
+    if isinstance(env, DummyVecEnv):
+        return model._last_obs, env, getattr(env, "actions", None), *env.reset_infos
+    return (model._last_obs, env, env.reset_infos) if isinstance(env, SubprocVecEnv) else None
 
 
 def last_lstm_states(model: Any) -> tuple[Any, Any]:

@@ -23,6 +23,8 @@ OWN_POLICIES = ("current", "greedy")
 
 
 def named(target: PolicyLike | Mapping[str, PolicyLike]) -> dict[str, PolicyLike]:
+    if isinstance(target, list | tuple) and any(isinstance(item, str | Policy | BaseAlgorithm) for item in target):
+        raise TypeError("give several targets as a dict of policies by name, not as a list")
     if not isinstance(target, Mapping):
         return {os.fspath(target) if isinstance(target, str | os.PathLike) else "target": target}
     if not target:

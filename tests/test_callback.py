@@ -12,7 +12,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
 
 from sb3_obi import EpsilonGreedy, ModelPolicy, PolicyEvaluationCallback, Polynomial, exact_value, optimal_q_table
-from tests.helpers import LAKE, SEPSIS, Coin, Counter, Drift, assert_same, recorded, small
+from tests.helpers import LAKE, SEPSIS, Coin, Counter, Drift, assert_covers, assert_same, recorded, small
 
 BOTH = {"current": "current", "greedy": "greedy"}
 
@@ -162,7 +162,8 @@ def test_a_second_learn_records_no_false_step(algorithm, between):
         model.set_env(env)
     model.learn(40, callback=callback, reset_num_timesteps=between == "reset")
     steps, here, there = recorded(callback)
-    assert len(steps) == first_run + 40 - (between != "reset")
+    assert len(steps) == first_run + 40 - (between not in ("reset", "nothing"))
+    assert (steps.times >= 0).all() or between not in ("reset", "nothing")
     np.testing.assert_array_equal(there, here + 1)
     np.testing.assert_array_equal(steps.times[steps.times >= 0], here[steps.times >= 0, 1])
     callback.on_training_end()
@@ -297,3 +298,70 @@ def test_gsde_uses_its_own_rollout_if_the_noise_is_redrawn(sde_sample_freq, boun
     callback = PolicyEvaluationCallback(log_freq=1024)
     quick_ppo("Pendulum-v1", n_steps=1024, use_sde=True, sde_sample_freq=sde_sample_freq).learn(2048, callback=callback)
     assert [estimate.bounded for estimate in callback.history] == [bounded, bounded, False]
+
+
+@pytest.mark.parametrize("disturbed", [False, True])
+def test_a_resumed_time_limit_is_not_taken_for_an_ending(disturbed):
+    model, callback = quick_ppo(gym.wrappers.TimeLimit(Drift(ending=0), 100)), PolicyEvaluationCallback(gamma=1)
+    for _ in range(3):
+        model.learn(256, callback=callback, reset_num_timesteps=False)
+        if disturbed:
+            model.get_env().step(np.zeros(1, int))
+    steps = recorded(callback)[0]
+    assert (steps.truncated.sum(), steps.terminated.sum()) == (7, 0)
+
+
+def test_a_placeholder_after_termination_does_no_harm():
+    class Blank(Drift):
+        def step(self, action):
+            observation, reward, terminated, *rest = super().step(action)
+            return observation * np.nan if terminated else observation, reward, terminated, *rest
+
+    callback = PolicyEvaluationCallback(seed=0)
+    quick_ppo(Blank()).learn(1024, callback=callback)
+    assert callback.estimate().bounded
+
+
+class Noise(gym.Env, gym.utils.EzPickle):
+    """One-step episodes in which nothing that the agent does matters."""
+
+    observation_space, action_space = gym.spaces.Discrete(100), gym.spaces.Discrete(4)
+
+    def __init__(self):
+        gym.utils.EzPickle.__init__(self)
+        self.mean = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.integers(100), {}
+
+    def step(self, action):
+        return 0, self.np_random.normal(self.mean), True, False, {}
+
+
+def test_luck_in_training_is_not_taken_for_skill():
+    def estimates():
+        for seed in range(8):
+            callback = PolicyEvaluationCallback("greedy", log_freq=10**6, seed=seed)
+            PPO("MlpPolicy", make_vec_env(Noise, 8), n_steps=256, batch_size=256, seed=seed).learn(
+                4096, callback=callback
+            )
+            yield callback.estimate()
+
+    assert_covers(0 in estimate for estimate in estimates())
+
+
+def test_auto_copies_every_env_as_it_is_now():
+    env = DummyVecEnv([Noise, Noise])
+    env.envs[1].mean = 10
+    callback = PolicyEvaluationCallback("greedy", eval_env="auto", seed=0)
+    quick_ppo(env, n_steps=8, batch_size=16).learn(16, callback=callback)
+    assert callback.estimate().value == pytest.approx(5, abs=0.3)
+
+
+def test_auto_does_not_ask_a_worker_for_what_it_cannot_send():
+    env = SubprocVecEnv([lambda: gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda r: 2 * r)], "fork")
+    with pytest.raises(ValueError, match="pass an env"):
+        quick_ppo(env).learn(10, callback=PolicyEvaluationCallback(eval_env="auto"))
+    assert env.reset().shape == (1, 4)
+    env.close()

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.finite_coverage import CASES
 from benchmarks.simulate import Simulator
-from sb3_obi import EpsilonGreedy, Evaluator, Polynomial, exact_value, optimal_q_table
+from sb3_obi import EpsilonGreedy, Evaluator, Policy, Polynomial, Transitions, exact_value, optimal_q_table
 from sb3_obi.envs.tables import TransitionTable
 from tests.helpers import (
     LAKE,
@@ -109,3 +109,51 @@ def test_plain_return_on_box_observations():
     evaluators = (drift_evaluator(Coin(0.6), gamma=1, horizon=20, seed=seed) for seed in range(60))
     estimates = [fed(e, drift_data(500, 0.5, seed, limit=20)).estimate() for seed, e in enumerate(evaluators)]
     assert_covers(truth in estimate and estimate.width < 4 for estimate in estimates)
+
+
+class FirstMove(Policy):
+    """Takes action 1 with the given chance at time 0, and tosses a fair coin after."""
+
+    sample = None
+
+    def __init__(self, chance):
+        self.chance = chance
+
+    def log_prob(self, observations, actions, context=None):
+        return np.log(np.where(observations[:, 0] > 0, 0.5, np.where(actions == 1, self.chance, 1 - self.chance)))
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_an_early_action_with_a_hidden_late_effect(trained):
+    def estimates():
+        times = np.tile(np.arange(50), 100)
+        for seed in range(40):
+            actions = np.random.default_rng(seed).integers(2, size=5000)
+            rewards, flags = (times == 49) * np.repeat(actions[::50], 50), (times == 49, times < 0)
+            data = Transitions(times[:, None], actions, rewards, times[:, None] + 1, *flags, np.full(5000, np.log(0.5)))
+            yield fed(drift_evaluator(FirstMove(0.9), trained_on_data=trained, seed=seed), data).estimate()
+
+    assert_covers(0.9 * 0.99**49 in estimate and estimate.width < 0.6 for estimate in estimates())
+
+
+def test_a_goal_reached_just_after_the_time_limit():
+    def estimates():
+        times = np.tile(np.arange(200), 30)
+        for seed in range(5):
+            actions, flags = np.random.default_rng(seed).integers(2, size=6000), (times < 0, times == 199)
+            data = Transitions(times[:, None], actions, times * 0 - 1, times[:, None] + 1, *flags)
+            yield fed(drift_evaluator(seed=seed), data, on_policy=True).estimate()
+
+    assert all(-(1 - 0.99**210) / 0.01 in estimate and -100 in estimate for estimate in estimates())
+
+
+def test_a_contextual_bandit_is_as_narrow_as_importance_sampling():
+    def estimates():
+        for seed in range(40):
+            rng = np.random.default_rng(seed)
+            contexts, actions = rng.normal(size=(5000, 1)), (rng.random(5000) < 0.2) * 1
+            rewards, ends, log_probs = actions + rng.normal(size=5000), actions >= 0, Coin(0.2).log_prob(None, actions)
+            data = Transitions(contexts, actions, rewards, contexts, ends, ~ends, log_probs)
+            yield fed(drift_evaluator(Coin(1), seed=seed), data).estimate()
+
+    assert_covers(1 in estimate and estimate.width < 1.3 * 3.92 / np.sqrt(1000) for estimate in estimates())

@@ -12,7 +12,7 @@ from sb3_obi.lsa.weights import Weights, fill_signs
 from sb3_obi.spaces import Space
 
 MAX_STATES, MAX_PRODUCT_STATES, MAX_ACTIONS, MAX_BYTES = 1_000_000, 20_000, 4096, 2**31
-_COUNT, _FIRST_REWARD, _EXCESS, _LOG_PROB = range(4)
+_COUNT, _FIRST_REWARD, _EXCESS, _SQUARED_EXCESS, _LOG_PROB = range(5)
 _DONE, _NEEDS_ROWS, _NEEDS_REWARDS = range(3)
 
 
@@ -25,15 +25,15 @@ def can_count(observation_space: Space, action_space: Space) -> bool:
 class Counts:
     """A hash table of triples. The start of an episode is a move from an extra state, ``n_states``.
 
-    A row holds a count, the first reward, the sum of later rewards' excess over it, and the sum of the behaviour's
-    log-probabilities. For each replicate it holds the sums of ``W − 1`` and of ``(W − 1) · excess``; the second
-    table exists only once a reward has varied within a triple.
+    A row holds a count, the first reward, the sums of later rewards' excess over it and of its square, and the sum
+    of the behaviour's log-probabilities. For each replicate it holds the sums of ``W − 1`` and of
+    ``(W − 1) · excess``; the second table exists only once a reward has varied within a triple.
     """
 
     def __init__(self, n_states: int, n_actions: int, weights: Weights) -> None:
         self.n_states, self.n_actions, self.weights = n_states, n_actions, weights
         self.n_rows = self.n_skipped = 0
-        self.keys, self.totals = np.zeros(0, np.int64), np.zeros((0, 4))
+        self.keys, self.totals = np.zeros(0, np.int64), np.zeros((0, 5))
         self.signs = torch.zeros(0, weights.n_bootstrap, dtype=torch.int32)
         self.reward_signs = torch.zeros(0, weights.n_bootstrap, dtype=torch.float64)
         self.masks: dict[int, Array] = {}
@@ -91,6 +91,10 @@ class Counts:
 
     def mean_rewards(self) -> Array:
         return np.asarray(self.totals[: self.n_rows, _FIRST_REWARD] + self._mean_excess())
+
+    def reward_variances(self) -> Array:
+        mean_square = self.totals[: self.n_rows, _SQUARED_EXCESS] / self.counts()
+        return np.asarray(np.maximum(mean_square - self._mean_excess() ** 2, 0))
 
     def mean_log_probs(self) -> Array:
         return np.asarray(self.totals[: self.n_rows, _LOG_PROB] / self.counts())
@@ -171,6 +175,7 @@ def _add(
                 if not len(reward_signs):
                     return i, n_rows, _NEEDS_REWARDS
                 totals[row, _EXCESS] += excess
+                totals[row, _SQUARED_EXCESS] += excess**2
                 for j in range(len(sign)):
                     reward_signs[row, j] += excess * sign[j]
             totals[row, _COUNT] += 1

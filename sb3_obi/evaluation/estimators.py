@@ -9,15 +9,17 @@ from functools import cached_property
 import numpy as np
 
 from sb3_obi.evaluation import mismatch
+from sb3_obi.evaluation.approximation import TOO_FAR
 from sb3_obi.evaluation.fitted_model import FittedModel
 from sb3_obi.evaluation.fixed_point import NO_RATIO
-from sb3_obi.evaluation.guards import NUMERICAL_TROUBLE, Cover, Fit, Solution, Start, Unbounded
+from sb3_obi.evaluation.guards import NUMERICAL_TROUBLE, Cover, Fit, Unbounded
 from sb3_obi.evaluation.hidden_state import RecentSteps, guard_hidden_state
 from sb3_obi.evaluation.memory import SCALAR, TABULAR, WEIGHTED, Memory, new_learner
 from sb3_obi.evaluation.optimism import guard_optimism
+from sb3_obi.evaluation.solution import Solution, Start
 from sb3_obi.evaluation.tabular import TabularSolution, pair_probabilities
 from sb3_obi.evaluation.target import Target
-from sb3_obi.evaluation.weighted import TOO_FAR, WeightedLearner
+from sb3_obi.evaluation.weighted import WeightedLearner
 
 _TOO_FEW = "Too few episodes have been seen from their start; eval_env= or evaluate() can supply more."
 _SCALAR_NOTE = "Widened to hold the matrix gain's interval: the scalar steps may not have arrived."
@@ -82,8 +84,7 @@ class Snapshot:
 
         if target.settings.estimand == "fixed_point":
             return Solution(solution.fit, solution.ensemble, solution.mspbe)
-        # A target that has changed is taken to have learnt from these data.
-        trained = target.stamp() != self.memory.first_stamps[target.name]
+        trained = self.memory.trained(target)
         fallback = (lambda: self._weighted(target, None).fit(None)) if trained else None
 
         def fit(start: Start | None) -> Fit:
@@ -97,14 +98,14 @@ class Snapshot:
 
     def _weighted(self, target: Target, stream: WeightedLearner | None) -> Solution:
         """From the running sums, or from the stretch of the window that promises to do better."""
-        width = math.inf if stream is None else stream.predicted_width(target.settings)
+        width = math.inf if stream is None else stream.tally.predicted_width(target.settings.gamma)
         if stream is not None and stream.on_policy and math.isfinite(width):
             return stream.solve(target)
-        replay, n_steps = WeightedLearner(target), 4096
+        replay, n_steps = WeightedLearner(target, self.memory.trained(target)), 4096
         while True:
             steps = self.window.last(n_steps)
             ratios = target.ratios(steps, replay.stamp, {})
-            suffix = mismatch.best_suffix(steps, ratios, target.settings)
+            suffix = mismatch.best_suffix(steps, ratios, target.settings, replay.trained)
             if suffix.out_of_reach or n_steps >= len(self.window):
                 break
             n_steps *= 2
@@ -117,7 +118,7 @@ class Snapshot:
         note = NO_RATIO if np.isnan(ratios[-1]) else TOO_FAR if suffix.out_of_reach else _TOO_FEW
         # The best guess left is the value of whatever acted last, nudged towards the target.
         replay.use(target, steps, np.clip(np.nan_to_num(ratios, nan=1.0), 0.5, 2))
-        if not replay.n_steps:
+        if not replay.tally.n_steps:
             return Solution.unbounded(note, target.weights.n_bootstrap)
         guess = replay.solve(target)
         return replace(guess, fit=_refusing(guess.fit, note))

@@ -31,7 +31,7 @@ class FittedModel:
             counts.counts()[move],
             counts.mean_rewards()[move],
         )
-        self.log_prob = counts.mean_log_probs()[move]
+        self.reward_variance, self.log_prob = counts.reward_variances()[move], counts.mean_log_probs()[move]
 
         pairs, self.pair = np.unique(self.source * counts.n_actions + actions[move], return_inverse=True)
         self.pair_state, self.pair_action = np.divmod(pairs, counts.n_actions)

@@ -9,8 +9,9 @@ from sb3_obi import spaces
 from sb3_obi.arrays import Array
 from sb3_obi.evaluation.counts import can_count
 from sb3_obi.evaluation.features import FeatureMap, user_features
-from sb3_obi.evaluation.guards import NO_START, NO_VARIATION, Fit, Guard, Solution, Start, Unbounded
+from sb3_obi.evaluation.guards import NO_START, NO_VARIATION, Fit, Guard, Unbounded
 from sb3_obi.evaluation.methods import METHODS, Sample, td
+from sb3_obi.evaluation.solution import Solution, Start
 from sb3_obi.evaluation.starts import Starts
 from sb3_obi.evaluation.target import Target
 from sb3_obi.evaluation.transitions import Steps

@@ -1,15 +1,13 @@
 """A fit, and the guards that widen its interval for what the bootstrap cannot see."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from sb3_obi.arrays import Array
 from sb3_obi.inference.intervals import UNBOUNDED, Interval, IntervalRule
-from sb3_obi.lsa.ensemble import Ensemble
 
 
 class Guard(Protocol):
@@ -51,14 +49,13 @@ class Fit:
             wider = guard.widen(interval, rule)
             if isinstance(guard, Cover) and not math.isfinite(wider.width):
                 return guard.other.interval(rule)
-            widened = wider.width > 1.02 * interval.width + 1e-12 * abs(self.value)
-            if widened or (isinstance(guard, Cover) and guard.always_noted):
+            if isinstance(guard, Remark) or wider.width > 1.02 * interval.width + 1e-12 * abs(self.value):
                 notes.append(guard.note)
             interval = wider
         if not math.isfinite(interval.width):
             return UNBOUNDED, NUMERICAL_TROUBLE
         rounding = 1e-9 * max(abs(self.value), interval.width)
-        return interval | Interval(self.value - rounding, self.value + rounding), " ".join(notes) or None
+        return interval | Interval(self.value - rounding, self.value + rounding), " ".join(dict.fromkeys(notes)) or None
 
 
 NUMERICAL_TROUBLE = "The numbers overflowed or became NaN; check the rewards, the features and the policy."
@@ -72,6 +69,16 @@ class Unbounded:
 
     def widen(self, interval: Interval, rule: IntervalRule) -> Interval:
         return UNBOUNDED
+
+
+@dataclass(frozen=True)
+class Remark:
+    """Says how the fit was changed, though it widens nothing."""
+
+    note: str
+
+    def widen(self, interval: Interval, rule: IntervalRule) -> Interval:
+        return interval
 
 
 @dataclass(frozen=True)
@@ -103,7 +110,6 @@ class Cover:
 
     other: Fit
     note: str
-    always_noted: bool = False
 
     def widen(self, interval: Interval, rule: IntervalRule) -> Interval:
         return interval | self.other.interval(rule)[0]
@@ -119,41 +125,24 @@ class RareOutcomes:
     """
 
     value: float
-    counts: Array | float
-    exposure: Array | float
-    loss: Array | float
-    gain: Array | float
-    repeats: Array | float = 0.0
+    sources: Array
     note: str = "Widened for an outcome too rare to have been seen in this much data."
 
+    @classmethod
+    def worst(
+        cls, value: float, counts: Any, exposure: Any, loss: Any, gain: Any, repeats: Any = 0.0
+    ) -> "RareOutcomes":
+        """Keep only the sources that matter most at some level, so that a history of estimates stays small."""
+        sources = np.column_stack(np.broadcast_arrays(*map(np.atleast_1d, (counts, exposure, repeats, loss, gain))))
+        worst = [_effects(sources, tail).argmax(axis=0) for tail in (0.25, 0.025, 1e-4, 1e-9)]
+        return cls(value, sources[np.unique(worst)])
+
     def widen(self, interval: Interval, rule: IntervalRule) -> Interval:
-        each_time = 1 - rule.tail ** (1 / self.counts)
-        chance = np.minimum(self.exposure * each_time / (1 + self.repeats * each_time), 1)
-        below, above = (float(np.max(chance * change, initial=0)) for change in (self.loss, self.gain))
+        below, above = _effects(self.sources, rule.tail).max(axis=0, initial=0)
         return Interval(self.value - below, self.value + above) | interval
 
 
-@dataclass(frozen=True)
-class Start:
-    """A start distribution other than the data's: packed observations, and the chance of each."""
-
-    observations: Array
-    probabilities: Array
-
-
-@dataclass(frozen=True)
-class Solution:
-    """An estimator's answer on the data so far.
-
-    :param fit: The value from a start distribution; from the data's own, given None
-    :param mspbe: The mean squared projected Bellman error of any parameters
-    """
-
-    fit: Callable[[Start | None], Fit]
-    ensemble: Callable[[], Ensemble]
-    mspbe: Callable[[Array], float] = lambda theta: math.nan
-
-    @classmethod
-    def unbounded(cls, note: str, n_bootstrap: int, value: float = 0.0) -> "Solution":
-        fit = Fit.unbounded(note, n_bootstrap, value)
-        return cls(lambda start: fit, lambda: Ensemble.of(np.zeros(0), np.zeros((0, n_bootstrap))))
+def _effects(sources: Array, tail: float) -> Array:
+    counts, exposure, repeats = sources.T[:3]
+    each_time = 1 - tail ** (1 / counts)
+    return np.asarray(np.minimum(exposure * each_time / (1 + repeats * each_time), 1)[:, None] * sources[:, 3:])

@@ -8,7 +8,8 @@ import numpy as np
 from sb3_obi.arrays import Array
 from sb3_obi.evaluation.episodes import episode_numbers, sums_before
 from sb3_obi.evaluation.fitted_model import FittedModel
-from sb3_obi.evaluation.guards import Cover, Fit, RareOutcomes, Start, Unbounded
+from sb3_obi.evaluation.guards import Cover, Fit, RareOutcomes, Remark, Unbounded
+from sb3_obi.evaluation.solution import Start
 from sb3_obi.evaluation.tabular import TabularSolution
 from sb3_obi.evaluation.target import Target
 from sb3_obi.evaluation.transitions import Steps
@@ -69,8 +70,8 @@ def guard_hidden_state(
     if unknown.any():
         reason = "the logged actions may depend on it. Without behavior_log_probs nothing corrects for that."
         return replace(robust, guards=(Unbounded(f"{_FINDING}, and {reason}"),))
-    note = f"{_FINDING}, so this estimate does not assume that they are Markov."
-    return robust.guarded(Cover(robust if on_policy or fallback else fit, note, always_noted=True))
+    robust = robust.guarded(Remark(f"{_FINDING}, so this estimate does not assume that they are Markov."))
+    return robust if on_policy or fallback else robust.guarded(Cover(fit, "Widened to hold the one that does."))
 
 
 def _disagreement(robust: Fit | None, markov: Fit, solution: TabularSolution) -> float:
@@ -122,5 +123,5 @@ def _doubly_robust(solution: TabularSolution, recent: RecentSteps, ratios: Array
     influence -= products[last] * np.cumsum((by_time / totals)[::-1])[::-1][times[last] + 1]
     deviations = influence @ solution.target.weights.signs(recent.steps.blocks[rows[first]])
     n_effective = max(products[last].sum() ** 2 / max((products[last] ** 2).sum(), 1e-300), 2.0)
-    rare = RareOutcomes(value, n_effective, 1.0, value - solution.lowest, solution.highest - value)
+    rare = RareOutcomes.worst(value, n_effective, 1.0, value - solution.lowest, solution.highest - value)
     return Fit(value, deviations, n_effective, (rare,))

@@ -31,7 +31,9 @@ def estimators_for(target: Target, countable: bool) -> list[str]:
 
 
 def new_learner(kind: str, target: Target) -> Learner:
-    return WeightedLearner(target) if kind == WEIGHTED else FixedPointLearner(target, scalar=kind == SCALAR)
+    if kind == WEIGHTED:
+        return WeightedLearner(target, target.settings.trained_on_data)
+    return FixedPointLearner(target, scalar=kind == SCALAR)
 
 
 class Memory:
@@ -52,6 +54,10 @@ class Memory:
         }
         self.first_stamps = {target.name: target.stamp() for target in targets}
         self.lacks_probabilities = False
+
+    def trained(self, target: Target) -> bool:
+        """A target that has changed is taken to have learnt from these data."""
+        return target.settings.trained_on_data or target.stamp() != self.first_stamps[target.name]
 
     def estimators(self, target: Target) -> list[str]:
         return estimators_for(

@@ -26,19 +26,23 @@ def divergences(ratios: Array) -> tuple[Array, Array]:
     return (ratios - 1) ** 2, 2 * (ratios - 1 - np.log(np.maximum(ratios, 1e-5)))
 
 
-def forgetting(mismatch: Any, n_episodes: Any, length: float) -> Any:
+def forgetting(mismatch: Any, n_episodes: Any, length: float, trained: bool) -> Any:
     """The rate at which a step's weight forgets earlier ratios.
 
-    Whole products of ratios remove the bias but have a large variance, so they are let in as the episodes
-    accumulate, and no further than keeps that variance finite.
+    Whole products of ratios remove the bias. Away from the behaviour their variance is large, so they are let in as
+    episodes accumulate, and no further than keeps it finite. For a policy that has learnt from these episodes, they
+    would pick out the lucky ones.
     """
-    return np.clip(np.maximum((30 / np.maximum(n_episodes, 1)) ** 2, (mismatch - 1) / length), 0, 1)
+    while_few = (30 / np.maximum(n_episodes, 1)) ** 2
+    rate = np.maximum(while_few, 0.1) if trained else while_few * np.clip(mismatch - 1, 0, 1)
+    return np.clip(np.maximum(rate, (mismatch - 1) / length), 0, 1)
 
 
-def uncorrected(mismatch: Any, n_episodes: Any, length: float) -> Any:
+def uncorrected(mismatch: Any, n_episodes: Any, length: float, trained: bool) -> Any:
     """The share of the shift in visited states that the weights leave for the features to correct."""
-    rate = forgetting(mismatch, n_episodes, length)
-    return rate / (rate + (1 - rate) / length)
+    rate = forgetting(mismatch, n_episodes, length, trained)
+    # First states are not shifted at all, but a trained policy may have been fitted to their rewards.
+    return rate / (rate + (1 - rate) / length) * (1 if trained else 1 - 1 / length)
 
 
 def bias_allowance(mismatch: Any) -> Any:
@@ -62,7 +66,7 @@ class Suffix:
     out_of_reach: bool
 
 
-def best_suffix(steps: Steps, ratios: Array, settings: Settings) -> Suffix:
+def best_suffix(steps: Steps, ratios: Array, settings: Settings, trained: bool) -> Suffix:
     """The stretch of recent data that promises the narrowest interval. It looks at no reward."""
     whole = episode_numbers(steps.envs, steps.times)
     candidates = np.flatnonzero(steps.times == 0)
@@ -82,7 +86,7 @@ def best_suffix(steps: Steps, ratios: Array, settings: Settings) -> Suffix:
         _sums_from(d)[judged_from] * length / (len(steps) - judged_from) for d in divergences(ratios)
     )
     usable = (candidates > last_invalid) & (np.maximum(chi_squared, shunned) < HOPELESS)
-    widths = predicted_width(chi_squared, n_episodes, uncorrected(chi_squared, n_episodes, length))
+    widths = predicted_width(chi_squared, n_episodes, uncorrected(chi_squared, n_episodes, length, trained))
     widths = np.where(usable, widths, np.inf)
     # Noise in the mismatch should not decide: take the longest stretch that is about as good as the best.
     best = int(np.argmax(widths <= 1.03 * widths.min()))

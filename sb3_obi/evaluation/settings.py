@@ -30,6 +30,7 @@ class Settings:
     :param confidence_level: The chance that the interval holds the truth
     :param seed: Seeds the bootstrap. No global generator is used
     :param device: Where the ensemble lives
+    :param trained_on_data: The targets were fitted to these very data. Assumed of any target that changes
     :param history_bytes: The most that stored transitions may take
     """
 
@@ -45,6 +46,7 @@ class Settings:
     confidence_level: float = 0.95
     seed: int | None = None
     device: str = "cpu"
+    trained_on_data: bool = False
     history_bytes: int = 256 * 2**20
 
     @classmethod
@@ -86,9 +88,14 @@ class Settings:
         return IntervalRule(self.interval, self.confidence_level)
 
     @property
+    def return_horizon(self) -> int | None:
+        """The step after which rewards stop counting, if there is one."""
+        return self.horizon if self.gamma == 1 else None
+
+    @property
     def time_scale(self) -> float:
         """The number of steps that count towards the value, if an episode never ends early."""
-        return float(self.horizon or 0) if self.gamma == 1 else 1 / (1 - self.gamma)
+        return self.return_horizon or 1 / (1 - self.gamma)
 
     @property
     def block_length(self) -> int:

@@ -8,7 +8,8 @@ from sb3_obi import spaces
 from sb3_obi.arrays import Array
 from sb3_obi.evaluation.episodes import Episodes
 from sb3_obi.evaluation.fitted_model import Chain, FittedModel
-from sb3_obi.evaluation.guards import NO_START, NO_VARIATION, Fit, Guard, Include, Pad, RareOutcomes, Start, Unbounded
+from sb3_obi.evaluation.guards import NO_START, NO_VARIATION, Fit, Guard, Include, Pad, RareOutcomes, Unbounded
+from sb3_obi.evaluation.solution import Start
 from sb3_obi.evaluation.target import Target
 from sb3_obi.inference.intervals import Interval
 from sb3_obi.lsa.ensemble import Ensemble
@@ -42,24 +43,27 @@ def _chance_of_being_tried(model: FittedModel, probabilities: Array) -> Array:
     return np.where(near, np.clip(-np.expm1(visits * np.log1p(-np.minimum(behavior, 1))), 1e-300, 1), 1.0)
 
 
+def _normalized(model: FittedModel, of_pairs: Array) -> Array:
+    totals = model.by_state(of_pairs)
+    return np.asarray(of_pairs / np.where(totals > 0, totals, 1)[model.pair_state])
+
+
 class TabularSolution:
     """A target's values, with its probabilities rescaled over the actions tried in each state."""
 
     def __init__(self, model: FittedModel, probabilities: Array, target: Target, episodes: Episodes) -> None:
         self.model, self.probabilities, self.target = model, probabilities, target
         self.n_blocks = episodes.n_blocks
-        gamma = target.settings.gamma
-        horizon = target.settings.horizon if gamma == 1 else None
+        gamma, horizon = target.settings.gamma, target.settings.return_horizon
         self.discount = gamma * model.continues
 
         self.tried_by_chance = _chance_of_being_tried(model, probabilities)
-        self.tried, self.represented = (
-            model.by_state(probabilities),
-            model.by_state(probabilities / self.tried_by_chance),
-        )
-        self.share = (
-            probabilities / self.tried_by_chance / np.where(self.tried > 0, self.represented, 1)[model.pair_state]
-        )
+        self.tried = model.by_state(probabilities)
+        self.represented = model.by_state(probabilities / self.tried_by_chance)
+        # The actions that were sure to be tried make up what is missing; sharing it with the rest would be biased.
+        surest = _normalized(model, probabilities * self.tried_by_chance**2)
+        share = probabilities / self.tried_by_chance + surest * (1 - self.represented)[model.pair_state]
+        self.share = _normalized(model, np.maximum(share, 0))
         self.chain = Chain(model, self.share, gamma, horizon)
         all_tried = ((self.tried == 0) | (self.tried > 1 - 1e-9)).all()
         self.literal_chain = self.chain if all_tried else Chain(model, probabilities, gamma, horizon)
@@ -106,7 +110,7 @@ class TabularSolution:
         guards += self._rare_outcomes(value, exposure, model.by_pair(total_outcomes) * self.share)
         if start is None:
             met = self.values[0, model.visits > 0]
-            guards.append(RareOutcomes(value, n_starts, 1.0, value - met.min(), met.max() - value))
+            guards.append(RareOutcomes.worst(value, n_starts, 1.0, value - met.min(), met.max() - value))
         diagnostics = {
             "effective_sample_size": float(exposure.sum() ** 2 / max((exposure**2 / model.pair_count).sum(), 1e-300)),
             "unseen_mass": unseen,
@@ -165,8 +169,8 @@ class TabularSolution:
         repeats = np.minimum(self.share * (1 / np.maximum(1 - stays, 1e-12) - 1)[model.pair_state], exposure)
         sizes = usual_size(-1, q - self.lowest), usual_size(1, self.highest - q)
         return [
-            RareOutcomes(value, model.pair_count, exposure, *sizes, repeats),
-            RareOutcomes(value, model.count.sum(), exposure.sum(), value - self.lowest, self.highest - value),
+            RareOutcomes.worst(value, model.pair_count, exposure, *sizes, repeats),
+            RareOutcomes.worst(value, model.count.sum(), exposure.sum(), value - self.lowest, self.highest - value),
         ]
 
     def ensemble(self) -> Ensemble:

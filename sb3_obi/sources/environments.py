@@ -1,16 +1,14 @@
 """Make, copy and describe the envs that policies are rolled out in."""
 
-import copy
 import dataclasses
-from collections.abc import Callable
+import re
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.atari_wrappers import ClipRewardEnv, EpisodicLifeEnv
-from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from sb3_obi import sb3_internals
 from sb3_obi.sources.raw import wrappers
@@ -18,7 +16,7 @@ from sb3_obi.sources.raw import wrappers
 Env = gym.Env[Any, Any]
 AnyEnv = str | Env | VecEnv
 
-_WATCH_ONLY = (vec_env.VecNormalize, vec_env.VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder)
+WATCH_ONLY = (vec_env.VecNormalize, vec_env.VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder)
 
 
 def make(env_id: str) -> Env:
@@ -52,25 +50,36 @@ def time_limit(env: VecEnv) -> int | None:
     return int(max(limits)) if limits else None
 
 
-def _recipes(env: VecEnv) -> list[EnvSpec]:
+def recipes(env: VecEnv) -> list[EnvSpec]:
     """Specs from which Gymnasium can make each env again, wrappers and all; empty if any is incomplete."""
-    recipes = []
+    if not isinstance(env.unwrapped, DummyVecEnv) and not _is_plain(env):
+        return []
+    found = []
     for spec in _attribute(env, "spec"):
         layers = () if spec is None else tuple(w for w in spec.additional_wrappers if w.name != "Monitor")
         if spec is None or any(layer.kwargs is None for layer in layers):
             return []
-        recipes.append(dataclasses.replace(spec, additional_wrappers=layers))
-    return recipes
+        found.append(dataclasses.replace(spec, additional_wrappers=layers))
+    return found
 
 
-def is_same_task(env: VecEnv, other: VecEnv) -> bool:
-    """Whether data from one can be relied on to describe the other."""
+def _is_plain(env: VecEnv) -> bool:
+    """Asking a worker process for a spec that holds a lambda would kill it, so go by the wrappers' names first."""
+    if not isinstance(env.unwrapped, SubprocVecEnv):
+        return False
+    plain = r"(?:<(?:Monitor|TimeLimit|OrderEnforcing|PassiveEnvChecker))*<\w+<([^<>]+)>+"
+    matches = [re.fullmatch(plain, text) for text in env.env_method("__str__")]
+    specs = [gym.registry.get(match[1]) if match else None for match in matches]
+    return all(spec is not None and "<lambda>" not in repr(spec) and "<locals>" not in repr(spec) for spec in specs)
 
-    def description(of: VecEnv) -> tuple[set[str], list[type]]:
-        layers = [type(wrapper) for wrapper in wrappers(of) if not isinstance(wrapper, _WATCH_ONLY)]
-        return set(map(repr, _recipes(of))), list(layers)
 
-    return env is other or (bool(_recipes(env)) and description(env) == description(other))
+def task_description(env: VecEnv) -> str | None:
+    """Equal for envs whose data describe each other; None where that cannot be told."""
+    # The render mode is no part of the task.
+    specs = [dataclasses.replace(spec, kwargs=spec.kwargs | {"render_mode": None}) for spec in recipes(env)]
+    parts = {repr((s.id, sorted(s.kwargs.items()), s.max_episode_steps, s.additional_wrappers)) for s in specs}
+    layers = [type(wrapper).__name__ for wrapper in wrappers(env) if not isinstance(wrapper, WATCH_ONLY)]
+    return " ".join(sorted(parts) + layers) if parts else None
 
 
 def shares_envs(env: VecEnv, other: VecEnv) -> bool:
@@ -78,50 +87,6 @@ def shares_envs(env: VecEnv, other: VecEnv) -> bool:
         return {id(of.unwrapped), *(id(single.unwrapped) for single in getattr(of.unwrapped, "envs", ()))}
 
     return bool(cores(env) & cores(other))
-
-
-def copy_of(training_env: VecEnv) -> VecEnv:
-    factory: Callable[[], Env] | None = None
-    if isinstance(training_env.unwrapped, DummyVecEnv):
-        original = training_env.unwrapped.envs[0]
-        factory = lambda: _deep_copy(original)  # noqa: E731
-    elif recipes := _recipes(training_env):
-        factory = lambda: gym.make(recipes[0], render_mode=None)  # noqa: E731
-    try:
-        if factory is None:
-            raise TypeError("it runs in other processes, and has no full Gymnasium spec")
-        return wrapped_like(training_env, DummyVecEnv([factory]))
-    except (TypeError, RuntimeError, copy.Error) as error:
-        raise ValueError(f"eval_env='auto' cannot copy the training env ({error}); pass an env") from error
-
-
-def _deep_copy(env: Env) -> Env:
-    # The copy must not write to the training run's monitor file.
-    left_out: dict[int, Any] = {}
-    layer = env
-    while isinstance(layer, gym.Wrapper):
-        if isinstance(layer, Monitor):
-            left_out[id(layer.results_writer)] = None
-        layer = layer.env
-    return copy.deepcopy(env, left_out)
-
-
-def wrapped_like(training_env: VecEnv, env: VecEnv) -> VecEnv:
-    """Add the VecEnv wrappers that shape observations. Policies do their own normalising."""
-    for wrapper in reversed(list(wrappers(training_env))):
-        if isinstance(wrapper, vec_env.VecFrameStack):
-            env = vec_env.VecFrameStack(env, wrapper.stacked_obs.n_stack, _stacking_order(wrapper.stacked_obs))
-        elif isinstance(wrapper, vec_env.VecTransposeImage):
-            env = vec_env.VecTransposeImage(env, wrapper.skip)
-        elif not isinstance(wrapper, _WATCH_ONLY):
-            raise ValueError(f"eval_env cannot be given a {type(wrapper).__name__}; pass a VecEnv that has one")
-    return env
-
-
-def _stacking_order(stack: Any) -> Any:
-    if hasattr(stack, "sub_stacked_observations"):
-        return {key: _stacking_order(part) for key, part in stack.sub_stacked_observations.items()}
-    return "first" if stack.channels_first else "last"
 
 
 def reward_caveat(env: VecEnv) -> str | None:

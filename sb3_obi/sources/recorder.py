@@ -90,8 +90,16 @@ class Recorder:
         for row, last, cut in self.endings:
             map_batch(lambda column, value, row=row: column.__setitem__(row, value), next_observations, last)
             (truncated if cut else terminated)[row] = True
+        observations = join(self.observations[:-1])
+        try:
+            spaces.pack("last", self.view.space, map_batch(lambda column: column[terminated], next_observations))
+        except ValueError:
+            # Nothing follows a termination, so some envs put a placeholder there that is not in their space.
+            map_batch(
+                lambda there, here: there.__setitem__(terminated, here[terminated]), next_observations, observations
+            )
         transitions = Transitions(
-            observations=join(self.observations[:-1]),
+            observations=observations,
             actions=np.concatenate(actions).reshape(n, *self.action_space.shape or ()),
             rewards=np.concatenate(rewards),
             next_observations=next_observations,

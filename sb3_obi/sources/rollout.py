@@ -20,7 +20,7 @@ def longest_useful_episode(settings: Settings) -> float:
     """Past this, a step adds almost nothing to the value from the start, and a new start is worth more."""
     if settings.estimand == "fixed_point":
         return np.inf
-    return settings.time_scale if settings.gamma == 1 else max(100, round(6 * settings.time_scale))
+    return settings.return_horizon or max(100, round(6 * settings.time_scale))
 
 
 @contextmanager
@@ -51,7 +51,7 @@ def roll_out(
     :param scored: Give the policy's log-probabilities
     :param masked: Ask the env for its action masks before each step
     """
-    horizon, longest = settings.horizon if settings.gamma == 1 else None, longest_useful_episode(settings)
+    horizon, longest = settings.return_horizon, longest_useful_episode(settings)
     envs = np.arange(env.num_envs)
     acting_memory: dict[int, Any] = {}
     scoring_memory: dict[int, Any] = {}

@@ -1,7 +1,10 @@
 """Transitions from a model's training steps, with the exact probabilities that its actions had."""
 
+import operator
+from collections.abc import MutableMapping
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -19,6 +22,8 @@ from sb3_obi.policies.distributions import Categorical, epsilon_greedy
 from sb3_obi.sources.recorder import Recorder, join
 from sb3_obi.spaces import Batch, map_batch
 
+_left_off: MutableMapping[BaseAlgorithm, tuple[tuple[Any, ...], Any]] = WeakKeyDictionary()
+
 
 def check_exposes_transitions(model: BaseAlgorithm) -> None:
     if type(model).__name__ == "ARS" or not isinstance(model, OnPolicyAlgorithm | OffPolicyAlgorithm):
@@ -35,8 +40,14 @@ class TrainingSource:
         self.on_policy = isinstance(self.model, OnPolicyAlgorithm)
         self.continuous = isinstance(self.model.action_space, Box)
         self.recorder = Recorder(self.model.get_env(), sb3_internals.last_observations(self.model), horizon)
-        # In a resumed run, the env may have moved on since the observation that the model holds.
-        self.resumed = self.doubts_next_step = self.model.num_timesteps > 0
+        self.resumed, self.last_seen = self.model.num_timesteps > 0, None
+        position, ages = _left_off.get(self.model, ((), None))
+        now = sb3_internals.position(self.model)
+        self.undisturbed = now is not None and len(now) == len(position) and all(map(operator.is_, now, position))
+        # Otherwise the env may have moved on from the observation that the model holds, to anywhere in an episode.
+        self.doubts_next_step = self.resumed and not self.undisturbed
+        if self.resumed:
+            self.recorder.began_at -= ages if self.undisturbed else 2**40
         self.log_probs: list[Array] = []
         self.unscored: list[tuple[Batch, float]] = []
         self.lstm_memory: dict[int, Any] = {}
@@ -44,7 +55,9 @@ class TrainingSource:
 
     def record(self, local_variables: dict[str, Any]) -> None:
         model, recorder = self.model, self.recorder
-        recorder.record(sb3_internals.env_step(local_variables, self.on_policy))
+        step = sb3_internals.env_step(local_variables, self.on_policy)
+        recorder.record(step)
+        self.last_seen = step.new_observations
         if self.doubts_next_step:
             self.doubts_next_step = False
             recorder.take()
@@ -59,6 +72,12 @@ class TrainingSource:
             seen = map_batch(np.array, sb3_internals.last_observations(model))
         warm_up = self.acting.warms_up(model.num_timesteps - model.n_envs)
         self.unscored.append((seen, 1.0 if warm_up else getattr(model, "exploration_rate", 0.0)))
+
+    def finish(self) -> None:
+        """Note where training left off, unless it was stopped before the model took in its last step."""
+        position = sb3_internals.position(self.model)
+        if position is not None and self.last_seen is sb3_internals.last_observations(self.model):
+            _left_off[self.model] = position, self.recorder.n_steps - self.recorder.began_at
 
     def _note_lstm_state(self) -> None:
         if not self.unscored:
