@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint format
 
 demo: .venv/.installed
-	$(BIN)/python examples/demo.py
+	$(BIN)/sb3-obi demo
 
 # One thread for each test process, or they fight over the cores.
 test: .venv/.installed-dev

@@ -2,6 +2,7 @@
 
 import numba
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from sb3_obi import Transitions
@@ -77,3 +78,19 @@ def _walk(outcomes, cumulative_start, behavior, time_limit, n_steps, rng):
         if terminated[row] or truncated[i]:
             time = 0
     return rows, truncated
+
+
+def as_frame(data):
+    """One env's transitions as a log."""
+    ends = data.terminated | data.truncated
+    columns = {
+        "episode": np.cumsum(ends) - ends,
+        "observation": data.observations,
+        "action": data.actions,
+        "reward": data.rewards,
+        "next_observation": data.next_observations,
+        "terminated": data.terminated,
+        "truncated": data.truncated,
+        "action_prob": np.exp(data.behavior_log_probs),
+    }
+    return pd.DataFrame(columns)

@@ -24,11 +24,12 @@ class Watcher(PolicyEvaluationCallback):
         self.truth, self.reports = truth, []
 
     def _write_report(self, last):
-        super()._write_report(last)
+        goes_on = super()._write_report(last)
         recent = self._from_recent_steps().estimates()
         for estimate in self.history[-len(recent) :]:
             truth = self.truth(self.evaluator.targets[estimate.target].policy)
             self.reports.append(Report(replace(estimate, replicates=None), truth, recent[estimate.target].width))
+        return goes_on
 
     def _from_recent_steps(self):
         full, steps = self.evaluator, self.evaluator._memory.window.last(RECENT)

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,10 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_obi import saving, targets
 from sb3_obi.arrays import check_count
+from sb3_obi.decisions import Decisions, over_all_looks
 from sb3_obi.eval_env import EvalEnv
 from sb3_obi.evaluation.estimate import Estimate
-from sb3_obi.evaluation.guards import Fit
+from sb3_obi.evaluation.guards import Fit, Unbounded
 from sb3_obi.evaluation.settings import Settings
 from sb3_obi.evaluator import Evaluator
 from sb3_obi.plain_data import from_plain_data
@@ -48,6 +50,10 @@ class PolicyEvaluationCallback(BaseCallback):
     :param eval_env: Where to roll out a target that the training data cannot speak for: an id, Env, VecEnv,
         or "auto" for a copy of the training env. Without it the callback takes no steps of its own
     :param eval_steps: The steps that each such rollout takes
+    :param best_model_save_path: A folder for the model, and its VecNormalize, whenever the first target's lower
+        bound is the highest so far
+    :param callback_on_new_best: Called then. Training stops if it returns False
+    :param callback_after_eval: Called after each report, likewise; see ``StopTrainingOnLowerBound``
     :param verbose: 1 prints each estimate
     :param settings: The keywords of ``Settings``. ``gamma`` defaults to the model's
     """
@@ -59,6 +65,9 @@ class PolicyEvaluationCallback(BaseCallback):
         *,
         eval_env: AnyEnv | None = None,
         eval_steps: int = 4096,
+        best_model_save_path: AnyPath | None = None,
+        callback_on_new_best: BaseCallback | None = None,
+        callback_after_eval: BaseCallback | None = None,
         verbose: int = 0,
         **settings: Any,
     ) -> None:
@@ -75,6 +84,7 @@ class PolicyEvaluationCallback(BaseCallback):
             for name, given in targets.named(target).items()
         }
         self.eval_env = eval_env
+        self._decisions = Decisions(self, best_model_save_path, callback_on_new_best, callback_after_eval)
         self.history: list[Estimate] = []
         self.evaluator: Evaluator | None = None
         self._saved: dict[str, Any] | None = None
@@ -85,6 +95,11 @@ class PolicyEvaluationCallback(BaseCallback):
         self._trouble: str | None = None
         self._warned: set[str] = set()
         self._token, self._expected_timestep = object(), -1
+
+    @property
+    def best(self) -> Estimate | None:
+        """The first target's report with the highest lower bound. Being the highest, it is somewhat lucky."""
+        return self._decisions.best
 
     def estimate(self, name: str | None = None) -> Estimate:
         """A target's value for the weights as they are now; the first target's, given no name."""
@@ -101,9 +116,13 @@ class PolicyEvaluationCallback(BaseCallback):
         state = {
             "evaluator": self._saved or self._updated().state(),
             "targets": {name: t if isinstance(t, str) else saving.if_savable(t) for name, t in self._targets.items()},
-            "arguments": {"log_freq": self.log_freq, "eval_steps": self.eval_steps, "verbose": self.verbose},
-            "eval_env": self.eval_env if isinstance(self.eval_env, str) else None,
+            "arguments": {
+                **{name: getattr(self, name) for name in ("log_freq", "eval_steps", "verbose")},
+                "eval_env": self.eval_env if isinstance(self.eval_env, str) else None,
+                "best_model_save_path": self._decisions.folder,
+            },
             "history": self.history,
+            "best": self.best,
             "task": self._task,
             "trouble": self._trouble,
         }
@@ -111,18 +130,16 @@ class PolicyEvaluationCallback(BaseCallback):
 
     @classmethod
     def load(
-        cls, path: AnyPath, target: PolicyLike = None, features: Any = None, eval_env: AnyEnv | None = None
+        cls, path: AnyPath, target: PolicyLike = None, features: Any = None, **arguments: Any
     ) -> "PolicyEvaluationCallback":
         """Continue from a saved callback, on the same task. No code from the file is run.
 
-        Pass again whatever the file cannot hold: targets that are models, features, and an ``eval_env``.
+        Pass again what the file cannot hold: targets that are models, features, an ``eval_env`` and child callbacks.
         """
         state = saving.read(path, "PolicyEvaluationCallback")
         settings = saving.settings_again(state["evaluator"]["settings"], features)
-        eval_env = state["eval_env"] if eval_env is None else eval_env
-        callback = cls(
-            saving.targets_again(state["targets"], target), eval_env=eval_env, **state["arguments"], **settings
-        )
+        callback = cls(saving.targets_again(state["targets"], target), **state["arguments"] | arguments, **settings)
+        callback._decisions.best = state["best"]
         callback.history, callback._saved = state["history"], state["evaluator"]
         callback._task, callback._trouble = state["task"], state["trouble"]
         return callback
@@ -143,7 +160,7 @@ class PolicyEvaluationCallback(BaseCallback):
             if same_task and keywords["gamma"] == self.evaluator.settings.gamma:
                 keywords["features"], state = self.evaluator.settings.features, self.evaluator.state()
             else:
-                self._trouble = None
+                self._trouble = self._decisions.best = None
         keywords = targets.with_network_features(keywords, self._acting)
         if state is None:
             self.evaluator = Evaluator(env.observation_space, env.action_space, policies, **keywords)
@@ -165,6 +182,7 @@ class PolicyEvaluationCallback(BaseCallback):
         )
         if not (self._source.undisturbed and saw_last_step):
             self.evaluator.restart(mid_episode=self._source.resumed)
+        self._decisions.begin()
         self._report = LoggerReport(self.logger, list(self._targets), self._token)
         self._reported_at, self._expected_timestep = self.model.num_timesteps, -1
         # gSDE gives no ratios, but an on-policy rollout is the acting policy's own, if its noise is redrawn often.
@@ -187,7 +205,7 @@ class PolicyEvaluationCallback(BaseCallback):
         if source.recorder.full:
             self._updated()
         if self.num_timesteps // self.log_freq > self._reported_at // self.log_freq:
-            self._write_report(last=False)
+            return self._write_report(last=False)
         return True
 
     def _on_rollout_end(self) -> None:
@@ -234,7 +252,7 @@ class PolicyEvaluationCallback(BaseCallback):
         try:
             estimates = [estimate.remarking(self._caveat) for estimate in evaluator.estimates(names).values()]
             if self._trouble is not None:
-                estimates = [replace(e, lower=-math.inf, upper=math.inf, note=self._trouble) for e in estimates]
+                estimates = [e.restated(fit=replace(e.fit, guards=(Unbounded(self._trouble),))) for e in estimates]
             elif self._rollouts is not None:
                 estimates = [self._rollouts.improve(evaluator.targets[e.target], e) for e in estimates]
         except Exception as error:
@@ -243,15 +261,24 @@ class PolicyEvaluationCallback(BaseCallback):
             self._warn_once(f"No estimate could be made for {names[0]!r} ({type(error).__name__}); see its note.")
             fit = Fit.unbounded(f"No estimate could be made: {error}", evaluator.settings.n_bootstrap, math.nan)
             estimates = [evaluator.describe(names[0], fit)]
+        # The usual anytime interval is for one policy; these reports may each be of another.
+        look = len(self.history) // len(self._targets) + 1
+        estimates = [over_all_looks(e, look) if e.interval == "anytime" else e for e in estimates]
         return [replace(estimate, timestep=self.model.num_timesteps) for estimate in estimates]
 
-    def _write_report(self, last: bool) -> None:
+    def _write_report(self, last: bool) -> bool:
+        """Returns whether training should go on."""
         self._reported_at = self.model.num_timesteps
         estimates = self._estimates(list(self._targets))
         self.history += estimates
         if self.verbose:
             print(*estimates, sep="\n")
-        try:
-            self._report.write(estimates, last)
-        except OSError as error:
-            self._warn_once(f"Estimates could not be logged ({error}); they are still in callback.history.")
+        for write in (
+            partial(self._report.write, estimates, last),
+            partial(self._decisions.keep_if_best, estimates[0]),
+        ):
+            try:
+                write()
+            except OSError as error:
+                self._warn_once(f"A log or checkpoint could not be written ({error}); callback.history is whole.")
+        return self._decisions.notify()

@@ -5,10 +5,10 @@ from typing import Any
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_obi import targets
+from sb3_obi.evaluating import evaluate
 from sb3_obi.evaluation.estimate import Estimate
 from sb3_obi.evaluation.target import Target
 from sb3_obi.policies.loading import global_generators_kept
-from sb3_obi.rollouts import evaluate
 from sb3_obi.sources import copying, environments
 from sb3_obi.sources.environments import AnyEnv
 

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from sb3_obi import saving, spaces, targets
 from sb3_obi.arrays import distributions, finite
+from sb3_obi.comparison import Estimates
 from sb3_obi.evaluation.counts import Counts, can_count
 from sb3_obi.evaluation.estimate import Estimate
 from sb3_obi.evaluation.estimators import Snapshot
@@ -114,10 +115,20 @@ class Evaluator:
         """
         return self._estimates([self._target(name)], [self._start(start_states, start_distribution)])[0]
 
-    def estimates(self, names: Iterable[str] | None = None) -> dict[str, Estimate]:
-        """The values of these targets, or of all."""
+    def estimates(self, names: Iterable[str] | None = None, *, with_gaps: bool = False) -> Estimates:
+        """The values of these targets, or of all.
+
+        :param with_gaps: On finite spaces, list what each target needs and the data lack, and its Q-table's ties
+        """
         wanted = [self._target(name) for name in (self.targets if names is None else names)]
-        return {estimate.target: estimate for estimate in self._estimates(wanted, [None])}
+        estimates = Estimates((estimate.target, estimate) for estimate in self._estimates(wanted, [None]))
+        for target in wanted if with_gaps else ():
+            with np.errstate(all="ignore"):
+                gaps = Snapshot(self._memory).gaps(target)
+            estimates[target.name] = replace(
+                estimates[target.name].remarking(str(gaps)), missing_pairs=gaps.missing_pairs
+            )
+        return estimates
 
     def state_values(self, states: Batch, name: str | None = None) -> list[Estimate]:
         """The value of each state. The intervals hold one at a time, not all at once."""
@@ -160,7 +171,9 @@ class Evaluator:
 
     def describe(self, name: str, fit: Fit) -> Estimate:
         """Turn a fit into an estimate under this evaluator's settings."""
-        counts, caveats = self._memory.counts, [_UNCONFOUNDED] if self._memory.lacks_probabilities else []
+        counts, caveats = self._memory.counts, []
+        if self._memory.lacks_probabilities and self.targets[name].policy.markov:
+            caveats.append(_UNCONFOUNDED)
         if counts is not None and counts.n_skipped:
             caveats.append(f"The table of counts is full, and left out the last {counts.n_skipped:,} transitions.")
         return Estimate.of(fit, name, self.settings, self.n_transitions, " ".join(caveats) or None)

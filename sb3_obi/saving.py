@@ -4,12 +4,14 @@ Only the classes named here are rebuilt, and nothing is unpickled. The names of 
 of the format: a change to them needs a new ``FORMAT`` and a migration.
 """
 
+import io
 import json
 import os
 import uuid
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +26,14 @@ from sb3_obi.evaluation.episodes import Episodes
 from sb3_obi.evaluation.estimate import Estimate
 from sb3_obi.evaluation.features import FeatureMap
 from sb3_obi.evaluation.fixed_point import FixedPointLearner
+from sb3_obi.evaluation.guards import Cover, Fit, Include, Pad, RareOutcomes, Remark, Unbounded
 from sb3_obi.evaluation.memory import Memory
 from sb3_obi.evaluation.starts import Starts
 from sb3_obi.evaluation.survival import Survival
 from sb3_obi.evaluation.transitions import Steps
 from sb3_obi.evaluation.weighted import WeightedLearner
 from sb3_obi.evaluation.window import Window
+from sb3_obi.inference.intervals import Interval
 from sb3_obi.lsa.matrix_gain import MatrixGain
 from sb3_obi.lsa.observations import Rows
 from sb3_obi.lsa.scalar_gain import ScalarGain
@@ -37,13 +41,15 @@ from sb3_obi.lsa.step_sizes import Constant, Polynomial
 from sb3_obi.lsa.weights import Weights
 from sb3_obi.policies.epsilon_greedy import EpsilonGreedy
 from sb3_obi.policies.loading import AnyPath
+from sb3_obi.policies.logged import LoggedBehavior
 from sb3_obi.policies.tabular import TabularPolicy
 
 FORMAT = 1
 
 _PLAIN_DATA = (
     *(Memory, Episodes, Counts, Window, Steps, FixedPointLearner, WeightedLearner, Starts, Survival, Tally, FeatureMap),
-    *(MatrixGain, ScalarGain, Rows, Weights, Polynomial, Constant, Estimate),
+    *(MatrixGain, ScalarGain, Rows, Weights, Polynomial, Constant, LoggedBehavior),
+    *(Estimate, Fit, Cover, Include, Pad, RareOutcomes, Remark, Unbounded, Interval),
 )
 # These are rebuilt by their constructors, from the attributes of the same names.
 _CONSTRUCTED: dict[type, tuple[str, ...]] = {
@@ -60,7 +66,7 @@ _CLASSES = {kind.__name__: kind for kind in (*_PLAIN_DATA, *_CONSTRUCTED)}
 
 
 def if_savable(policy: Any) -> Any:
-    return policy if type(policy) in _CONSTRUCTED and policy.model is None else None
+    return policy if type(policy) in _CLASSES.values() and policy.model is None else None
 
 
 def targets_again(saved: dict[str, Any], given: Any) -> dict[str, Any]:
@@ -82,15 +88,21 @@ def settings_again(saved: dict[str, Any], features: Any) -> dict[str, Any]:
 def write(path: AnyPath, kind: str, state: dict[str, Any]) -> None:
     arrays: list[Array] = []
     header = json.dumps({"product": "sb3_obi", "format": FORMAT, "kind": kind, "state": _encode(state, arrays)})
-    file = Path(path)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    temporary = file.with_name(f".{uuid.uuid4().hex}.tmp")
+    with replaced_atomically(Path(path)) as file:
+        np.savez_compressed(file, *arrays, header=np.frombuffer(header.encode(), np.uint8))
+
+
+@contextmanager
+def replaced_atomically(path: Path) -> Iterator[io.BufferedWriter]:
+    """The old file stays whole until the new one is."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with temporary.open("xb") as output:
-            np.savez_compressed(output, *arrays, header=np.frombuffer(header.encode(), np.uint8))
-            output.flush()
-            os.fsync(output.fileno())
-        temporary.replace(file)
+        with temporary.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
 

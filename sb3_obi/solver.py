@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from sb3_obi.arrays import Array, check_choice, check_count, finite, whole_numbers
 from sb3_obi.evaluation.settings import MAX_BOOTSTRAP
-from sb3_obi.inference.intervals import UNBOUNDED, IntervalRule
+from sb3_obi.inference.intervals import ANYTIME_STEPS, UNBOUNDED, IntervalRule
 from sb3_obi.lsa.matrix_gain import MAX_DIM, MatrixGain
 from sb3_obi.lsa.observations import Observations, Rows
 from sb3_obi.lsa.scalar_gain import ScalarGain
@@ -125,7 +125,7 @@ class LinearSolver:
             raise ValueError(f"c must have shape ({self.dim},), got {vector.shape}")
         gain = self._caught_up()
         value, deviations = gain.ensemble().project(vector)
-        interval = self.rule(value, deviations, len(self._blocks_seen))
+        interval = replace(self.rule, progress=self.n_steps / ANYTIME_STEPS)(value, deviations, len(self._blocks_seen))
         if not math.isfinite(interval.width) or (isinstance(gain, MatrixGain) and not gain.system().determines(vector)):
             interval = UNBOUNDED
         replicates = torch.from_numpy(value + deviations)

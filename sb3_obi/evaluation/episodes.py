@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from sb3_obi.arrays import Array, Arrays, compiled, read_only
-from sb3_obi.evaluation.transitions import Steps
+from sb3_obi.evaluation.transitions import GROUPED, Steps
 
 _BETWEEN_EPISODES, _RUNNING, _START_UNSEEN = 0, 1, 2
 _STATUS, _TIME, _ID, _EXPECTED, _BLOCK, _BLOCK_AGE = range(6)
@@ -21,6 +21,11 @@ class Episodes:
         self.status_of_new_envs = _BETWEEN_EPISODES
         self.n_steps = self.n_blocks = self.n_breaks = 0
         self.lowest_return, self.highest_return = math.inf, -math.inf
+        self.groups: Array = np.zeros(0, np.int64)
+
+    @property
+    def n_independent(self) -> int:
+        return len(self.groups) or self.n_blocks
 
     def restart(self, mid_episode: bool) -> None:
         self.status_of_new_envs = self.envs[:, _STATUS] = _START_UNSEEN if mid_episode else _BETWEEN_EPISODES
@@ -41,6 +46,10 @@ class Episodes:
         self.n_steps += len(steps)
         self.n_breaks += breaks
         self.lowest_return, self.highest_return = min(self.lowest_return, low), max(self.highest_return, high)
+        if steps.blocks[0] >= GROUPED:
+            blocks = steps.blocks
+            # Past a few thousand, their number no longer affects an interval.
+            self.groups = np.union1d(self.groups, blocks)[:5000]
         return replace(steps, times=times, blocks=blocks)
 
 

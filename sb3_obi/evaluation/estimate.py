@@ -1,12 +1,15 @@
 """The result of an evaluation."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
-from sb3_obi.evaluation.guards import Fit
+from sb3_obi.evaluation.guards import Fit, Reach
+from sb3_obi.evaluation.missing import MissingPair
 from sb3_obi.evaluation.settings import Settings
+from sb3_obi.inference.intervals import ANYTIME_STEPS, IntervalRule
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +23,7 @@ class Estimate:
     :param gain: "matrix", or the scalar step size
     :param note: Why the interval was widened or is unbounded
     :param caveat: What was measured or assumed, where that is not the usual
+    :param missing_pairs: For a finite log: what the target needs and the log lacks, the weightiest first
     """
 
     value: float
@@ -39,36 +43,49 @@ class Estimate:
     diagnostics: dict[str, float]
     note: str | None
     caveat: str | None
+    alternative: str
+    fit: Fit = field(repr=False)
+    missing_pairs: tuple[MissingPair, ...] = ()
 
     @classmethod
     def of(cls, fit: Fit, target: str, settings: Settings, n_transitions: int, caveat: str | None) -> "Estimate":
-        interval, note = fit.interval(settings.rule)
+        rule = _rule(settings.interval, settings.confidence_level, settings.alternative, n_transitions)
         return cls(
-            value=fit.value,
-            lower=float(interval.lower),
-            upper=float(interval.upper),
-            std_error=float(fit.deviations.std(ddof=1)),
-            confidence_level=settings.confidence_level,
+            **_from_fit(fit, rule),
             n_transitions=n_transitions,
-            replicates=torch.from_numpy(fit.value + fit.deviations),
             target=target,
             timestep=n_transitions,
             gamma=settings.gamma,
             estimand=settings.estimand,
             method=settings.method,
             gain="matrix" if settings.step_size is None else repr(settings.step_size),
-            interval=settings.interval,
-            diagnostics={name: float(number) for name, number in fit.diagnostics.items()},
-            note=note,
             caveat=caveat,
         )
+
+    def restated(
+        self,
+        confidence_level: float | None = None,
+        alternative: str | None = None,
+        interval: str | None = None,
+        *,
+        fit: Fit | None = None,
+    ) -> "Estimate":
+        """The same result at another level, as a one-sided bound, or as another kind of interval."""
+        level = self.confidence_level if confidence_level is None else confidence_level
+        rule = _rule(interval or self.interval, level, alternative or self.alternative, self.n_transitions)
+        return replace(self, **_from_fit(fit or self.fit, rule))
 
     def remarking(self, caveat: str | None) -> "Estimate":
         return replace(self, caveat=" ".join(filter(None, (self.caveat, caveat))) or None)
 
     @property
     def quantity(self) -> str:
-        return "value" if self.estimand == "value" else "TD fixed point"
+        quantity = "value" if self.estimand == "value" else "TD fixed point"
+        return f"difference in {quantity}" if self.is_difference else quantity
+
+    @property
+    def is_difference(self) -> bool:
+        return any(isinstance(guard, Reach) for guard in self.fit.guards)
 
     @property
     def width(self) -> float:
@@ -76,13 +93,15 @@ class Estimate:
 
     @property
     def bounded(self) -> bool:
-        return math.isfinite(self.width)
+        """Whether it has every end that was asked for."""
+        return math.isfinite(self.lower) or math.isfinite(self.upper)
 
     def __contains__(self, value: float) -> bool:
         return self.lower <= value <= self.upper
 
     def __str__(self) -> str:
-        scale = self.width if self.bounded and self.width > 0 else abs(self.value) / 10
+        scale = min(self.width, 4 * min(self.value - self.lower, self.upper - self.value) or math.inf)
+        scale = scale if 0 < scale < math.inf else abs(self.value) / 10
         digits = min(max(2 - math.floor(math.log10(scale)), 0), 12) if 0 < scale < math.inf else 2
         bounds = f"[{self.lower:.{digits}f}, {self.upper:.{digits}f}]" if self.bounded else "unbounded"
         summary = (
@@ -90,3 +109,24 @@ class Estimate:
             f"{bounds} (gamma={self.gamma:g}, {self.n_transitions:,} transitions)"
         )
         return "\n  ".join(filter(None, (summary, self.note, self.caveat)))
+
+
+def _rule(kind: str, confidence_level: float, alternative: str, n_transitions: int) -> IntervalRule:
+    return IntervalRule(kind, confidence_level, alternative, n_transitions / ANYTIME_STEPS)
+
+
+def _from_fit(fit: Fit, rule: IntervalRule) -> dict[str, Any]:
+    interval, note = fit.interval(rule)
+    return {
+        "value": fit.value,
+        "lower": float(rule.opened(interval).lower),
+        "upper": float(rule.opened(interval).upper),
+        "std_error": float(fit.deviations.std(ddof=1)),
+        "confidence_level": rule.confidence_level,
+        "replicates": torch.from_numpy(fit.value + fit.deviations),
+        "interval": rule.kind,
+        "diagnostics": {name: float(number) for name, number in fit.diagnostics.items()},
+        "note": note,
+        "alternative": rule.alternative,
+        "fit": fit,
+    }

@@ -15,9 +15,10 @@ from sb3_obi.evaluation.fixed_point import NO_RATIO
 from sb3_obi.evaluation.guards import NUMERICAL_TROUBLE, Cover, Fit, Unbounded
 from sb3_obi.evaluation.hidden_state import RecentSteps, guard_hidden_state
 from sb3_obi.evaluation.memory import SCALAR, TABULAR, WEIGHTED, Memory, new_learner
+from sb3_obi.evaluation.missing import Gaps
 from sb3_obi.evaluation.optimism import guard_optimism
 from sb3_obi.evaluation.solution import Solution, Start
-from sb3_obi.evaluation.tabular import TabularSolution, pair_probabilities
+from sb3_obi.evaluation.tabular import TabularSolution, target_probabilities
 from sb3_obi.evaluation.target import Target
 from sb3_obi.evaluation.weighted import WeightedLearner
 
@@ -54,6 +55,7 @@ class Snapshot:
                 result = replace(result, diagnostics=result.diagnostics | progress)
             if not math.isfinite(result.value) or (others and any(isinstance(g, Unbounded) for g in result.guards)):
                 result = replace(result, value=others[-1].value if others else result.value)
+            result = replace(result, n_blocks=min(result.n_blocks, episodes.n_independent))
             if start is None and episodes.n_breaks > max(0.02 * episodes.n_steps, 2 * len(episodes.envs)):
                 return result.guarded(Unbounded(_OUT_OF_ORDER))
             return result
@@ -76,12 +78,20 @@ class Snapshot:
             return self._weighted(target, learner)
         return learner.solve(target, self.memory.episodes.n_blocks)
 
-    def _tabular(self, target: Target) -> Solution:
-        probabilities = pair_probabilities(self._model, target)
-        if not np.isfinite(probabilities).all():
-            return Solution.unbounded(NUMERICAL_TROUBLE, target.weights.n_bootstrap, math.nan)
-        solution = TabularSolution(self._model, probabilities, target, self.memory.episodes)
+    def gaps(self, target: Target) -> Gaps:
+        counted = len(self.window) and TABULAR in self.memory.estimators(target)
+        return Gaps.of(solution) if counted and (solution := self._on_counts(target)) else Gaps()
 
+    def _on_counts(self, target: Target) -> TabularSolution | None:
+        model = self._model
+        probabilities = target_probabilities(model, target, model.states[model.pair_state], model.pair_action)
+        usable = np.isfinite(probabilities).all()
+        return TabularSolution(model, probabilities, target, self.memory.episodes) if usable else None
+
+    def _tabular(self, target: Target) -> Solution:
+        solution = self._on_counts(target)
+        if solution is None:
+            return Solution.unbounded(NUMERICAL_TROUBLE, target.weights.n_bootstrap, math.nan)
         if target.settings.estimand == "fixed_point":
             return Solution(solution.fit, solution.ensemble, solution.mspbe)
         trained = self.memory.trained(target)

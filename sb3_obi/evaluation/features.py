@@ -86,8 +86,10 @@ class FeatureMap:
         if default and n_inputs > 2 * _MAX_INPUTS:
             projection = rng.normal(size=(n_inputs, _MAX_INPUTS)) / np.sqrt(n_varying)
             n_inputs = n_varying = _MAX_INPUTS
-        frequencies = rng.normal(size=(n_inputs, N_WAVES * default)) * 1.4 / np.sqrt(n_varying)
-        phases = rng.uniform(0, 2 * np.pi, N_WAVES * default)
+        # One-hot codes of whole states already span every function of them.
+        n_waves = N_WAVES * (default and spaces.size(target.observation_space) > 4 * _MAX_ONE_HOT)
+        frequencies = rng.normal(size=(n_inputs, n_waves)) * 1.4 / np.sqrt(n_varying)
+        phases = rng.uniform(0, 2 * np.pi, n_waves)
         return cls(mean, varies / np.where(varies, scale, 1), projection, frequencies, phases)
 
     @property

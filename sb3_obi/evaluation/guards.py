@@ -116,6 +116,28 @@ class Cover:
 
 
 @dataclass(frozen=True)
+class Reach:
+    """For ``first`` less ``second``: go as far as their guards reach from the values themselves.
+
+    Those guards often lie within one fit's own interval, but not within the narrower one of a paired difference.
+    """
+
+    first: Fit
+    second: Fit
+    note: str = "Widened for outcomes or actions that are too rare in the data to have cancelled out."
+
+    def widen(self, interval: Interval, rule: IntervalRule) -> Interval:
+        def reach(fit: Fit) -> Interval:
+            reached = Interval(fit.value, fit.value)
+            for guard in fit.guards:
+                reached = reached if isinstance(guard, Pad) else guard.widen(reached, rule)
+            return reached
+
+        first, second = reach(self.first), reach(self.second)
+        return Interval(first.lower - second.upper, first.upper - second.lower) | interval
+
+
+@dataclass(frozen=True)
 class RareOutcomes:
     """Allow for one outcome too rare to have shown up: the rule of three, at the interval's own level.
 

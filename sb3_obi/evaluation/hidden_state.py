@@ -12,7 +12,7 @@ from sb3_obi.evaluation.guards import Cover, Fit, RareOutcomes, Remark, Unbounde
 from sb3_obi.evaluation.solution import Start
 from sb3_obi.evaluation.tabular import TabularSolution
 from sb3_obi.evaluation.target import Target
-from sb3_obi.evaluation.transitions import Steps
+from sb3_obi.evaluation.transitions import GROUPED, Steps
 
 # Centring within a pair makes errors look slightly anticorrelated, so that side needs more evidence.
 _MEMORY_LIMITS, _DISAGREEMENT_LIMIT = (-6.0, 3.5), 4.0
@@ -38,9 +38,11 @@ class RecentSteps:
 
     def _persistence(self, errors: Array) -> float:
         """Whether a block's past errors predict its next. Standard normal if the state is Markov."""
-        blocks = self.steps.blocks - self.steps.blocks.min()
-        age = sums_before(np.ones(len(errors)), blocks)
-        products = errors * sums_before(errors, blocks) / np.sqrt(age + 1)
+        blocks, grouped = self.steps.blocks, self.steps.blocks.max() >= GROUPED
+        runs = self.episodes + 1 if grouped else blocks - blocks.min()
+        products = errors * sums_before(errors, runs) / np.sqrt(sums_before(np.ones(len(errors)), runs) + 1)
+        if grouped:
+            products = np.bincount(np.unique(blocks, return_inverse=True)[1], products)
         size = np.sqrt(products @ products)
         return float(products.sum() / size) if size > 1e-9 * np.abs(errors).max() ** 2 else 0.0
 
@@ -89,11 +91,17 @@ def _doubly_robust(solution: TabularSolution, recent: RecentSteps, ratios: Array
     """The model's value plus its residuals, under self-normalised products of ratios (Thomas and Brunskill, 2016)."""
     model, settings = solution.model, solution.target.settings
     last_time = len(solution.values) - 2 if settings.gamma == 1 else 20 * settings.time_scale
-    rows = np.flatnonzero((recent.episodes >= 0) & (recent.steps.times <= last_time))
-    if not len(rows):
-        return None
+    usable = (recent.episodes >= 0) & (recent.steps.times <= last_time)
+    # Other targets that took turns to act need not cover this one's actions.
+    own = recent.steps.actors == solution.target.stamp()
+    rows = np.flatnonzero(usable & own if own.any() else usable)
     episodes, times, triples = recent.episodes[rows], recent.steps.times[rows], recent.triples[rows]
     first = times == 0
+    if own.any() and len(rows):
+        episodes = episode_numbers(recent.steps.envs[rows], times)
+        rows, episodes, times, triples, first = (x[episodes >= 0] for x in (rows, episodes, times, triples, first))
+    if not first.any():
+        return None
 
     with np.errstate(divide="ignore"):
         log_ratios = np.log(ratios[rows])

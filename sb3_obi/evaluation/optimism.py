@@ -19,8 +19,7 @@ def guard_optimism(fit: Fit, start: Start | None, solution: TabularSolution) -> 
     """
     if not np.isfinite(fit.deviations).all():
         return fit
-    model, c = solution.model, solution.start_vector(start)[0]
-    visits = sum(present for present, _ in solution.chain.visits(c, solution.values))
+    model, visits = solution.model, solution.visits(start)
     outcomes = solution.outcomes(solution.next_values)
     q, frequency = model.by_pair(outcomes), model.pair_count / model.visits[model.pair_state]
     within = model.by_pair((outcomes - q[model.pair]) ** 2 + model.reward_variance)

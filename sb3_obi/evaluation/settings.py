@@ -24,7 +24,8 @@ class Settings:
     :param step_size: None for the matrix gain, or a ``Polynomial`` or ``Constant`` scalar step
     :param features: A function from a batch of observations to an (n, d) array
     :param estimand: "value", or "fixed_point" for TD's limit with these features, which may not be the value
-    :param interval: "quantile", "se", or "auto" for their union
+    :param interval: "quantile", "se", or "auto" for their union; "anytime" holds however often you look
+    :param alternative: "greater" for a lower bound alone, "less" for an upper one
     :param weights: Hold each bootstrap weight for an "episode", or draw one for each "step"
     :param n_bootstrap: The number of replicates
     :param confidence_level: The chance that the interval holds the truth
@@ -41,6 +42,7 @@ class Settings:
     features: Callable[[Batch], Any] | None = None
     estimand: str = "value"
     interval: str = "auto"
+    alternative: str = "two-sided"
     weights: str = "episode"
     n_bootstrap: int = 200
     confidence_level: float = 0.95
@@ -67,10 +69,12 @@ class Settings:
         check_choice("device", str(self.device), ("cpu",))
         check_count("n_bootstrap", self.n_bootstrap, 2, MAX_BOOTSTRAP)
         check_count("history_bytes", self.history_bytes, 2**20)
-        IntervalRule(self.interval, self.confidence_level)
+        IntervalRule(self.interval, self.confidence_level, self.alternative)
         for name, least in (("horizon", 1), ("seed", 0)):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), least)
+        if not isinstance(self.trained_on_data, bool):
+            raise TypeError(f"trained_on_data must be True or False, got {self.trained_on_data!r}")
         if not isinstance(self.step_size, StepSize | None):
             raise TypeError(f"step_size must be None, Polynomial(...) or Constant(...), got {self.step_size!r}")
         if self.features is not None and not callable(self.features):
@@ -82,10 +86,6 @@ class Settings:
             )
         if self.gamma == 1 and (self.step_size is not None or self.estimand == "fixed_point"):
             raise ValueError("gamma=1 has no TD fixed point: leave step_size and estimand at their defaults")
-
-    @property
-    def rule(self) -> IntervalRule:
-        return IntervalRule(self.interval, self.confidence_level)
 
     @property
     def return_horizon(self) -> int | None:

@@ -19,15 +19,14 @@ _MOSTLY_UNSEEN = 0.9
 _LARGEST_STAND_IN_RATIO = 3.0
 
 
-def pair_probabilities(model: FittedModel, target: Target) -> Array:
-    """π(a|s) for each tried pair."""
-    states, masks = model.states[model.pair_state], model.counts.masks
-    context = Context()
+def target_probabilities(model: FittedModel, target: Target, states: Array, actions: Array) -> Array:
+    """π(a|s), under the masks that each state has had."""
+    masks, context = model.counts.masks, Context()
     if masks:
         allow_all = np.ones_like(next(iter(masks.values())))
         context = Context(action_masks=np.array([masks.get(state, allow_all) for state in states.tolist()]))
     observations = spaces.from_indices(target.observation_space, states)
-    return np.exp(target.log_probs(observations, spaces.from_indices(target.action_space, model.pair_action), context))
+    return np.exp(target.log_probs(observations, spaces.from_indices(target.action_space, actions), context))
 
 
 def _chance_of_being_tried(model: FittedModel, probabilities: Array) -> Array:
@@ -94,7 +93,7 @@ class TabularSolution:
         model, n_starts = self.model, self.model.start_count.sum()
         if start is None and not n_starts:
             return Fit.unbounded(NO_START, self.target.weights.n_bootstrap, self.guess)
-        c, never_met = self.start_vector(start)
+        c, never_met = self._start_vector(start)
         value = float(c @ self.values[0] + never_met * self.guess)
 
         visits, total_outcomes = np.zeros(len(c)), np.zeros(len(model.pair))
@@ -118,7 +117,7 @@ class TabularSolution:
         }
         return Fit(value, deviations, self.n_blocks, tuple(guards), diagnostics)
 
-    def start_vector(self, start: Start | None) -> tuple[Array, float]:
+    def _start_vector(self, start: Start | None) -> tuple[Array, float]:
         """The chance of starting in each state met, and of starting in any other."""
         model, c = self.model, np.zeros(len(self.model.states))
         if start is None:
@@ -128,6 +127,10 @@ class TabularSolution:
         met = np.isin(states, model.states)
         np.add.at(c, np.searchsorted(model.states, states[met]), start.probabilities[met])
         return c, float(start.probabilities[~met].sum())
+
+    def visits(self, start: Start | None) -> Array:
+        """The discounted number of visits to each state."""
+        return np.asarray(sum(present for present, _ in self.chain.visits(self._start_vector(start)[0], self.values)))
 
     def _untried_guards(self, value: float, c: Array, never_met: float, unseen: float, visits: Array) -> list[Guard]:
         low, high = self.lowest, self.highest

@@ -12,6 +12,7 @@ from sb3_obi.evaluation.settings import Settings
 from sb3_obi.evaluation.transitions import Steps
 from sb3_obi.lsa.weights import Weights
 from sb3_obi.policies.base import Context, Policy
+from sb3_obi.policies.logged import LoggedBehavior
 from sb3_obi.spaces import Space
 
 
@@ -37,6 +38,8 @@ class Target:
 
     def ratios(self, steps: Steps, stamp: int, memory: dict[int, Any], behavior: Array | None = None) -> Array:
         """ρ for each step: 1 where the target itself acted, NaN where there is no valid ratio."""
+        if isinstance(self.policy, LoggedBehavior):
+            return np.ones(len(steps))
         behavior = steps.log_probs if behavior is None else behavior
         own = steps.actors == stamp
         if (own.all() and self.policy.markov) or np.isnan(behavior).all():

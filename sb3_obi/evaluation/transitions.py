@@ -14,6 +14,8 @@ from sb3_obi.arrays import Array, finite, whole_numbers
 from sb3_obi.spaces import Batch, Space
 
 MAX_ENVS = 2**20
+GROUPED = 2**62
+"""Blocks from this number up are the user's groups."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Transitions:
         Finite spaces need none. Mask the unknown entries of a masked array
     :param env_indices: Which env each row came from, where several are interleaved
     :param episode_ids: Numbers or text. A change of id within an env is a truncation
+    :param groups: Numbers or text. Episodes of one group, such as one patient's, are resampled together
     :param action_masks: The actions that were allowed, laid out as for MaskablePPO
     """
 
@@ -40,6 +43,7 @@ class Transitions:
     env_indices: ArrayLike | None = None
     episode_ids: ArrayLike | None = None
     action_masks: ArrayLike | None = None
+    groups: ArrayLike | None = None
 
     def __len__(self) -> int:
         return len(np.asarray(self.rewards))
@@ -73,7 +77,10 @@ class Transitions:
         if self.env_indices is not None:
             envs = column("env_indices", whole_numbers("env_indices", self.env_indices, 0, MAX_ENVS - 1))
         if self.episode_ids is not None:
-            ids = column("episode_ids", _numbered(np.asarray(self.episode_ids)))
+            ids = column("episode_ids", _numbered("episode_ids", self.episode_ids))
+        blocks = _constant(0, n)
+        if self.groups is not None:
+            blocks = column("groups", _numbered("groups", self.groups)) % GROUPED + GROUPED
         return Steps(
             observations=observations,
             actions=packed("actions", action_space),
@@ -87,7 +94,7 @@ class Transitions:
             masks=None if self.action_masks is None else flags("action_masks", (mask_width(action_space),)),
             actors=_constant(-1, n),
             times=_constant(-1, n),
-            blocks=_constant(0, n),
+            blocks=blocks,
         )
 
 
@@ -114,11 +121,24 @@ def _log_probs(given: Any, action_space: Space) -> Array:
     return np.where(np.ma.getmaskarray(given), np.nan, known) if masked else known
 
 
-def _numbered(ids: Array) -> Array:
+def log_of_probabilities(probabilities: Array, action_space: Space) -> Array:
+    """From a log's ``action_prob``, in which NaN is unknown. A density may exceed 1."""
+    most = np.inf if isinstance(action_space, Box) else 1 + 1e-6
+    wrong = (probabilities <= 0) | (probabilities > most) | np.isinf(probabilities)
+    if wrong.any():
+        raise ValueError(
+            f"action_prob must be above 0{'' if np.isinf(most) else ' and at most 1'}, "
+            f"got {probabilities[wrong][0]:g}; give the probability of the action taken, not its logarithm"
+        )
+    return np.ma.masked_invalid(np.log(probabilities))
+
+
+def _numbered(name: str, given: ArrayLike) -> Array:
+    ids = np.asarray(given)
     if ids.dtype.kind in "biu":
         return ids.astype(np.int64, copy=False)
     if ids.dtype.kind == "f":
-        return whole_numbers("episode_ids", ids, -(2**62), 2**62)
+        return whole_numbers(name, ids, -(2**62), 2**62)
     distinct, position = np.unique(ids.astype(str), return_inverse=True)
     digests = b"".join(hashlib.blake2b(text.encode(), digest_size=8).digest() for text in distinct)
     return np.frombuffer(digests, np.int64)[position]

@@ -34,6 +34,11 @@ class Policy(ABC):
     """The SB3 model behind the policy, if there is one."""
 
     @property
+    def spaces(self) -> tuple[Space, Space] | None:
+        """The observation and action spaces that it was made for, if it knows them."""
+        return None if self.model is None else (self.model.observation_space, self.model.action_space)
+
+    @property
     def uses_masks(self) -> bool:
         """Whether rollouts should ask the env for ``action_masks()``."""
         return False

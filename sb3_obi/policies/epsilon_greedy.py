@@ -54,6 +54,10 @@ class EpsilonGreedy(Policy):
     def uses_masks(self) -> bool:
         return self.source.uses_masks
 
+    @property
+    def spaces(self) -> tuple[Space, Space] | None:
+        return self.source.spaces
+
     def bind(self, observation_space: Space, action_space: Space) -> "EpsilonGreedy":
         bound = copy.copy(self)
         bound.source = self.source.bind(observation_space, action_space)

@@ -31,6 +31,10 @@ class TabularPolicy(Policy):
         self._observation_space: Space = Discrete(self.probabilities.shape[0])
         self._action_space: Space = Discrete(self.probabilities.shape[1])
 
+    @property
+    def spaces(self) -> tuple[Space, Space]:
+        return self._observation_space, self._action_space
+
     def bind(self, observation_space: Space, action_space: Space) -> "TabularPolicy":
         sizes = (spaces.size(observation_space), spaces.size(action_space))
         if sizes != self.probabilities.shape:

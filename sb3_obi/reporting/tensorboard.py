@@ -46,6 +46,10 @@ class TensorBoardReport:
         self.remarks[label] = remarks
         self.writer.flush()
 
+    def write_all(self, estimates: dict[str, Estimate]) -> None:
+        for label, estimate in estimates.items():
+            self.write(label, estimate)
+
     def _add_chart(self, label: str, estimate: Estimate) -> None:
         title = f"{label}: {estimate.quantity}, gamma={estimate.gamma:g}, {100 * estimate.confidence_level:g}% band"
         charts = _charts.setdefault(self.writer, {})

@@ -1,0 +1,115 @@
+"""Differences between estimates, and rankings."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+import numpy as np
+
+from sb3_obi.evaluation.estimate import Estimate
+from sb3_obi.evaluation.guards import Fit, Guard, Pad, Reach, Remark, Unbounded
+
+
+def compare(
+    a: Estimate, b: Estimate, *, confidence_level: float | None = None, alternative: str = "two-sided"
+) -> Estimate:
+    """The value of ``a`` less that of ``b``. They differ, at this level, if 0 is not in the result.
+
+    Replicates are subtracted one by one. Those from the same data and seed share their weights, so the noise that they
+    have in common cancels; any others are independent, so their variances add.
+
+    :param confidence_level: By default, that of ``a``
+    :param alternative: "greater" gives only a lower bound, to show that ``a`` is better; "less" only an upper one
+    """
+    for name, estimate in (("a", a), ("b", b)):
+        if not isinstance(estimate, Estimate):
+            raise TypeError(f"{name} must be an Estimate, as from evaluate_policies, got {type(estimate).__name__}")
+    if (a.gamma, a.estimand) != (b.gamma, b.estimand):
+        raise ValueError(
+            f"a and b must measure the same thing, got the {a.quantity} at gamma={a.gamma:g} "
+            f"and the {b.quantity} at gamma={b.gamma:g}"
+        )
+    n_replicates = min(len(a.replicates), len(b.replicates))
+    first, second = a.fit.deviations[:n_replicates], b.fit.deviations[:n_replicates]
+    with np.errstate(all="ignore"):
+        diagnostics = {"correlation": float(np.corrcoef(first, second)[0, 1])}
+    guards = (Reach(a.fit, b.fit), *_carried_over(a, flipped=False), *_carried_over(b, flipped=True))
+    fit = Fit(a.value - b.value, first - second, min(a.fit.n_blocks, b.fit.n_blocks), guards, diagnostics)
+    difference = replace(
+        a,
+        target=f"{a.target} - {b.target}",
+        n_transitions=min(a.n_transitions, b.n_transitions),
+        timestep=max(a.timestep, b.timestep),
+        caveat=" ".join(dict.fromkeys(filter(None, (a.caveat, b.caveat)))) or None,
+        missing_pairs=(),
+    )
+    return difference.restated(confidence_level, alternative, fit=fit)
+
+
+def _carried_over(estimate: Estimate, flipped: bool) -> list[Guard]:
+    """Allowances for bias, which pairing cannot be trusted to cancel."""
+    if not estimate.bounded:
+        return [Unbounded(f"{estimate.target}: {estimate.note}")]
+    guards: list[Guard] = []
+    for guard in estimate.fit.guards:
+        note = f"{estimate.target}: {guard.note}"
+        if isinstance(guard, Pad):
+            guards.append(Pad(guard.above, guard.below, note) if flipped else replace(guard, note=note))
+        elif isinstance(guard, Remark):
+            guards.append(Remark(note))
+    return guards
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """With chance ``confidence_level``, all the differences hold at once, and so does every claim made from them.
+
+    :param order: The names, best guess first
+    :param differences: For each pair ``(a, b)`` in that order, an estimate of ``a`` less ``b``
+    """
+
+    order: list[str]
+    differences: dict[tuple[str, str], Estimate]
+    confidence_level: float
+
+    def beats(self, name: str) -> list[str]:
+        """The policies that this one is shown to be better than."""
+        if name not in self.order:
+            raise ValueError(f"name must be one of {self.order}, got {name!r}")
+        return [b for (a, b), difference in self.differences.items() if a == name and difference.lower > 0]
+
+    @property
+    def contenders(self) -> list[str]:
+        """The policies that may be the best."""
+        beaten = {loser for name in self.order for loser in self.beats(name)}
+        return [name for name in self.order if name not in beaten]
+
+    def __str__(self) -> str:
+        lines = [f"Ranking, {100 * self.confidence_level:g}% sure of all its claims at once:"]
+        for place, name in enumerate(self.order, start=1):
+            lines.append(
+                f"  {place}. {name}" + (f", better than {', '.join(won)}" if (won := self.beats(name)) else "")
+            )
+        return "\n".join([*lines, f"May be the best: {', '.join(self.contenders)}"])
+
+
+def rank(estimates: Mapping[str, Estimate] | Iterable[Estimate], confidence_level: float | None = None) -> Ranking:
+    """Compare every pair, sharing the error rate among them (Bonferroni)."""
+    pairs = list(estimates.items()) if isinstance(estimates, Mapping) else [(e.target, e) for e in estimates]
+    named = {name: replace(estimate, target=name) for name, estimate in pairs}
+    if not named or len(named) != len(pairs):
+        raise ValueError("estimates must be one or more, with distinct names; pass a dict of them by name")
+    # Restating one checks the level.
+    level = pairs[0][1].restated(confidence_level).confidence_level
+    order = sorted(named, key=lambda name: math.inf if math.isnan(named[name].value) else -named[name].value)
+    each = 1 - (1 - level) / max(math.comb(len(order), 2), 1)
+    differences = {(a, b): compare(named[a], named[b], confidence_level=each) for a, b in combinations(order, 2)}
+    return Ranking(order, differences, level)
+
+
+class Estimates(dict[str, Estimate]):
+    """Estimates by name. Printing it shows each, then their ranking."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, [*self.values(), *([rank(self)] if len(self) > 1 else [])]))

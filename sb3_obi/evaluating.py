@@ -1,0 +1,146 @@
+"""Evaluate policies in one call, from an env or a log."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+from tqdm.auto import tqdm
+
+from sb3_obi import targets
+from sb3_obi.arrays import check_count, check_real
+from sb3_obi.comparison import Estimates
+from sb3_obi.evaluation.counts import can_count
+from sb3_obi.evaluation.estimate import Estimate
+from sb3_obi.evaluator import Evaluator
+from sb3_obi.feeds import EnvFeed, LogFeed
+from sb3_obi.policies.loading import AnyPath
+from sb3_obi.reporting.tensorboard import TensorBoardReport
+from sb3_obi.sources.logs import open_log
+from sb3_obi.spaces import Space
+from sb3_obi.targets import PolicyLike
+
+_DEFAULT_STEPS = 100_000
+
+
+def evaluate(
+    target: PolicyLike,
+    env: Any,
+    behavior: PolicyLike = None,
+    n_steps: int | None = None,
+    seed: int | None = 0,
+    **keywords: Any,
+) -> Estimate:
+    """The value of one policy. The arguments are those of ``evaluate_policies``.
+
+    :param target: A policy, SB3 model, saved model or Q-table. ``{name: policy}`` gives it a name
+    """
+    if isinstance(target, Mapping) and len(target) > 1:
+        raise ValueError("target must be one policy; evaluate_policies takes several")
+    (estimate,) = evaluate_policies(targets.named(target), env, behavior, n_steps, seed, **keywords).values()
+    return estimate
+
+
+def evaluate_policies(
+    policies: Mapping[str, PolicyLike],
+    env: Any,
+    behavior: PolicyLike = None,
+    n_steps: int | None = None,
+    seed: int | None = 0,
+    *,
+    precision: float | None = None,
+    progress_bar: bool | None = None,
+    tensorboard_log: AnyPath | None = None,
+    log_freq: int = 2048,
+    columns: Mapping[str, str | Sequence[str]] | None = None,
+    observation_space: Space | None = None,
+    action_space: Space | None = None,
+    **settings: Any,
+) -> Estimates:
+    """The values of several policies from one stream of data, ready for ``compare`` and ``rank``.
+
+    :param policies: By name. The policy "behavior" is whatever made the data
+    :param env: An id, Env or VecEnv, which is seeded and reset. Or a log: a frame, CSV or Parquet file, SB3 replay
+        buffer, Minari dataset or ``Transitions``
+    :param behavior: The policy that acts in an env, or a dict of them to act in turns. By default the targets do
+    :param n_steps: In all. By default 100,000 in an env, and the whole of a log
+    :param seed: Seeds the env, the actions and the bootstrap
+    :param precision: Stop early, once every interval is within ± this
+    :param progress_bar: By default, shown on a terminal
+    :param tensorboard_log: A folder for estimates, about every ``log_freq`` steps
+    :param columns: A table's own names for its columns, such as ``{"observation": ["x", "y"], "episode": "stay"}``
+    :param observation_space: With ``action_space``, for a table whose targets do not give them
+    :param settings: The keywords of ``Settings``
+    """
+    if not isinstance(policies, Mapping):
+        raise TypeError(f"policies must be a dict of policies by name, got {type(policies).__name__}")
+    check_count("n_steps", _DEFAULT_STEPS if n_steps is None else n_steps, 1)
+    check_count("log_freq", log_freq, 1)
+    if precision is not None:
+        check_real("precision", precision, lambda x: x > 0, "above 0")
+        if settings.get("alternative", "two-sided") != "two-sided":
+            raise ValueError("precision needs a two-sided interval; restate the result as one-sided afterwards")
+    log = open_log(env, columns)
+    if log is not None and behavior is not None:
+        raise ValueError("behavior applies only to an env; a log gives its own, as action_prob")
+    feed: EnvFeed | LogFeed
+    if log is None:
+        feed = EnvFeed(env, behavior, n_steps or _DEFAULT_STEPS, seed, log_freq)
+    else:
+        feed = LogFeed(log, n_steps, (observation_space, action_space))
+
+    with ExitStack() as cleanup:
+        cleanup.callback(feed.close)
+        named = {name: targets.as_policy("target", p, feed.statistics) for name, p in targets.named(policies).items()}
+        settings |= {"horizon": settings.get("horizon") or feed.time_limit, "seed": seed}
+        if any(getattr(policy.model, "replay_buffer", None) is env for policy in named.values()):
+            settings = {"trained_on_data": True} | settings
+        evaluators = [Evaluator(*feed.spaces(named), named, **settings)]
+        pooled = can_count(*feed.spaces(named)) and all(policy.markov for policy in named.values())
+        if isinstance(feed, EnvFeed) and behavior is None and not pooled and len(named) > 1:
+            # Features cannot carry one policy's steps over to another, so each is judged on its own share.
+            feed.n_rows = max(feed.n_rows // len(named), 1)
+            settings["gamma"] = evaluators[0].settings.gamma
+            evaluators = [Evaluator(*feed.spaces(named), {name: named[name]}, **settings) for name in named]
+
+        report = None
+        if tensorboard_log is not None:
+            report = TensorBoardReport(cleanup.enter_context(SummaryWriter(str(tensorboard_log))))
+        total = None if feed.n_rows is None else feed.n_rows * len(evaluators)
+        hidden = None if progress_bar is None else not progress_bar
+        progress = cleanup.enter_context(tqdm(total=total, unit="step", disable=hidden))
+        results = Estimates()
+        for evaluator in evaluators:
+            results |= _run(feed, evaluator, progress, report, log_freq, precision)
+        return results
+
+
+def _run(
+    feed: EnvFeed | LogFeed,
+    evaluator: Evaluator,
+    progress: Any,
+    report: TensorBoardReport | None,
+    log_freq: int,
+    precision: float | None,
+) -> dict[str, Estimate]:
+    def estimates(with_gaps: bool = False) -> dict[str, Estimate]:
+        return {name: e.remarking(feed.caveat) for name, e in evaluator.estimates(with_gaps=with_gaps).items()}
+
+    n_done, next_check, reported_at = 0, 0.0 if precision else math.inf, None
+    with closing(feed.run(evaluator)) as batches:
+        for _ in batches:
+            n_before, n_done = n_done, evaluator.n_transitions
+            progress.update(n_done - n_before)
+            if report is not None and n_done // log_freq > n_before // log_freq:
+                reported_at = n_done
+                report.write_all(estimates())
+            if precision and n_done >= next_check:
+                next_check = 1.05 * n_done
+                if all(estimate.width <= 2 * precision for estimate in estimates().values()):
+                    break
+    results = estimates(with_gaps=isinstance(feed, LogFeed))
+    if report is not None and reported_at != n_done:
+        report.write_all(results)
+    short = f"The data ran out before the interval was within ±{precision}."
+    return {name: e.remarking(short if precision and e.width > 2 * precision else None) for name, e in results.items()}

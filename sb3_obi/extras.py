@@ -1,0 +1,12 @@
+"""Optional dependencies."""
+
+import importlib
+from typing import Any
+
+
+def require(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        command = f'pip install ".[{extra}]"'
+        raise ModuleNotFoundError(f"this needs {module.split('.')[0]}: run {command} in a clone of sb3_obi") from error

@@ -1,0 +1,100 @@
+"""Feed an evaluator from an env or from a log."""
+
+import math
+from collections.abc import Generator, Mapping
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.vec_env import unwrap_vec_normalize
+
+from sb3_obi import targets
+from sb3_obi.evaluator import Evaluator
+from sb3_obi.policies.base import Policy
+from sb3_obi.sources import environments
+from sb3_obi.sources.environments import AnyEnv
+from sb3_obi.sources.log import Log
+from sb3_obi.sources.rollout import longest_useful_episode, roll_out
+from sb3_obi.spaces import Space
+from sb3_obi.targets import PolicyLike
+
+_MOST_ENVS, _EPISODES_PER_ENV = 32, 8
+_STEPS_PER_TURN = 50_000
+
+
+class EnvFeed:
+    """Policies act in turns: those of ``behavior`` if there are any, and otherwise the targets."""
+
+    def __init__(self, env: AnyEnv, behavior: PolicyLike, n_steps: int, seed: int | None, batch_size: int) -> None:
+        self.given, self.behavior, self.n_rows, self.seed, self.batch_size = env, behavior, n_steps, seed, batch_size
+        self.env = environments.vectorized("env", env)
+        self.statistics, self.time_limit = unwrap_vec_normalize(self.env), environments.time_limit(self.env)
+        self.caveat = environments.reward_caveat(self.env)
+
+    def spaces(self, policies: Mapping[str, Policy]) -> tuple[Space, Space]:
+        return self.env.observation_space, self.env.action_space
+
+    def close(self) -> None:
+        if isinstance(self.given, str):
+            self.env.close()
+
+    def _actors(self, evaluator: Evaluator) -> list[tuple[str, Policy]]:
+        """Each with the name of the target that it is, if any."""
+        if self.behavior is None:
+            return [(name, target.policy) for name, target in evaluator.targets.items()]
+        given = self.behavior.values() if isinstance(self.behavior, Mapping) else [self.behavior]
+        policies = [targets.as_policy("behavior", policy, self.statistics) for policy in given]
+        return [("", targets.bound("behavior", policy, *self.spaces({}))) for policy in policies]
+
+    def run(self, evaluator: Evaluator) -> Generator[None, None, None]:
+        """Pauses after each batch."""
+        actors, settings = self._actors(evaluator), evaluator.settings
+        n_turns = 1 if len(actors) == 1 else len(actors) * math.ceil(self.n_rows / len(actors) / _STEPS_PER_TURN)
+        # Several envs share each forward pass, but each leaves its last episode unfinished.
+        n_episodes = self.n_rows / n_turns / min(self.time_limit or math.inf, longest_useful_episode(settings))
+        n_envs = min(int(n_episodes / _EPISODES_PER_ENV), _MOST_ENVS)
+        if isinstance(self.given, str) and n_envs > 1:
+            self.close()
+            self.env = environments.vectorized("env", self.given, n_envs)
+        policies = [policy for _, policy in actors] + [target.policy for target in evaluator.targets.values()]
+        masked = any(policy.uses_masks for policy in policies) and self.env.has_attr("action_masks")
+        rng = np.random.default_rng(None if self.seed is None else [self.seed, 1])
+
+        for turn in range(n_turns):
+            (name, policy), n_steps = actors[turn % len(actors)], (self.n_rows + turn) // n_turns
+            options: dict[str, Any] = {"scored": not name, "masked": masked, "batch_size": self.batch_size}
+            evaluator.restart()
+            with closing(roll_out(policy, self.env, n_steps, settings, rng, **options)) as batches:
+                for transitions in batches:
+                    evaluator.update(transitions, on_policy=name)
+                    yield
+
+
+class LogFeed:
+    def __init__(self, log: Log, n_steps: int | None, spaces: tuple[Space | None, Space | None]) -> None:
+        self.log, self.limit, self.given_spaces = log, n_steps or math.inf, spaces
+        self.n_rows = log.n_rows if n_steps is None else min(n_steps, log.n_rows or n_steps)
+        self.statistics, self.time_limit, self.caveat = None, log.time_limit, log.caveat
+
+    def spaces(self, policies: Mapping[str, Policy]) -> tuple[Space, Space]:
+        known = self.log.spaces or next(filter(None, (policy.spaces for policy in policies.values())), (None, None))
+        observation_space, action_space = (
+            own if given is None else given for given, own in zip(self.given_spaces, known, strict=True)
+        )
+        if observation_space is None or action_space is None:
+            raise ValueError(
+                "neither the log nor the targets give the spaces; pass observation_space= and action_space="
+            )
+        return observation_space, action_space
+
+    def close(self) -> None:
+        pass
+
+    def run(self, evaluator: Evaluator) -> Generator[None, None, None]:
+        evaluator.restart(self.log.mid_episode)
+        for transitions in self.log.batches(evaluator.observation_space, evaluator.action_space):
+            room = self.limit - evaluator.n_transitions
+            evaluator.update(transitions if len(transitions) <= room else transitions[: int(room)])
+            yield
+            if evaluator.n_transitions >= self.limit:
+                return

@@ -1,0 +1,81 @@
+"""Pictures of estimates. They need matplotlib."""
+
+from typing import Any
+
+import numpy as np
+
+from sb3_obi import extras
+from sb3_obi.evaluation.estimate import Estimate
+from sb3_obi.reporting.tables import SomeEstimates, listed
+
+
+def _axes(ax: Any, height: float) -> Any:
+    if ax is None:
+        ax = extras.require("matplotlib.pyplot", "plot").subplots(figsize=(7, height), layout="constrained")[1]
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def _nonempty(estimates: SomeEstimates) -> list[Estimate]:
+    if not (found := listed(estimates)):
+        raise ValueError("there are no estimates to plot")
+    return found
+
+
+def _limits(estimates: list[Estimate], *also: float) -> tuple[float, float]:
+    """An axis that holds every finite number, so that what is unbounded can run to its edges."""
+    numbers = np.array([*also, *(x for e in estimates for x in (e.lower, e.value, e.upper))])
+    numbers = numbers[np.isfinite(numbers)] if np.isfinite(numbers).any() else np.zeros(1)
+    margin = 0.08 * (np.ptp(numbers) or max(abs(numbers[0]), 1))
+    return numbers.min() - margin, numbers.max() + margin
+
+
+def _label(quantity: str, estimates: list[Estimate]) -> str:
+    gammas = ", ".join(dict.fromkeys(f"{estimate.gamma:g}" for estimate in estimates))
+    return f"{quantity} (γ = {gammas})"
+
+
+def plot_history(history: SomeEstimates, ax: Any = None) -> Any:
+    """Each target's value over training, with its band. A cross marks a guess whose interval is unbounded.
+
+    :return: The matplotlib axes
+    """
+    estimates, ax, handles = _nonempty(history), _axes(ax, 4), {}
+    for name in dict.fromkeys(estimate.target for estimate in estimates):
+        own = [estimate for estimate in estimates if estimate.target == name]
+        steps, value, lower, upper = np.array([(e.timestep, e.value, e.lower, e.upper) for e in own]).T
+        bounded, limits = np.array([estimate.bounded for estimate in own]), _limits(estimates)
+        (handles[name],) = ax.plot(steps, np.where(bounded, value, np.nan), marker=".")
+        color, band = handles[name].get_color(), np.clip([lower, upper], *limits)
+        ax.fill_between(steps, *band, where=bounded, color=color, alpha=0.2, linewidth=0)
+        ax.vlines(steps[bounded], *band[:, bounded], color=color, alpha=0.2)
+        if not bounded.all():
+            (handles[f"{name}, unbounded"],) = ax.plot(steps[~bounded], value[~bounded], "x", color=color)
+    ax.set(xlabel="Timestep", ylabel=_label(estimates[0].quantity, estimates), ylim=_limits(estimates))
+    legend = ax.legend(handles.values(), handles, title=f"{100 * estimates[0].confidence_level:g}% bands")
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    return ax
+
+
+def plot_comparison(estimates: SomeEstimates, ax: Any = None) -> Any:
+    """A forest plot of values, or of differences such as a ranking's. An arrow marks an unbounded end.
+
+    :return: The matplotlib axes
+    """
+    rows = _nonempty(estimates)
+    ax, differences = _axes(ax, 1 + 0.4 * len(rows)), all(row.is_difference for row in rows)
+    low, high = _limits(rows, 0) if differences else _limits(rows)
+    for place, row in enumerate(rows):
+        color = "C0" if not differences or 0 not in row else "gray"
+        ax.plot(np.clip([row.lower, row.upper], low, high), [place, place], color=color)
+        ax.plot(row.value, place, "o", color=color)
+        for end, edge, arrow in ((row.lower, low, "<"), (row.upper, high, ">")):
+            if np.isinf(end):
+                ax.plot(edge, place, arrow, color=color, clip_on=False)
+    if differences:
+        ax.axvline(0, color="black", linewidth=0.8)
+    ax.set_yticks(range(len(rows)), [row.target for row in rows], parse_math=False)
+    label = f"{_label(rows[0].quantity, rows)}, with {100 * rows[0].confidence_level:.4g}% intervals"
+    ax.set(xlabel=label, xlim=(low, high), ylim=(len(rows) - 0.5, -0.5))
+    return ax

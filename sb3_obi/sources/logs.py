@@ -1,0 +1,57 @@
+"""Tell a log from an env, and open it."""
+
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stable_baselines3.common.buffers import ReplayBuffer
+
+from sb3_obi.evaluation.transitions import Transitions
+from sb3_obi.sources.log import Log
+from sb3_obi.sources.minari_dataset import minari_log
+from sb3_obi.sources.replay_buffer import replay_buffer_log
+from sb3_obi.spaces import Space
+
+if TYPE_CHECKING:
+    from sb3_obi.sources.table_columns import ColumnNames
+
+_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq")
+
+
+def _is_a(value: Any, module: str, name: str) -> bool:
+    """Without importing the module: if it is not loaded, nothing is of its classes."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def open_log(source: Any, columns: "ColumnNames | None" = None) -> Log | None:
+    """None if ``source`` is no log."""
+    is_file = isinstance(source, os.PathLike) or (isinstance(source, str) and Path(source).suffix.lower() in _SUFFIXES)
+    if is_file or _is_a(source, "pandas", "DataFrame"):
+        # Importing pandas takes a while, and training has no use for it.
+        from sb3_obi.sources.table import table_log
+
+        return table_log(source, columns)
+    if columns is not None:
+        raise ValueError("columns applies only to a frame, or a CSV or Parquet file")
+    if isinstance(source, ReplayBuffer):
+        return replay_buffer_log(source)
+    if isinstance(source, Transitions):
+        return Log(lambda observation_space, action_space: iter([source]), n_rows=len(source))
+    return minari_log(source) if _is_a(source, "minari", "MinariDataset") else None
+
+
+def read_log(
+    source: Any, observation_space: Space, action_space: Space, columns: "ColumnNames | None" = None
+) -> Iterator[Transitions]:
+    """A frame, CSV or Parquet file, replay buffer or Minari dataset, as batches for ``Evaluator.update``.
+
+    A replay buffer that has wrapped around begins in mid-episode: call ``restart(mid_episode=True)`` first.
+    """
+    log = open_log(Path(source) if isinstance(source, str) else source, columns)
+    if log is None:
+        raise TypeError(
+            f"source must be a frame, a path, a replay buffer or a Minari dataset, got {type(source).__name__}"
+        )
+    return log.batches(observation_space, action_space)

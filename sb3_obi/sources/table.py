@@ -1,0 +1,144 @@
+"""A table as a log: one row for each step, each episode's rows in time order."""
+
+import bisect
+import math
+import os
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from sb3_obi.arrays import Array
+from sb3_obi.evaluation.transitions import Transitions, log_of_probabilities
+from sb3_obi.sources.log import BATCH_ROWS, Log
+from sb3_obi.sources.table_columns import LABELS, ColumnNames, Columns
+from sb3_obi.sources.table_files import open_table
+from sb3_obi.spaces import Space
+
+Rows = dict[str, Array]
+
+
+def table_log(source: pd.DataFrame | str | os.PathLike[str], renamed: ColumnNames | None) -> Log:
+    columns = Columns(open_table(source), renamed or {})
+    return Log(partial(_batches, columns), n_rows=columns.table.n_rows)
+
+
+def _pieces(columns: Columns) -> Iterator[pd.DataFrame]:
+    for piece in columns.table.pieces(columns.label_positions):
+        if piece[columns.positions["reward"][0]].isna().any():
+            piece = piece.dropna(how="all")
+        if len(piece):
+            yield piece
+
+
+def _episode_keys(columns: Columns, piece: pd.DataFrame) -> Array:
+    """Episodes may be numbered afresh in each group."""
+    labels = {name: columns.labels(piece, name) for name in LABELS if name in columns.positions}
+    if not labels:
+        return np.zeros(len(piece), np.uint64)
+    return pd.util.hash_pandas_object(pd.DataFrame(labels), index=False).to_numpy()
+
+
+def _episode_by_episode(columns: Columns) -> Iterator[pd.DataFrame]:
+    """Stream the table if each episode's rows are together. Otherwise it has to be sorted, in memory."""
+    runs = [np.zeros(0, np.uint64)]
+    for piece in _pieces(columns) if "episode" in columns.positions else ():
+        keys = _episode_keys(columns, piece)
+        runs.append(keys[np.append(not len(runs[-1]) or keys[0] != runs[-1][-1], keys[1:] != keys[:-1])])
+        runs = [run for run in runs if len(run)]
+    if pd.Index(np.concatenate(runs)).is_unique:
+        yield from _pieces(columns)
+        return
+    whole = pd.concat(_pieces(columns))
+    order = np.argsort(pd.factorize(_episode_keys(columns, whole))[0], kind="stable")
+    for first in range(0, len(order), BATCH_ROWS):
+        yield whole.iloc[order[first : first + BATCH_ROWS]]
+
+
+def _read(columns: Columns, piece: pd.DataFrame, groups: dict[str, int]) -> Rows:
+    rows = {"row": piece.index.to_numpy(), "key": _episode_keys(columns, piece)}
+    for name in ("observation", "action", "reward", "terminated", "truncated"):
+        rows[name] = columns.numbers(piece, name) if name in columns.positions else np.zeros(len(piece))
+    if "next_observation" in columns.positions:
+        rows["next_observation"] = columns.numbers(piece, "next_observation", may_be_blank=rows["terminated"] == 1)
+    if "action_prob" in columns.positions:
+        rows["action_prob"] = columns.numbers(piece, "action_prob", may_be_blank=True)
+    if "group" in columns.positions:
+        # Numbered as they appear, so that how they are spelled cannot affect the bootstrap.
+        codes, distinct = pd.factorize(columns.labels(piece, "group"))
+        rows["group"] = np.array([groups.setdefault(label, len(groups)) for label in distinct])[codes]
+    return rows
+
+
+def _batches(columns: Columns, observation_space: Space, action_space: Space) -> Iterator[Transitions]:
+    groups: dict[str, int] = {}
+    pieces = (_read(columns, piece, groups) for piece in _episode_by_episode(columns))
+    rows = next(pieces, None)
+    if rows is None:
+        raise ValueError(f"{columns.table.name} has no rows")
+    while rows is not None:
+        following = next(pieces, None)
+        # The last row of the table is followed by no row of its episode.
+        after = following or {"key": ~rows["key"][-1:], "observation": rows["observation"][-1:]}
+        last_of_episode = np.append(rows["key"][1:], after["key"][:1]) != rows["key"]
+        rows["truncated"] = np.where(last_of_episode & (rows["truncated"] == 0), 1, rows["truncated"])
+        if "next_observation" not in rows:
+            rows["next_observation"] = _successors(rows, after["observation"][:1])
+        yield _checked(columns, rows, observation_space, action_space)
+        rows = following
+
+
+def _successors(rows: Rows, first_after: Array) -> Array:
+    """Each row's next observation is the next row's, within its episode.
+
+    That leaves it unknown where an episode was cut short. To drop such rows would lose their rewards and overstate
+    terminations. So each borrows the successor of a row with the same observation and action, or else stays put.
+    """
+    observations, n = rows["observation"], len(rows["row"])
+    successors = np.concatenate([observations[1:], first_after])
+    ended, cut = rows["terminated"] != 0, (rows["terminated"] == 0) & (rows["truncated"] != 0)
+    successors[ended | cut] = observations[ended | cut]
+    pairs = pd.DataFrame(np.column_stack([observations.reshape(n, -1), rows["action"].reshape(n, -1)]))
+    same_pair = pd.util.hash_pandas_object(pairs, index=False).to_numpy()
+    donors = pd.Series(np.where(ended | cut, np.nan, np.arange(n))).groupby(same_pair)
+    # An earlier row of the same episode would favour successors that lead back here.
+    donor = donors.bfill().fillna(donors.ffill()).to_numpy()
+    borrows = cut & ~np.isnan(donor)
+    successors[borrows] = successors[donor[borrows].astype(np.int64)]
+    return successors
+
+
+def _checked(columns: Columns, rows: Rows, observation_space: Space, action_space: Space) -> Transitions:
+    def shaped(values: Array, space: Space) -> Array:
+        fits = space.shape is not None and values[0].size == math.prod(space.shape)
+        return values.reshape(len(values), *space.shape or ()) if fits else values
+
+    def build(part: slice) -> Transitions:
+        here, there = (shaped(rows[name][part], observation_space) for name in ("observation", "next_observation"))
+        probabilities = rows["action_prob"][part] if "action_prob" in rows else None
+        transitions = Transitions(
+            observations=here,
+            actions=shaped(rows["action"][part], action_space),
+            rewards=rows["reward"][part],
+            next_observations=np.where(np.isnan(there), here, there) if here.shape == there.shape else there,
+            terminated=rows["terminated"][part],
+            truncated=rows["truncated"][part],
+            behavior_log_probs=None if probabilities is None else log_of_probabilities(probabilities, action_space),
+            groups=rows["group"][part] if "group" in rows else None,
+        )
+        transitions.checked(observation_space, action_space)
+        return transitions
+
+    def problem(part: slice) -> str | None:
+        try:
+            build(part)
+        except ValueError as error:
+            return str(error).replace(" at index 0", "")
+        return None
+
+    try:
+        return build(slice(None))
+    except ValueError:
+        first = bisect.bisect(range(len(rows["row"])), False, key=lambda i: problem(slice(i + 1)) is not None)
+        columns.refuse(rows["row"][first], str(problem(slice(first, first + 1))))
