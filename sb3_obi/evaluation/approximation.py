@@ -24,7 +24,8 @@ class Tally:
         self.survival, self.n_steps = Survival(), 0
         self.weight = self.squared_weight = self.ratio = self.chi_squared = 0.0
         self.uncorrected = self.discounted_reward = self.discounted_ends = 0.0
-        self.rewards, self.outcomes = np.array([np.inf, -np.inf]), np.array([np.inf, -np.inf])
+        # The least and greatest rewards, of those that an episode went on from, and of the outcomes.
+        self.rewards = self.recurring_rewards = self.outcomes = np.array([np.inf, -np.inf])
 
     def add_steps(self, steps: Steps, decay: Array, discounts: Array, outcomes: Array, gamma: float) -> None:
         """``decay`` is ``γ^t``, and ``outcomes`` is ``r + γV(s′)``."""
@@ -33,6 +34,7 @@ class Tally:
         self.discounted_reward += float(decay @ steps.rewards)
         self.discounted_ends += float(decay @ (1 - discounts))
         self.rewards, self.outcomes = _extended(self.rewards, steps.rewards), _extended(self.outcomes, outcomes)
+        self.recurring_rewards = _extended(self.recurring_rewards, steps.rewards[discounts > 0])
 
     def add_weights(self, weights: Array, ratios: Array, share_uncorrected: float) -> None:
         self.weight += float(weights.sum())
@@ -52,7 +54,10 @@ class Tally:
 
     def possible_values(self, settings: Settings) -> Array:
         """The least and the most that these rewards could add up to."""
-        return (_extended(self.rewards, np.zeros(1)) if self._may_end else self.rewards) * settings.time_scale
+        if not self._may_end:
+            return self.rewards * settings.time_scale
+        recurring = _extended(self.recurring_rewards, np.zeros(1))
+        return np.asarray(recurring * (settings.time_scale - 1) + _extended(self.rewards, np.zeros(1)))
 
     @property
     def _may_end(self) -> bool:
@@ -106,4 +111,4 @@ class Tally:
 
 
 def _extended(extremes: Array, values: Array) -> Array:
-    return np.array([np.minimum(extremes[0], values.min()), np.maximum(extremes[1], values.max())])
+    return np.array([values.min(initial=extremes[0]), values.max(initial=extremes[1])])

@@ -22,7 +22,7 @@ def guard_optimism(fit: Fit, start: Start | None, solution: TabularSolution) -> 
     model, visits = solution.model, solution.visits(start)
     outcomes = solution.outcomes(solution.next_values)
     q, frequency = model.by_pair(outcomes), model.pair_count / model.visits[model.pair_state]
-    within = model.by_pair((outcomes - q[model.pair]) ** 2 + model.reward_variance)
+    within = solution.variances
     between = (q - model.by_state(frequency * q)[model.pair_state]) ** 2
     # A pair with few outcomes borrows one step's worth of variance from its state.
     of_state = model.by_state(model.pair_count * (within + between)) / np.maximum(model.visits - 1, 1)

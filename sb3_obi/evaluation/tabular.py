@@ -1,6 +1,7 @@
 """The estimator for finite spaces: TD's matrix gain on counts, with ratios against observed frequencies."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 
@@ -80,14 +81,36 @@ class TabularSolution:
         """``r + γV(s′)`` for each triple."""
         return np.asarray(self.model.reward + self.discount * next_values[self.model.successor])
 
-    def _noise(self, outcomes: Array, reward_scale: Array, groups: Array, of_starts: Array) -> Array:
-        """Each step's part in the error: its outcome against its action's mean, and the luck of a rare action."""
-        model = self.model
+    @cached_property
+    def variances(self) -> Array:
+        """Of each pair's outcomes, about their own mean."""
+        model, outcomes = self.model, self.outcomes(self.next_values)
+        return model.by_pair((outcomes - model.by_pair(outcomes)[model.pair]) ** 2 + model.reward_variance)
+
+    @cached_property
+    def _hidden_variances(self) -> Array:
+        """A pair's own mean hides one step's worth of its variance. That of its state stands in for it."""
+        model, n = self.model, self.model.pair_count
+        pooled = model.by_state(n * self.variances) / np.maximum(model.by_state(n - 1), 1)
+        hidden = pooled[model.pair_state] * self.tried_by_chance
+        # The state's other actions may be far riskier than the target's, so this at most doubles the total.
+        visits = self.visits(None) if len(model.start_state) else model.visits
+        weights = (visits[model.pair_state] * self.share) ** 2 / n
+        return np.asarray(hidden * min(1, weights @ self.variances / max(weights @ (hidden / n), 1e-300)))
+
+    def _noise(self, outcomes: Array, visits: Array, groups: Array, of_starts: Array) -> Array:
+        """Each step's part in the error: its outcome against its action's mean, and the luck of a rare action.
+
+        :param outcomes: By triple, summed over the ``visits`` to its state
+        """
+        model, n = self.model, self.model.pair_count
         q = model.by_pair(outcomes)
         advantage = q - model.by_state(self.share * q)[model.pair_state]
-        luck = advantage * np.sqrt((1 - self.tried_by_chance) * model.pair_count)
-        weight = (self.share / model.pair_count)[model.pair]
-        return model.signed_sums(groups, weight * (outcomes + (luck - q)[model.pair]), weight * reward_scale, of_starts)
+        luck = advantage * np.sqrt((1 - self.tried_by_chance) * n)
+        unseen = np.copysign(np.sqrt(luck**2 + visits[model.pair_state] ** 2 * self._hidden_variances / n), advantage)
+        weight = (self.share / n)[model.pair]
+        residuals = weight * (outcomes + (unseen - q)[model.pair])
+        return model.signed_sums(groups, residuals, weight * visits[model.source], of_starts)
 
     def fit(self, start: Start | None) -> Fit:
         model, n_starts = self.model, self.model.start_count.sum()
@@ -101,7 +124,7 @@ class TabularSolution:
             visits += present
             total_outcomes += present[model.source] * self.outcomes(later)
         start_errors = (self.values[0, model.start_state] - value) * (start is None) / max(n_starts, 1)
-        deviations = self._noise(total_outcomes, visits[model.source], 0 * model.pair, start_errors)[0]
+        deviations = self._noise(total_outcomes, visits, 0 * model.pair, start_errors)[0]
 
         exposure = np.maximum(visits[model.pair_state], 0) * self.share
         unseen = float(c @ self.literal_chain.leaked[0] + never_met)
@@ -115,7 +138,10 @@ class TabularSolution:
             "unseen_mass": unseen,
             "mspbe": self._mspbe(self.values[0], self.next_values),
         }
-        return Fit(value, deviations, self.n_blocks, tuple(guards), diagnostics)
+        # The spread may rest on a few rarely tried pairs (Satterthwaite, 1946).
+        parts = exposure**2 / model.pair_count * (self.variances + self._hidden_variances / model.pair_count)
+        freedom = max(parts.sum(), deviations.var()) ** 2 / max((parts**2 / model.pair_count).sum(), 1e-300)
+        return Fit(value, deviations, min(self.n_blocks, 2 + freedom), tuple(guards), diagnostics)
 
     def _start_vector(self, start: Start | None) -> tuple[Array, float]:
         """The chance of starting in each state met, and of starting in any other."""
@@ -182,7 +208,7 @@ class TabularSolution:
 
         def noise(next_values: Array) -> Array:
             no_starts = np.zeros(len(model.start_state))
-            sums = self._noise(self.outcomes(next_values), np.ones(1), model.source, no_starts)
+            sums = self._noise(self.outcomes(next_values), np.ones(len(model.states)), model.source, no_starts)
             return np.pad(sums, ((0, len(model.states) - len(sums)), (0, 0)))
 
         met = np.zeros((len(model.states), self.target.weights.n_bootstrap))

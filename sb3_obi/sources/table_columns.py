@@ -70,7 +70,7 @@ class Columns:
             self.refuse(cells.index[cells.isna()][0], f"{name} is blank")
         # Each distinct label is cleaned once.
         codes, distinct = pd.factorize(cells)
-        return np.array([str(label).strip() for label in distinct], dtype=object)[codes]
+        return np.array([" ".join(str(label).split()) for label in distinct], dtype=object)[codes]
 
     def numbers(self, piece: pd.DataFrame, name: str, may_be_blank: Array | bool = False) -> Array:
         """(n,), or (n, components). A blank is NaN."""
