@@ -24,6 +24,14 @@ class Case:
     gamma: float = 0.99
     env_options: dict = field(default_factory=dict)
 
+    def efficiency_bound(self):
+        """Under the env's own time limit. ``bound`` is for episodes that are never cut."""
+        q = optimal_q_table(self.env_id)
+        target, behavior = (
+            EpsilonGreedy(q, e).source.probabilities for e in (self.target_epsilon, self.behavior_epsilon)
+        )
+        return Simulator(gym.make(self.env_id)).efficiency_bound(target, behavior, self.gamma, self.n_steps)
+
     def run(self, n_runs, **settings):
         """The true value, and an estimate for each seed."""
         env, q = gym.make(self.env_id, **self.env_options), optimal_q_table(self.env_id)
@@ -67,7 +75,7 @@ def main():
         bounded = np.mean([estimate.bounded for estimate in estimates])
         hidden = np.mean(["hide" in (estimate.note or "") for estimate in estimates])
         width = np.median([estimate.width for estimate in estimates])
-        ratio = "" if np.isnan(case.bound) else f"{width / case.bound:.2f}"
+        ratio = f"{width / case.efficiency_bound():.2f}" if case.gamma < 1 and not case.env_options else ""
         print(
             f"| {name} | {case.n_steps:,} | {truth:.5f} | {coverage:.1%} | {bounded:.0%} | {width:.4f} "
             f"| {ratio} | {hidden:.1%} |",

@@ -1,5 +1,6 @@
 """Fast, seeded transitions from an env's table, for coverage studies that need billions of steps."""
 
+import gymnasium as gym
 import numba
 import numpy as np
 import pandas as pd
@@ -7,12 +8,13 @@ from scipy import sparse
 
 from sb3_obi import Transitions
 from sb3_obi.envs.tables import TransitionTable
+from sb3_obi.sources.environments import time_limit, vectorized
 
 
 class Simulator:
     def __init__(self, env):
         self.table = TransitionTable.of(env)
-        self.time_limit = env.spec.max_episode_steps if env.spec and env.spec.max_episode_steps else 10**12
+        self.time_limit = time_limit(vectorized("env", env)) or 10**12
 
     def sample(self, behavior, n_steps, seed):
         """``behavior`` holds action probabilities by observation, or by full state where some is hidden."""
@@ -94,3 +96,38 @@ def as_frame(data):
         "action_prob": np.exp(data.behavior_log_probs),
     }
     return pd.DataFrame(columns)
+
+
+class TableEnv(gym.Env):
+    def __init__(self, table, start):
+        self.P, self.initial_state_distrib = table, start
+        self.observation_space, self.action_space = gym.spaces.Discrete(len(table)), gym.spaces.Discrete(len(table[0]))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = int(self.np_random.choice(len(self.P), p=self.initial_state_distrib))
+        return self.state, {}
+
+    def step(self, action):
+        outcomes = self.P[self.state][action]
+        _, self.state, reward, terminated = outcomes[self.np_random.choice(len(outcomes), p=[o[0] for o in outcomes])]
+        return self.state, reward, terminated, False, {}
+
+
+def random_mdp(seed, n_states, n_actions, tied=False):
+    """Four outcomes for each pair, with random chances and normal rewards. It starts in state 0 and never ends."""
+    rng = np.random.default_rng([seed, 11])
+
+    def outcomes():
+        draws = rng.dirichlet(np.ones(4)), rng.integers(n_states, size=4).tolist(), rng.normal(size=4), [False] * 4
+        return list(zip(*draws, strict=True))
+
+    table = [[outcomes()] * n_actions if tied else [outcomes() for _ in range(n_actions)] for _ in range(n_states)]
+    return TableEnv(table, np.eye(n_states)[0])
+
+
+def two_state_chain(seed, n_steps):
+    """TD's u, v and r. Stay with chance 0.9; φ = (1, 2); reward 1 for leaving state 0; γ = ½. So θ* = 20/51."""
+    states = np.cumsum(np.random.default_rng([seed, 1]).random(n_steps + 1) < 0.1) % 2
+    phi = 1.0 + states[:, None]
+    return phi[:-1], phi[:-1] - 0.5 * phi[1:], 1.0 - states[:-1]

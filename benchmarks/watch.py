@@ -32,7 +32,7 @@ class Watcher(PolicyEvaluationCallback):
         return goes_on
 
     def _from_recent_steps(self):
-        full, steps = self.evaluator, self.evaluator._memory.window.last(RECENT)
+        full, steps = self.evaluator, self.evaluator.memory.window.last(RECENT)
         policies = {name: target.policy for name, target in full.targets.items()}
         evaluator = Evaluator(full.observation_space, full.action_space, policies, **vars(full.settings))
         evaluator.restart(mid_episode=steps.times[0] != 0)

@@ -13,6 +13,7 @@ from .exact import optimal_q_table as optimal_q_table
 from .exact import q_learning as q_learning
 from .lsa.step_sizes import Constant as Constant
 from .lsa.step_sizes import Polynomial as Polynomial
+from .optimum import optimal_value as optimal_value
 from .policies.base import Policy as Policy
 from .policies.epsilon_greedy import EpsilonGreedy as EpsilonGreedy
 from .policies.model import ModelPolicy as ModelPolicy

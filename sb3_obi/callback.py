@@ -14,16 +14,20 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_obi import saving, targets
 from sb3_obi.arrays import check_count
+from sb3_obi.comparison import compare
 from sb3_obi.decisions import Decisions, over_all_looks
 from sb3_obi.eval_env import EvalEnv
 from sb3_obi.evaluation.estimate import Estimate
+from sb3_obi.evaluation.estimators import NEEDS_FIXED_TARGET
 from sb3_obi.evaluation.guards import Fit, Unbounded
 from sb3_obi.evaluation.settings import Settings
 from sb3_obi.evaluator import Evaluator
+from sb3_obi.lsa.weights import SEGMENTS
 from sb3_obi.plain_data import from_plain_data
 from sb3_obi.policies.acting import ActingPolicy
 from sb3_obi.policies.loading import AnyPath
 from sb3_obi.policies.model import ModelPolicy, Statistics
+from sb3_obi.policies.stand_ins import Optimal
 from sb3_obi.reporting.sb3_logger import LoggerReport
 from sb3_obi.sources import environments
 from sb3_obi.sources.environments import AnyEnv
@@ -45,7 +49,8 @@ class PolicyEvaluationCallback(BaseCallback):
     """Logs the value of a policy, with a confidence interval, as the model trains.
 
     :param target: "current" for the acting policy, exploration included; "greedy" for its deterministic
-        form; another policy, SB3 model, saved model or Q-table; or a dict of these by name
+        form; another policy, SB3 model, saved model or Q-table; or a dict of these by name. With "optimal" among
+        them, on finite spaces, each other's distance from it is reported too
     :param log_freq: Timesteps between reports, over all envs. Every ``learn()`` also ends with one
     :param eval_env: Where to roll out a target that the training data cannot speak for: an id, Env, VecEnv,
         or "auto" for a copy of the training env. Without it the callback takes no steps of its own
@@ -78,11 +83,15 @@ class PolicyEvaluationCallback(BaseCallback):
         check_count("eval_steps", self.eval_steps, 1)
         self._keywords = {name: from_plain_data(name, value) for name, value in settings.items() if value is not None}
         # Check now all that does not depend on the model.
-        Settings.of({k: v for k, v in self._keywords.items() if (k, v) != ("features", "network")}, horizon=1)
+        checked = Settings.of({k: v for k, v in self._keywords.items() if (k, v) != ("features", "network")}, horizon=1)
         self._targets = {
             name: given if isinstance(given, str) and given in OWN_POLICIES else targets.as_policy("target", given)
             for name, given in targets.named(target).items()
         }
+        optimal = [name for name, given in self._targets.items() if isinstance(given, Optimal)]
+        self._gaps = [(best, other) for best in optimal for other in self._targets if other not in optimal]
+        if checked.scheme == SEGMENTS and any(isinstance(given, str) for given in self._targets.values()):
+            raise ValueError(NEEDS_FIXED_TARGET)
         self.eval_env = eval_env
         self._decisions = Decisions(self, best_model_save_path, callback_on_new_best, callback_after_eval)
         self.history: list[Estimate] = []
@@ -183,7 +192,7 @@ class PolicyEvaluationCallback(BaseCallback):
         if not (self._source.undisturbed and saw_last_step):
             self.evaluator.restart(mid_episode=self._source.resumed)
         self._decisions.begin()
-        self._report = LoggerReport(self.logger, list(self._targets), self._token)
+        self._report = LoggerReport(self.logger, [*self._targets, *map(" - ".join, self._gaps)], self._token)
         self._reported_at, self._expected_timestep = self.model.num_timesteps, -1
         # gSDE gives no ratios, but an on-policy rollout is the acting policy's own, if its noise is redrawn often.
         own_data = (
@@ -259,10 +268,12 @@ class PolicyEvaluationCallback(BaseCallback):
             if len(names) > 1:
                 return [self._estimates([name])[0] for name in names]
             self._warn_once(f"No estimate could be made for {names[0]!r} ({type(error).__name__}); see its note.")
-            fit = Fit.unbounded(f"No estimate could be made: {error}", evaluator.settings.n_bootstrap, math.nan)
+            fit = Fit.unbounded(
+                f"No estimate could be made: {error}", evaluator.targets[names[0]].weights.n_columns, math.nan
+            )
             estimates = [evaluator.describe(names[0], fit)]
         # The usual anytime interval is for one policy; these reports may each be of another.
-        look = len(self.history) // len(self._targets) + 1
+        look = 1 + sum(estimate.target == names[0] for estimate in self.history)
         estimates = [over_all_looks(e, look) if e.interval == "anytime" else e for e in estimates]
         return [replace(estimate, timestep=self.model.num_timesteps) for estimate in estimates]
 
@@ -270,6 +281,8 @@ class PolicyEvaluationCallback(BaseCallback):
         """Returns whether training should go on."""
         self._reported_at = self.model.num_timesteps
         estimates = self._estimates(list(self._targets))
+        by_name = {estimate.target: estimate for estimate in estimates}
+        estimates += [compare(by_name[best], by_name[other]) for best, other in self._gaps]
         self.history += estimates
         if self.verbose:
             print(*estimates, sep="\n")
@@ -281,4 +294,10 @@ class PolicyEvaluationCallback(BaseCallback):
                 write()
             except OSError as error:
                 self._warn_once(f"A log or checkpoint could not be written ({error}); callback.history is whole.")
+        if (
+            self._decisions.folder is not None
+            and self.best is None
+            and (last or len(self.history) > 2 * len(estimates))
+        ):
+            self._warn_once("No checkpoint has been kept, as no report has had a lower bound yet; see eval_env=.")
         return self._decisions.notify()

@@ -98,6 +98,8 @@ def _policy(path: str, stochastic: bool, vec_normalize: str | None) -> Any:
         return path
     if not path.lower().endswith(".npy"):
         return sb3_obi.ModelPolicy(path, not stochastic, vec_normalize)
+    if stochastic or vec_normalize:
+        raise click.UsageError("--stochastic and --vec-normalize apply only to SB3 models")
     import numpy as np
 
     with open(path, "rb") as file:
@@ -152,6 +154,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     except Exception as error:
         message = error.format_message() if isinstance(error, click.ClickException) else str(error)
+        message = message.replace("horizon=", "--horizon").replace(
+            "pass observation_space= and action_space=", "add a policy"
+        )
         expected = isinstance(error, click.ClickException | ValueError | TypeError | OSError | ImportError)
         click.echo(f"sb3-obi: {'' if expected else f'{type(error).__name__}: '}{' '.join(message.split())}", err=True)
         return 2 if isinstance(error, click.UsageError) else 1

@@ -1,7 +1,7 @@
 """Differences between estimates, and rankings."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import combinations
 
@@ -9,6 +9,8 @@ import numpy as np
 
 from sb3_obi.evaluation.estimate import Estimate
 from sb3_obi.evaluation.guards import Fit, Guard, Pad, Reach, Remark, Unbounded
+from sb3_obi.inference.spread import SCHEME_OF_KIND
+from sb3_obi.lsa.weights import SEGMENTS, SIGNS
 
 
 def compare(
@@ -17,7 +19,7 @@ def compare(
     """The value of ``a`` less that of ``b``. They differ, at this level, if 0 is not in the result.
 
     Replicates are subtracted one by one. Those from the same data and seed share their weights, so the noise that they
-    have in common cancels; any others are independent, so their variances add.
+    have in common cancels. Those from other data are independent, so their variances add.
 
     :param confidence_level: By default, that of ``a``
     :param alternative: "greater" gives only a lower bound, to show that ``a`` is better; "less" only an upper one
@@ -25,14 +27,24 @@ def compare(
     for name, estimate in (("a", a), ("b", b)):
         if not isinstance(estimate, Estimate):
             raise TypeError(f"{name} must be an Estimate, as from evaluate_policies, got {type(estimate).__name__}")
-    if (a.gamma, a.estimand) != (b.gamma, b.estimand):
+    measured = [
+        f"{e.quantity} at gamma={e.gamma:g}" + (f" over {e.horizon} steps" if e.horizon else "") for e in (a, b)
+    ]
+    if (a.gamma, a.horizon, a.estimand) != (b.gamma, b.horizon, b.estimand):
+        raise ValueError(f"a and b must measure the same thing, got the {measured[0]} and the {measured[1]}")
+    scheme = SCHEME_OF_KIND[a.interval]
+    if scheme != SCHEME_OF_KIND[b.interval] or (scheme == SEGMENTS and a.n_transitions != b.n_transitions):
         raise ValueError(
-            f"a and b must measure the same thing, got the {a.quantity} at gamma={a.gamma:g} "
-            f"and the {b.quantity} at gamma={b.gamma:g}"
+            "a and b must have like kinds of interval, and paths must have equal lengths; "
+            f"got {a.interval!r} on {a.n_transitions:,} transitions and {b.interval!r} on {b.n_transitions:,}"
         )
-    n_replicates = min(len(a.replicates), len(b.replicates))
+    n_replicates = min(len(a.fit.deviations), len(b.fit.deviations))
     first, second = a.fit.deviations[:n_replicates], b.fit.deviations[:n_replicates]
+    (data, weights), (other_data, other_weights) = a.fit.origin, b.fit.origin
     with np.errstate(all="ignore"):
+        if data == other_data and weights != other_weights and scheme == SIGNS and first.any():
+            # The errors are related, but these replicates cannot show how, so assume the worst.
+            second = -first * second.std() / first.std()
         diagnostics = {"correlation": float(np.corrcoef(first, second)[0, 1])}
     guards = (Reach(a.fit, b.fit), *_carried_over(a, flipped=False), *_carried_over(b, flipped=True))
     fit = Fit(a.value - b.value, first - second, min(a.fit.n_blocks, b.fit.n_blocks), guards, diagnostics)
@@ -41,7 +53,7 @@ def compare(
         target=f"{a.target} - {b.target}",
         n_transitions=min(a.n_transitions, b.n_transitions),
         timestep=max(a.timestep, b.timestep),
-        caveat=" ".join(dict.fromkeys(filter(None, (a.caveat, b.caveat)))) or None,
+        caveat=a.caveat if a.caveat == b.caveat else " ".join(f"{e.target}: {e.caveat}" for e in (a, b) if e.caveat),
         missing_pairs=(),
     )
     return difference.restated(confidence_level, alternative, fit=fit)
@@ -73,6 +85,9 @@ class Ranking:
     differences: dict[tuple[str, str], Estimate]
     confidence_level: float
 
+    def __iter__(self) -> Iterator[Estimate]:
+        return iter(self.differences.values())
+
     def beats(self, name: str) -> list[str]:
         """The policies that this one is shown to be better than."""
         if name not in self.order:
@@ -97,6 +112,8 @@ class Ranking:
 def rank(estimates: Mapping[str, Estimate] | Iterable[Estimate], confidence_level: float | None = None) -> Ranking:
     """Compare every pair, sharing the error rate among them (Bonferroni)."""
     pairs = list(estimates.items()) if isinstance(estimates, Mapping) else [(e.target, e) for e in estimates]
+    if not all(isinstance(estimate, Estimate) for _, estimate in pairs):
+        raise TypeError("estimates must be Estimates, as from evaluate_policies")
     named = {name: replace(estimate, target=name) for name, estimate in pairs}
     if not named or len(named) != len(pairs):
         raise ValueError("estimates must be one or more, with distinct names; pass a dict of them by name")

@@ -13,6 +13,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from sb3_obi.arrays import check_real
 from sb3_obi.evaluation.estimate import Estimate
 from sb3_obi.inference.intervals import level_for_look
+from sb3_obi.inference.spread import SCHEME_OF_KIND
+from sb3_obi.lsa.weights import SIGNS
 from sb3_obi.plain_data import from_plain_data
 from sb3_obi.policies.loading import AnyPath
 from sb3_obi.saving import replaced_atomically
@@ -20,7 +22,8 @@ from sb3_obi.saving import replaced_atomically
 
 def over_all_looks(estimate: Estimate, look: int) -> Estimate:
     """The interval for report number ``look``, such that those of all reports hold at once."""
-    stricter = estimate.restated(level_for_look(estimate.confidence_level, look), interval="se")
+    kind = "se" if SCHEME_OF_KIND[estimate.interval] == SIGNS else estimate.interval
+    stricter = estimate.restated(level_for_look(estimate.confidence_level, look), interval=kind)
     return replace(stricter, confidence_level=estimate.confidence_level, interval="anytime")
 
 
@@ -68,8 +71,8 @@ class Decisions:
 
 
 def _save_checkpoint(model: BaseAlgorithm, folder: AnyPath) -> None:
-    """``best_model.zip``, with the ``vecnormalize.pkl`` that ``ModelPolicy`` looks for beside it."""
-    normalizer, statistics = model.get_vec_normalize_env(), Path(folder, "vecnormalize.pkl")
+    """``best_model.zip``, with its own statistics where ``ModelPolicy`` looks for them."""
+    normalizer, statistics = model.get_vec_normalize_env(), Path(folder, "best_model_vecnormalize.pkl")
     with replaced_atomically(Path(folder, "best_model.zip")) as file:
         model.save(file)
         if normalizer is None:

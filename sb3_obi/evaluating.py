@@ -66,7 +66,7 @@ def evaluate_policies(
     :param behavior: The policy that acts in an env, or a dict of them to act in turns. By default the targets do
     :param n_steps: In all. By default 100,000 in an env, and the whole of a log
     :param seed: Seeds the env, the actions and the bootstrap
-    :param precision: Stop early, once every interval is within ± this
+    :param precision: Stop early, once every interval is within ± this. A log is read whole, as it may be sorted
     :param progress_bar: By default, shown on a terminal
     :param tensorboard_log: A folder for estimates, about every ``log_freq`` steps
     :param columns: A table's own names for its columns, such as ``{"observation": ["x", "y"], "episode": "stay"}``
@@ -84,6 +84,8 @@ def evaluate_policies(
     log = open_log(env, columns)
     if log is not None and behavior is not None:
         raise ValueError("behavior applies only to an env; a log gives its own, as action_prob")
+    if log is None and (observation_space, action_space) != (None, None):
+        raise ValueError("observation_space and action_space apply only to a log; an env has its own")
     feed: EnvFeed | LogFeed
     if log is None:
         feed = EnvFeed(env, behavior, n_steps or _DEFAULT_STEPS, seed, log_freq)
@@ -93,7 +95,10 @@ def evaluate_policies(
     with ExitStack() as cleanup:
         cleanup.callback(feed.close)
         named = {name: targets.as_policy("target", p, feed.statistics) for name, p in targets.named(policies).items()}
-        settings |= {"horizon": settings.get("horizon") or feed.time_limit, "seed": seed}
+        settings |= {
+            "horizon": feed.time_limit if settings.get("horizon") is None else settings["horizon"],
+            "seed": seed,
+        }
         if any(getattr(policy.model, "replay_buffer", None) is env for policy in named.values()):
             settings = {"trained_on_data": True} | settings
         evaluators = [Evaluator(*feed.spaces(named), named, **settings)]
@@ -127,7 +132,7 @@ def _run(
     def estimates(with_gaps: bool = False) -> dict[str, Estimate]:
         return {name: e.remarking(feed.caveat) for name, e in evaluator.estimates(with_gaps=with_gaps).items()}
 
-    n_done, next_check, reported_at = 0, 0.0 if precision else math.inf, None
+    n_done, next_check, reported_at = 0, 0.0 if isinstance(feed, EnvFeed) else math.inf, None
     with closing(feed.run(evaluator)) as batches:
         for _ in batches:
             n_before, n_done = n_done, evaluator.n_transitions

@@ -16,16 +16,18 @@ from sb3_obi.evaluation.counts import Counts, can_count
 from sb3_obi.evaluation.estimate import Estimate
 from sb3_obi.evaluation.estimators import Snapshot
 from sb3_obi.evaluation.features import user_features
-from sb3_obi.evaluation.fixed_point import check_scalar_steps
+from sb3_obi.evaluation.fixed_point import check_sizes
 from sb3_obi.evaluation.guards import Fit
 from sb3_obi.evaluation.memory import Memory
 from sb3_obi.evaluation.settings import Settings
 from sb3_obi.evaluation.solution import Start
 from sb3_obi.evaluation.target import Target
 from sb3_obi.evaluation.transitions import Transitions
-from sb3_obi.lsa.weights import Weights
+from sb3_obi.inference.intervals import IntervalRule
+from sb3_obi.lsa.weights import SEGMENTS, SIGNS
 from sb3_obi.policies.base import Context
 from sb3_obi.policies.loading import AnyPath
+from sb3_obi.policies.stand_ins import Optimal
 from sb3_obi.spaces import Batch, Space
 from sb3_obi.targets import PolicyLike
 
@@ -60,22 +62,25 @@ class Evaluator:
         first = next(iter(policies.values()))
         model_gamma = getattr(first.model, "gamma", Settings.gamma)
         self.settings = Settings.of(targets.with_network_features(settings, first), gamma=model_gamma)
-        weights = Weights.from_seed(self.settings.seed, self.settings.n_bootstrap)
+        weights = IntervalRule(self.settings.interval).weights(self.settings.seed, self.settings.n_bootstrap)
         self.targets = {
             name: Target(name, policy, observation_space, action_space, self.settings, weights)
             for name, policy in policies.items()
         }
         if self.settings.features is not None:
             user_features(self._target(None), spaces.examples(observation_space, 3))
-        check_scalar_steps(self._target(None))
+        check_sizes(self._target(None))
         counts = None
         if can_count(observation_space, action_space):
             counts = Counts(int(spaces.size(observation_space)), int(spaces.size(action_space)), weights)
-        self._memory = Memory(list(self.targets.values()), counts)
+        plain = weights.scheme == SIGNS and self.settings.gamma < 1
+        if any(isinstance(policy, Optimal) for policy in policies.values()) and not (counts and plain):
+            raise ValueError("the target 'optimal' needs finite spaces, gamma below 1 and a bootstrap interval")
+        self.memory = Memory(list(self.targets.values()), counts)
 
     @property
     def n_transitions(self) -> int:
-        return self._memory.episodes.n_steps
+        return self.memory.episodes.n_steps
 
     def update(self, transitions: Transitions, on_policy: bool | str = False) -> None:
         """Continue the stream. Bad input raises, and changes nothing.
@@ -88,22 +93,24 @@ class Evaluator:
         steps = transitions.checked(self.observation_space, self.action_space)
         if not len(steps):
             return
+        if transitions.groups is not None and self.settings.scheme == SEGMENTS:
+            raise ValueError("groups have no place in a path's time order; use interval='plugin' or the default")
         if self.settings.features is not None:
             finite("features", user_features(self._target(None), steps.observations[:8]))
         if on_policy:
             actor = self._target(on_policy if isinstance(on_policy, str) else None)
             steps = replace(steps, actors=np.broadcast_to(actor.stamp(), len(steps)))
-            if self._memory.counts is not None and transitions.behavior_log_probs is None and actor.policy.markov:
+            if self.memory.counts is not None and transitions.behavior_log_probs is None and actor.policy.markov:
                 log_probs = actor.log_probs(steps.observations, steps.actions, Context(steps.masks))
                 if not np.isfinite(log_probs).all():
                     raise ValueError(f"on_policy: {actor.name!r} would never take some of these actions")
                 steps = replace(steps, log_probs=log_probs)
         with np.errstate(all="ignore"):
-            self._memory.add(steps, list(self.targets.values()))
+            self.memory.add(steps, list(self.targets.values()))
 
     def restart(self, mid_episode: bool = False) -> None:
         """Cut every running episode short. The next rows begin new ones, unless ``mid_episode``."""
-        self._memory.episodes.restart(mid_episode)
+        self.memory.episodes.restart(mid_episode)
 
     def estimate(
         self, name: str | None = None, *, start_states: Batch = None, start_distribution: ArrayLike | None = None
@@ -113,7 +120,7 @@ class Evaluator:
         :param start_states: Observations to start from, in place of the data's own starts
         :param start_distribution: The chance of each of those; without them, of every state of a finite space
         """
-        return self._estimates([self._target(name)], [self._start(start_states, start_distribution)])[0]
+        return self._estimates([self._target(name)], [self.start(start_states, start_distribution)])[0]
 
     def estimates(self, names: Iterable[str] | None = None, *, with_gaps: bool = False) -> Estimates:
         """The values of these targets, or of all.
@@ -124,7 +131,7 @@ class Evaluator:
         estimates = Estimates((estimate.target, estimate) for estimate in self._estimates(wanted, [None]))
         for target in wanted if with_gaps else ():
             with np.errstate(all="ignore"):
-                gaps = Snapshot(self._memory).gaps(target)
+                gaps = Snapshot(self.memory).gaps(target)
             estimates[target.name] = replace(
                 estimates[target.name].remarking(str(gaps)), missing_pairs=gaps.missing_pairs
             )
@@ -137,21 +144,23 @@ class Evaluator:
 
     def ensemble(self, name: str | None = None) -> torch.Tensor:
         """The bootstrap replicates of θ, (n_bootstrap, d). On finite spaces θ is the value of each state."""
+        if self.settings.scheme != SIGNS:
+            raise ValueError(f"interval={self.settings.interval!r} keeps no ensemble")
         with np.errstate(all="ignore"):
-            return Snapshot(self._memory).solve(self._target(name)).ensemble().replicates
+            return Snapshot(self.memory).solve(self._target(name)).ensemble().replicates
 
     def _target(self, name: str | None) -> Target:
         if name is not None and name not in self.targets:
             raise ValueError(f"name must be one of the targets, {list(self.targets)}, got {name!r}")
         return next(iter(self.targets.values())) if name is None else self.targets[name]
 
-    def _start(self, states: Batch, distribution: ArrayLike | None) -> Start | None:
+    def start(self, states: Batch, distribution: ArrayLike | None) -> Start | None:
         if states is None and distribution is None:
             return None
         if states is not None:
             packed = spaces.pack("start_states", self.observation_space, states)
-        elif self._memory.counts is not None:
-            packed = spaces.from_indices(self.observation_space, np.arange(self._memory.counts.n_states))
+        elif self.memory.counts is not None:
+            packed = spaces.from_indices(self.observation_space, np.arange(self.memory.counts.n_states))
         else:
             raise ValueError("start_distribution needs start_states, unless the spaces are finite")
         chances = np.ones(len(packed)) / max(len(packed), 1) if distribution is None else distribution
@@ -161,7 +170,7 @@ class Evaluator:
         return Start(packed[chances > 0], chances[chances > 0])
 
     def _estimates(self, wanted: list[Target], starts: list[Start | None]) -> list[Estimate]:
-        snapshot, estimates = Snapshot(self._memory), []
+        snapshot, estimates = Snapshot(self.memory), []
         # Overflow is reported in the estimate's note.
         with np.errstate(all="ignore"):
             for target in wanted:
@@ -171,8 +180,8 @@ class Evaluator:
 
     def describe(self, name: str, fit: Fit) -> Estimate:
         """Turn a fit into an estimate under this evaluator's settings."""
-        counts, caveats = self._memory.counts, []
-        if self._memory.lacks_probabilities and self.targets[name].policy.markov:
+        counts, caveats = self.memory.counts, []
+        if self.memory.lacks_probabilities and self.targets[name].policy.markov:
             caveats.append(_UNCONFOUNDED)
         if counts is not None and counts.n_skipped:
             caveats.append(f"The table of counts is full, and left out the last {counts.n_skipped:,} transitions.")
@@ -198,7 +207,7 @@ class Evaluator:
             "settings": vars(self.settings) | {"features": self.settings.features is not None},
             "targets": {name: saving.if_savable(target.policy) for name, target in self.targets.items()},
             "weights": self._target(None).weights,
-            "memory": self._memory,
+            "memory": self.memory,
         }
 
     @classmethod
@@ -207,5 +216,5 @@ class Evaluator:
         observation_space, action_space = state["spaces"]
         evaluator = cls(observation_space, action_space, policies, **saving.settings_again(state["settings"], features))
         evaluator.targets = {name: replace(t, weights=state["weights"]) for name, t in evaluator.targets.items()}
-        evaluator._memory = state["memory"]
+        evaluator.memory = state["memory"]
         return evaluator

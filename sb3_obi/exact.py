@@ -49,6 +49,6 @@ def _made(env: str | Env) -> Env:
 def _observed_table(env: str | Env, gamma: float) -> TransitionTable:
     check_real("gamma", gamma, lambda x: 0 <= x < 1, "at least 0 and below 1")
     table = TransitionTable.of(_made(env))
-    if len(np.unique(table.observation_of_state)) < table.n_states:
+    if table.hides_state:
         raise ValueError("env hides part of its state, so no Q-table over its observations is optimal")
     return table

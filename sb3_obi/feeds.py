@@ -97,4 +97,6 @@ class LogFeed:
             evaluator.update(transitions if len(transitions) <= room else transitions[: int(room)])
             yield
             if evaluator.n_transitions >= self.limit:
+                if self.limit != self.log.n_rows:
+                    self.caveat = f"{self.log.caveat or ''} Only the log's first rows were used.".strip()
                 return

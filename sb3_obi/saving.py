@@ -26,7 +26,7 @@ from sb3_obi.evaluation.episodes import Episodes
 from sb3_obi.evaluation.estimate import Estimate
 from sb3_obi.evaluation.features import FeatureMap
 from sb3_obi.evaluation.fixed_point import FixedPointLearner
-from sb3_obi.evaluation.guards import Cover, Fit, Include, Pad, RareOutcomes, Remark, Unbounded
+from sb3_obi.evaluation.guards import Cover, Fit, Include, Pad, RareOutcomes, Reach, Remark, Unbounded
 from sb3_obi.evaluation.memory import Memory
 from sb3_obi.evaluation.starts import Starts
 from sb3_obi.evaluation.survival import Survival
@@ -36,20 +36,21 @@ from sb3_obi.evaluation.window import Window
 from sb3_obi.inference.intervals import Interval
 from sb3_obi.lsa.matrix_gain import MatrixGain
 from sb3_obi.lsa.observations import Rows
+from sb3_obi.lsa.path import IteratePath
 from sb3_obi.lsa.scalar_gain import ScalarGain
 from sb3_obi.lsa.step_sizes import Constant, Polynomial
 from sb3_obi.lsa.weights import Weights
 from sb3_obi.policies.epsilon_greedy import EpsilonGreedy
 from sb3_obi.policies.loading import AnyPath
-from sb3_obi.policies.logged import LoggedBehavior
+from sb3_obi.policies.stand_ins import LoggedBehavior, Optimal
 from sb3_obi.policies.tabular import TabularPolicy
 
 FORMAT = 1
 
 _PLAIN_DATA = (
     *(Memory, Episodes, Counts, Window, Steps, FixedPointLearner, WeightedLearner, Starts, Survival, Tally, FeatureMap),
-    *(MatrixGain, ScalarGain, Rows, Weights, Polynomial, Constant, LoggedBehavior),
-    *(Estimate, Fit, Cover, Include, Pad, RareOutcomes, Remark, Unbounded, Interval),
+    *(MatrixGain, ScalarGain, Rows, Weights, Polynomial, Constant, IteratePath, LoggedBehavior, Optimal),
+    *(Estimate, Fit, Cover, Include, Pad, RareOutcomes, Reach, Remark, Unbounded, Interval),
 )
 # These are rebuilt by their constructors, from the attributes of the same names.
 _CONSTRUCTED: dict[type, tuple[str, ...]] = {

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,15 +10,16 @@ import torch
 from numpy.typing import ArrayLike
 
 from sb3_obi.arrays import Array, check_choice, check_count, finite, whole_numbers
-from sb3_obi.evaluation.settings import MAX_BOOTSTRAP
-from sb3_obi.inference.intervals import ANYTIME_STEPS, UNBOUNDED, IntervalRule
+from sb3_obi.inference.intervals import UNBOUNDED, IntervalRule
+from sb3_obi.lsa.ensemble import Ensemble
 from sb3_obi.lsa.matrix_gain import MAX_DIM, MatrixGain
 from sb3_obi.lsa.observations import Observations, Rows
 from sb3_obi.lsa.scalar_gain import ScalarGain
 from sb3_obi.lsa.step_sizes import StepSize
-from sb3_obi.lsa.weights import Weights
+from sb3_obi.lsa.weights import CLUSTERS, SEGMENTS, SIGNS
 
 _CHUNK = 2048
+Gain = MatrixGain | ScalarGain
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +31,12 @@ class LinearEstimate:
     upper: float
     std_error: float
     replicates: torch.Tensor
+
+
+@dataclass(frozen=True)
+class HypothesisTest:
+    statistic: float
+    p_value: float
 
 
 class LinearSolver:
@@ -55,15 +62,17 @@ class LinearSolver:
         seed: int | None = None,
     ) -> None:
         check_count("dim", dim, 1, MAX_DIM)
-        check_count("n_bootstrap", n_bootstrap, 2, MAX_BOOTSTRAP)
         check_choice("weights", weights, ("block", "step"))
         if not isinstance(step_size, StepSize | None):
             raise TypeError(f"step_size must be None, Polynomial(...) or Constant(...), got {step_size!r}")
         self.dim, self.weights, self.rule = dim, weights, IntervalRule(interval, confidence_level)
-        draws = Weights.from_seed(seed, n_bootstrap)
-        self._gain = (
-            MatrixGain(dim, draws) if step_size is None else ScalarGain(step_size.first_iterate(dim), step_size, draws)
+        draws = self.rule.weights(seed, n_bootstrap)
+        # The estimate comes from the first gain, and its spread from the last. The sandwich is the matrix gain's.
+        self._gains: list[Gain] = (
+            [] if step_size is None else [ScalarGain(step_size.first_iterate(dim), step_size, draws)]
         )
+        if step_size is None or draws.scheme == CLUSTERS:
+            self._gains.append(MatrixGain(dim, draws))
         self._pending: list[tuple[Array, ...]] = []
         self._blocks_seen: set[int] = set()
         self.n_steps = 0
@@ -86,14 +95,14 @@ class LinearSolver:
         numbers = np.sqrt(t).astype(np.int64) if blocks is None else whole_numbers("blocks", blocks, -(2**62), 2**62)
         if numbers.shape != r.shape:
             raise ValueError(f"blocks must have shape {r.shape}, got {numbers.shape}")
-        numbers = t if self.weights == "step" else numbers
+        numbers = t if self.weights == "step" or self.rule.scheme == SEGMENTS else numbers
         # Past a few thousand, their number no longer affects the interval.
         if len(self._blocks_seen) < 5000:
             self._blocks_seen.update(np.unique(numbers)[:5000].tolist())
 
         columns, first = (u, v, r, numbers), 0
         for last in range(_CHUNK - self.n_steps % _CHUNK, len(r) + 1, _CHUNK):
-            _feed(self._gain, [*self._pending, tuple(column[first:last] for column in columns)])
+            _feed(self._gains, [*self._pending, tuple(column[first:last] for column in columns)])
             self._pending, first = [], last
         if first < len(r):
             self._pending.append(tuple(column[first:].copy() for column in columns))
@@ -105,34 +114,59 @@ class LinearSolver:
             raise ValueError(f"{name} must have shape ({n}, {self.dim}) or ({n}, rank, {self.dim}), got {array.shape}")
         return array[:, None] if array.ndim == 2 else array
 
-    def _caught_up(self) -> MatrixGain | ScalarGain:
-        gain = copy.deepcopy(self._gain)
+    def _solved(self) -> tuple[Ensemble, Callable[[Array], bool]]:
+        """The ensemble on every step so far, and a test of whether the data determine ``cᵀθ``."""
+        gains = copy.deepcopy(self._gains)
         if self._pending:
-            _feed(gain, self._pending)
-        return gain
+            _feed(gains, self._pending)
+        ensembles, last = [gain.ensemble() for gain in gains], gains[-1]
+        determines = last.system().determines if isinstance(last, MatrixGain) else lambda c: True
+        return Ensemble(ensembles[0].theta, ensembles[-1].deviations), determines
 
     @property
     def theta(self) -> torch.Tensor:
-        return self._caught_up().ensemble().theta
+        return self._solved()[0].theta
 
     def ensemble(self) -> torch.Tensor:
         """The bootstrap replicates of θ, (n_bootstrap, dim)."""
-        return self._caught_up().ensemble().replicates
+        if self.rule.scheme != SIGNS:
+            raise ValueError(f"interval={self.rule.kind!r} keeps no ensemble")
+        return self._solved()[0].replicates
 
     def estimate(self, c: ArrayLike) -> LinearEstimate:
         vector = finite("c", c).astype(np.float64)
         if vector.shape != (self.dim,):
             raise ValueError(f"c must have shape ({self.dim},), got {vector.shape}")
-        gain = self._caught_up()
-        value, deviations = gain.ensemble().project(vector)
-        interval = replace(self.rule, progress=self.n_steps / ANYTIME_STEPS)(value, deviations, len(self._blocks_seen))
-        if not math.isfinite(interval.width) or (isinstance(gain, MatrixGain) and not gain.system().determines(vector)):
+        (ensemble, determines), rule, n_blocks = (
+            self._solved(),
+            replace(self.rule, n_steps=self.n_steps),
+            len(self._blocks_seen),
+        )
+        value, deviations = ensemble.project(vector)
+        interval = rule(value, deviations, n_blocks)
+        if not (math.isfinite(interval.width) and deviations.any() and determines(vector)):
             interval = UNBOUNDED
-        replicates = torch.from_numpy(value + deviations)
-        return LinearEstimate(value, interval.lower, interval.upper, float(replicates.std()), replicates)
+        spread = rule.std_error(deviations, n_blocks)
+        return LinearEstimate(value, interval.lower, interval.upper, spread, rule.replicates(value, deviations))
+
+    def test(self, restrictions: ArrayLike, c: ArrayLike) -> HypothesisTest:
+        """A Wald test of ``Rθ = c``, for R of shape (k, dim), at one look."""
+        matrix, values = (
+            np.atleast_2d(finite("restrictions", restrictions)).astype(np.float64),
+            np.ravel(finite("c", c)),
+        )
+        if matrix.shape != (len(values), self.dim):
+            raise ValueError(f"restrictions must have shape ({len(values)}, {self.dim}) to match c, got {matrix.shape}")
+        ensemble, determines = self._solved()
+        deviations = matrix @ ensemble.deviations.numpy()
+        if not (np.isfinite(deviations).all() and all(map(determines, matrix))):
+            raise ValueError("the data do not determine Rθ, or the iterates have overflowed")
+        spread = replace(self.rule, n_steps=self.n_steps).spread(deviations, len(self._blocks_seen))
+        return HypothesisTest(*spread.wald_test(matrix @ ensemble.theta.numpy() - values))
 
 
-def _feed(gain: MatrixGain | ScalarGain, parts: Sequence[tuple[Array, ...]]) -> None:
+def _feed(gains: list[Gain], parts: Sequence[tuple[Array, ...]]) -> None:
     u, v, r, blocks = map(np.concatenate, zip(*parts, strict=True))
     left, right = (tuple(Rows.dense(side[:, k]) for k in range(side.shape[1])) for side in (u, v))
-    gain.update(Observations(left, right, r.astype(np.float64)), blocks)
+    for gain in gains:
+        gain.update(Observations(left, right, r.astype(np.float64)), blocks)

@@ -10,9 +10,9 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_obi import spaces
+from sb3_obi.policies import stand_ins
 from sb3_obi.policies.base import Context, Policy
 from sb3_obi.policies.epsilon_greedy import EpsilonGreedy
-from sb3_obi.policies.logged import LoggedBehavior
 from sb3_obi.policies.model import ModelPolicy
 from sb3_obi.policies.network_features import NetworkFeatures
 from sb3_obi.spaces import Space
@@ -40,8 +40,8 @@ def as_policy(argument: str, given: PolicyLike, env_statistics: VecNormalize | N
     """:param env_statistics: For a bare model that has none of its own"""
     if isinstance(given, Policy):
         return given
-    if isinstance(given, str) and given == "behavior":
-        return LoggedBehavior()
+    if isinstance(given, str) and given in stand_ins.BY_NAME:
+        return stand_ins.BY_NAME[given]()
     if isinstance(given, str) and given in OWN_POLICIES:
         raise ValueError(f"{argument}={given!r} means the model in training, so only the callback takes it")
     if isinstance(given, str) and not os.path.exists(given) and not os.path.exists(f"{given}.zip"):

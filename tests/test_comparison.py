@@ -47,6 +47,11 @@ def test_pairing_is_found_without_being_told():
     assert str(same_data[0]).startswith("0.2 - 0.3: difference in value")
 
 
+def test_the_same_data_under_other_seeds_is_not_taken_for_independent():
+    a, b = (evaluate(NOISY[name], lake_data(5000), seed=seed) for seed, name in enumerate(NOISY))
+    assert compare(a, b).std_error == pytest.approx(a.std_error + b.std_error)
+
+
 def test_a_ranking_of_equals_holds_its_error_rate():
     # In the start state, down and right lead to the same three squares.
     def mixed(share):
@@ -169,6 +174,14 @@ def test_training_stops_only_on_a_threshold_that_is_truly_passed(algorithm, marg
     options = {"learning_starts": 10**6} if algorithm is DQN else {"n_epochs": 1}
     model = algorithm("MlpPolicy", gym.make(SEPSIS), seed=0, **small(), **options).learn(8192, callback=callback)
     assert (model.num_timesteps < 8192) == stops
+
+
+def test_keeping_no_checkpoint_is_said_and_touches_no_other_file(tmp_path):
+    (tmp_path / "vecnormalize.pkl").touch()
+    with pytest.warns(UserWarning, match="No checkpoint has been kept"):
+        quick_ppo("Pendulum-v1").learn(256, callback=PolicyEvaluationCallback("greedy", best_model_save_path=tmp_path))
+    quick_ppo(SEPSIS).learn(256, callback=PolicyEvaluationCallback(best_model_save_path=tmp_path))
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["best_model.zip", "vecnormalize.pkl"]
 
 
 def test_a_stop_callback_needs_its_parent():

@@ -41,8 +41,9 @@ def test_a_chain_worked_by_hand():
     data = Transitions([0, 1, 0, 1], [0] * 4, [1, 1, 1, 3], [1, 0, 1, 0], [0, 1, 0, 1], [0] * 4)
     evaluator = fed(Evaluator(spaces.Discrete(2), spaces.Discrete(1), ONE_ACTION, gamma=0.5, seed=0), data)
     assert [estimate.value for estimate in evaluator.state_values([0, 1])] == [2, 2]
-    # The two episodes' last rewards miss the mean by ∓1, and each has half the weight.
-    assert set(evaluator.ensemble()[:, 1].tolist()) == {1, 2, 3}
+    # The two episodes' last rewards miss the mean by ∓1, and each has half the weight. Their own mean hides half
+    # of their variance, so the spread is scaled by √2.
+    np.testing.assert_allclose(evaluator.ensemble()[:, 1].unique(), [2 - 2**0.5, 2, 2 + 2**0.5])
 
 
 def test_ratios_on_a_bandit_are_those_on_paper():
@@ -249,11 +250,11 @@ def test_finite_logs_need_no_probabilities_and_say_what_they_assume():
 def test_memory_is_flat_and_within_its_cap():
     data = lake_data(100_000)
     evaluator = fed(lake_evaluator(), data)
-    rows = evaluator._memory.counts.n_rows
+    rows = evaluator.memory.counts.n_rows
     for _ in range(9):
         fed(evaluator, data).restart()
-    assert evaluator._memory.counts.n_rows == rows
-    assert len(evaluator._memory.window) < 100_000
+    assert evaluator.memory.counts.n_rows == rows
+    assert len(evaluator.memory.window) < 100_000
 
     images, flags = (
         np.random.default_rng(0).integers(256, size=(101, 3, 32, 32), dtype=np.uint8),
@@ -264,7 +265,7 @@ def test_memory_is_flat_and_within_its_cap():
         evaluator.update(
             Transitions(images[:-1], flags * 1, images[1:, 0, 0, 0], images[1:], flags, flags), on_policy=True
         )
-        assert 2**19 < evaluator._memory.window.nbytes <= 2**20
+        assert 2**19 < evaluator.memory.window.nbytes <= 2**20
     assert evaluator.estimate().bounded
 
 

@@ -137,12 +137,59 @@ def test_derived_successors_do_not_bias_a_short_time_limit(gamma):
     env, policy = gym.make(LAKE, max_episode_steps=12), EpsilonGreedy(Q, 0.3)
     logs = (as_frame(Simulator(env).sample(policy.source.probabilities, 60_000, seed)) for seed in range(20))
     estimates = (evaluate(policy, log.drop(columns="next_observation"), gamma=gamma, horizon=12) for log in logs)
-    assert_covers(exact_value(env, policy, gamma) in estimate for estimate in estimates)
+    assert_covers(exact_value(env, policy, gamma) in estimate and estimate.width < 0.1 for estimate in estimates)
+
+
+def test_unknown_successors_are_neither_invented_nor_counted_as_data():
+    def log(seed, states):
+        rewards = np.random.default_rng(seed).random(states.size) + states.ravel()
+        return pd.DataFrame(
+            {"observation": states.ravel(), "action": 0, "reward": rewards, "terminated": False}
+        ).assign(episode=np.arange(states.size) // states.shape[1])
+
+    stages = evaluate(np.ones((10, 1)), log(0, np.tile(np.arange(5), (200, 1))))
+    assert not stages.bounded
+
+    # From state 0, each step leads to either state with equal odds.
+    paths = (np.random.default_rng(seed).integers(2, size=(1000, 3)) * [0, 1, 1] for seed in range(100))
+    assert_covers(0.5 + 0.9 / 0.1 in evaluate(np.ones((2, 1)), log(s, p), gamma=0.9) for s, p in enumerate(paths))
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        FRAME.drop(columns="next_observation")[::-1],
+        FRAME.assign(terminated=FRAME.groupby("episode").terminated.transform("any")),
+    ],
+    ids=["newest first", "flag on every row"],
+)
+def test_rows_after_an_episodes_end_are_refused(log):
+    with pytest.raises(ValueError, match=r"row \d+: the episode ends here"):
+        evaluate(Q, log)
+
+
+def test_rows_in_time_order_across_groups_are_gathered():
+    by_time = FRAME.iloc[np.argsort(FRAME.groupby("episode").cumcount().to_numpy(), kind="stable")]
+    assert evaluate(Q, by_time.rename(columns={"episode": "group"})).value == pytest.approx(evaluate(Q, FRAME).value)
+
+
+def test_one_dominant_group_is_not_many():
+    def estimates():
+        groups = np.append(np.zeros(1400, int), np.arange(600) % 19 + 1)
+        for seed in range(60):
+            rng = np.random.default_rng(seed)
+            columns = {"observation": 0, "action": 0, "terminated": True, "episode": np.arange(2000), "group": groups}
+            yield evaluate(
+                np.ones((1, 1)), pd.DataFrame(columns | {"reward": rng.normal(size=20)[groups] + rng.normal(size=2000)})
+            )
+
+    assert_covers(0 in estimate for estimate in estimates())
 
 
 def test_a_groups_episodes_count_once():
     whole = FRAME[FRAME.groupby("episode").terminated.transform("any")]
     copies = pd.concat([whole.assign(group=whole.episode.map("patient {}".format), episode=stay) for stay in range(9)])
+    whole = whole.assign(group=whole.episode)
     alone, grouped = evaluate(Q, whole), evaluate(Q, copies)
     assert grouped.std_error == pytest.approx(alone.std_error, rel=0.2)
     assert grouped.bounded

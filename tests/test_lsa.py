@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from benchmarks.simulate import two_state_chain
 from sb3_obi import Constant, LinearSolver, Polynomial
 from sb3_obi.evaluation.methods import METHODS, Sample
 from sb3_obi.inference.intervals import IntervalRule
@@ -13,7 +14,7 @@ from sb3_obi.lsa.weights import Weights
 from tests.helpers import assert_covers
 
 N, D, KAPPA = 300, 4, 0.7
-WEIGHTS, BLOCKS = Weights(seed=5, n_bootstrap=7), np.arange(N) // 9
+WEIGHTS, BLOCKS = Weights(seed=5, n_columns=7), np.arange(N) // 9
 
 
 def problem(one_hot):
@@ -96,20 +97,13 @@ def test_intervals_follow_their_definitions():
     assert (auto.lower, auto.upper) == (se.lower, quantile.upper)
 
 
-def two_state_chain(seed, n=20_000):
-    """Stay with chance 0.9; φ = (1, 2); reward 1 for leaving state 0; γ = ½. The fixed point is 0.392157."""
-    states = np.cumsum(np.random.default_rng([seed, 1]).random(n + 1) < 0.1) % 2
-    phi = 1.0 + states[:, None]
-    return phi[:-1], phi[:-1] - 0.5 * phi[1:], 1.0 - states[:-1]
-
-
 @pytest.mark.parametrize("interval", ["auto", "quantile", "se"])
 @pytest.mark.parametrize("step_size", [None, Polynomial(0.5, burn_in=2000)])
 def test_block_weights_cover_under_markov_noise(step_size, interval):
     def hits(weights):
         for seed in range(100):
             solver = LinearSolver(1, step_size=step_size, weights=weights, interval=interval, seed=seed)
-            solver.update(*two_state_chain(seed))
+            solver.update(*two_state_chain(seed, 20_000))
             estimate = solver.estimate([1])
             yield estimate.lower <= 0.392157 <= estimate.upper
 

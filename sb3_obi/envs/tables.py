@@ -50,6 +50,10 @@ class TransitionTable:
     def n_states(self) -> int:
         return len(self.start)
 
+    @property
+    def hides_state(self) -> bool:
+        return len(np.unique(self.observation_of_state)) < self.n_states
+
     def q_values(self, next_values: Array, gamma: float) -> Array:
         outcomes = self.reward + gamma * ~self.terminated * next_values[self.next_state]
         return np.bincount(self.pair, self.chance * outcomes).reshape(self.n_states, self.n_actions)

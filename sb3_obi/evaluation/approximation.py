@@ -55,7 +55,7 @@ class Tally:
     def possible_values(self, settings: Settings) -> Array:
         """The least and the most that these rewards could add up to."""
         if not self._may_end:
-            return self.rewards * settings.time_scale
+            return np.asarray(self.rewards * settings.time_scale)
         recurring = _extended(self.recurring_rewards, np.zeros(1))
         return np.asarray(recurring * (settings.time_scale - 1) + _extended(self.rewards, np.zeros(1)))
 

@@ -1,6 +1,7 @@
 """The memory for finite spaces: counts and reward sums of each distinct (state, action, next state)."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -8,11 +9,12 @@ import torch
 from sb3_obi import spaces
 from sb3_obi.arrays import Array, Arrays, compiled, read_only
 from sb3_obi.evaluation.transitions import Steps
-from sb3_obi.lsa.weights import Weights, fill_signs
+from sb3_obi.lsa.weights import SIGNS, Weights, fill_signs
 from sb3_obi.spaces import Space
 
 MAX_STATES, MAX_PRODUCT_STATES, MAX_ACTIONS, MAX_BYTES = 1_000_000, 20_000, 4096, 2**31
 _COUNT, _FIRST_REWARD, _EXCESS, _SQUARED_EXCESS, _LOG_PROB = range(5)
+_NO_ENSEMBLE = -1
 _DONE, _NEEDS_ROWS, _NEEDS_REWARDS = range(3)
 
 
@@ -23,7 +25,7 @@ def can_count(observation_space: Space, action_space: Space) -> bool:
 
 
 class Counts:
-    """A hash table of triples. The start of an episode is a move from an extra state, ``n_states``.
+    """A hash table of triples. An extra state, ``n_states``, precedes each start and is any unknown successor.
 
     A row holds a count, the first reward, the sums of later rewards' excess over it and of its square, and the sum
     of the behaviour's log-probabilities. For each replicate it holds the sums of ``W − 1`` and of
@@ -34,14 +36,14 @@ class Counts:
         self.n_states, self.n_actions, self.weights = n_states, n_actions, weights
         self.n_rows = self.n_skipped = 0
         self.keys, self.totals = np.zeros(0, np.int64), np.zeros((0, 5))
-        self.signs = torch.zeros(0, weights.n_bootstrap, dtype=torch.int32)
-        self.reward_signs = torch.zeros(0, weights.n_bootstrap, dtype=torch.float64)
+        self.signs = torch.zeros(0, weights.n_columns, dtype=torch.int32)
+        self.reward_signs = torch.zeros(0, weights.n_columns, dtype=torch.float64)
         self.masks: dict[int, Array] = {}
         self.masks_follow_states = True
         self._resize(256, with_rewards=False)
 
     def _resize(self, n_rows: int, with_rewards: bool) -> bool:
-        if n_rows * self.weights.n_bootstrap * (12 if with_rewards else 4) > MAX_BYTES:
+        if n_rows * self.weights.n_columns * (12 if with_rewards else 4) > MAX_BYTES:
             return False
         self.keys, self.totals = _longer(self.keys, n_rows), _longer(self.totals, n_rows)
         self.signs = torch.from_numpy(_longer(self.signs.numpy(), n_rows))
@@ -49,21 +51,18 @@ class Counts:
         self.slots = _index(self.keys[: self.n_rows], 2 ** math.ceil(math.log2(4 * n_rows)))
         return True
 
-    def _columns(self, steps: Steps, observation_space: Space, action_space: Space) -> Arrays:
-        states = spaces.to_indices(observation_space, steps.observations)
-        next_states = spaces.to_indices(observation_space, steps.next_observations)
-        actions = spaces.to_indices(action_space, steps.actions)
-        return tuple(map(read_only, (states, actions, next_states, steps.terminated)))
-
     def add(self, steps: Steps, observation_space: Space, action_space: Space) -> None:
-        triples, sizes = self._columns(steps, observation_space, action_space), (self.n_states, self.n_actions)
-        details = tuple(map(read_only, (steps.rewards, steps.log_probs, steps.times, steps.blocks)))
+        triples, sizes = steps.indices(observation_space, action_space), (self.n_states, self.n_actions)
+        seed, blocks = self.weights.seed, steps.blocks
+        if self.weights.scheme != SIGNS:
+            seed, blocks = _NO_ENSEMBLE, self.weights.columns(blocks)
+        details = tuple(map(read_only, (steps.rewards, steps.log_probs, steps.times, blocks)))
         if steps.masks is not None:
             self._note_masks(triples[0], steps.masks)
         done, fits = 0, not self.n_skipped
         while done < len(steps) and fits:
             tables = (self.slots, self.keys, self.totals, self.signs.numpy(), self.reward_signs.numpy())
-            done, self.n_rows, need = _add(tables, self.n_rows, triples, details, sizes, self.weights.seed, done)
+            done, self.n_rows, need = _add(tables, self.n_rows, triples, details, sizes, seed, done)
             if need != _DONE:
                 n_rows = len(self.keys) * (2 if need == _NEEDS_ROWS else 1)
                 fits = self._resize(n_rows, need == _NEEDS_REWARDS or len(self.reward_signs) > 0)
@@ -77,13 +76,13 @@ class Counts:
 
     def rows(self, steps: Steps, observation_space: Space, action_space: Space) -> Array:
         """The row of each step, or −1."""
-        columns = self._columns(steps, observation_space, action_space)
+        columns = steps.indices(observation_space, action_space)
         return _find(self.slots, self.keys, columns, (self.n_states, self.n_actions))
 
     def triples(self) -> tuple[Array, Array, Array, Array]:
         """State, action, next state and whether the episode ended, by row."""
         rest, terminated = np.divmod(self.keys[: self.n_rows], 2)
-        pairs, next_states = np.divmod(rest, self.n_states)
+        pairs, next_states = np.divmod(rest, self.n_states + 1)
         return *np.divmod(pairs, self.n_actions), next_states, terminated.astype(bool)
 
     def counts(self) -> Array:
@@ -104,11 +103,20 @@ class Counts:
 
     def signed_sums(self, groups: Array, n_groups: int, residuals: Array, reward_scale: Array) -> Array:
         """``Σ (W − 1)(residual + reward_scale · (r − mean r))`` over the steps of each group of rows."""
-        sums = np.zeros((n_groups, self.weights.n_bootstrap))
+        sums = np.zeros((n_groups, self.weights.n_columns))
         _accumulate(sums, groups, residuals - reward_scale * self._mean_excess(), self.signs.numpy())
         if len(self.reward_signs):
             _accumulate(sums, groups, reward_scale, self.reward_signs.numpy())
-        return sums
+        return sums * self.weights.scale
+
+    def replicates(self) -> Iterator[tuple[Array, Array]]:
+        """Each replicate's counts and mean rewards. To first order the counts are ``Σ W``, but never zero."""
+        counts = self.counts()
+        for j in range(self.weights.n_columns):
+            signs, rewards = self.signs.numpy()[: self.n_rows, j], self.mean_rewards()
+            if len(self.reward_signs):
+                rewards += (self.reward_signs.numpy()[: self.n_rows, j] - signs * self._mean_excess()) / counts
+            yield counts * np.exp((signs - 0.5) / counts), rewards
 
 
 def _longer(array: Array, n_rows: int) -> Array:
@@ -120,7 +128,7 @@ def _longer(array: Array, n_rows: int) -> Array:
 @compiled
 def _key(state: int, action: int, next_state: int, terminated: bool, sizes: tuple[int, int]) -> int:
     n_states, n_actions = sizes
-    return ((state * n_actions + action) * n_states + next_state) * 2 + terminated
+    return ((state * n_actions + action) * (n_states + 1) + next_state) * 2 + terminated
 
 
 @compiled
@@ -161,7 +169,7 @@ def _add(
     for i in range(first, len(states)):
         if n_rows + 2 > len(keys):
             return i, n_rows, _NEEDS_ROWS
-        if i == first or blocks[i] != blocks[i - 1]:
+        if seed != _NO_ENSEMBLE and (i == first or blocks[i] != blocks[i - 1]):
             fill_signs(seed, blocks[i], sign)
         key, reward = _key(states[i], actions[i], next_states[i], terminated[i], sizes), rewards[i]
         for _ in range(1 + (times[i] == 0)):
@@ -171,17 +179,21 @@ def _add(
                 n_rows += 1
             row = slots[slot]
             excess = reward - totals[row, _FIRST_REWARD]
-            if excess != 0:
-                if not len(reward_signs):
-                    return i, n_rows, _NEEDS_REWARDS
-                totals[row, _EXCESS] += excess
-                totals[row, _SQUARED_EXCESS] += excess**2
-                for j in range(len(sign)):
-                    reward_signs[row, j] += excess * sign[j]
+            if excess != 0 and not len(reward_signs):
+                return i, n_rows, _NEEDS_REWARDS
             totals[row, _COUNT] += 1
+            totals[row, _EXCESS] += excess
+            totals[row, _SQUARED_EXCESS] += excess**2
             totals[row, _LOG_PROB] += log_probs[i]
-            for j in range(len(sign)):
-                signs[row, j] += sign[j]
+            if seed == _NO_ENSEMBLE:
+                signs[row, blocks[i]] += 1
+                if excess != 0:
+                    reward_signs[row, blocks[i]] += excess
+            else:
+                for j in range(len(sign)):
+                    signs[row, j] += sign[j]
+                for j in range(len(sign) if excess != 0 else 0):
+                    reward_signs[row, j] += excess * sign[j]
             key, reward = _key(sizes[0], 0, states[i], False, sizes), 0.0
     return len(states), n_rows, _DONE
 

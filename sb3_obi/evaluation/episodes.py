@@ -6,7 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from sb3_obi.arrays import Array, Arrays, compiled, read_only
+from sb3_obi.evaluation.settings import Settings
 from sb3_obi.evaluation.transitions import GROUPED, Steps
+from sb3_obi.lsa.weights import SEGMENTS
 
 _BETWEEN_EPISODES, _RUNNING, _START_UNSEEN = 0, 1, 2
 _STATUS, _TIME, _ID, _EXPECTED, _BLOCK, _BLOCK_AGE = range(6)
@@ -22,15 +24,18 @@ class Episodes:
         self.n_steps = self.n_blocks = self.n_breaks = 0
         self.lowest_return, self.highest_return = math.inf, -math.inf
         self.groups: Array = np.zeros(0, np.int64)
+        self.group_sizes: Array = np.zeros(0)
+        self.checksum = 0
 
     @property
-    def n_independent(self) -> int:
-        return len(self.groups) or self.n_blocks
+    def n_independent(self) -> float:
+        """Groups of unequal size count for fewer."""
+        return float(self.n_steps**2 / (self.group_sizes @ self.group_sizes)) if len(self.groups) else self.n_blocks
 
     def restart(self, mid_episode: bool) -> None:
         self.status_of_new_envs = self.envs[:, _STATUS] = _START_UNSEEN if mid_episode else _BETWEEN_EPISODES
 
-    def follow(self, steps: Steps, gamma: float, block_length: int) -> Steps:
+    def follow(self, steps: Steps, settings: Settings) -> Steps:
         missing = int(steps.envs.max()) + 1 - len(self.envs)
         if missing > 0:
             self.envs = np.pad(self.envs, ((0, missing), (0, 0)))
@@ -40,16 +45,21 @@ class Episodes:
         links = (_checksums(steps.observations), _checksums(steps.next_observations))
         columns = (steps.envs, steps.episode_ids, *links, steps.rewards, steps.terminated, steps.truncated)
         columns_in, columns_out = tuple(map(read_only, columns)), (times, blocks)
+        numbering = (settings.block_length, self.n_blocks, self.n_steps if settings.scheme == SEGMENTS else -1)
         self.n_blocks, breaks, low, high = _follow(
-            self.envs, self.returns, columns_in, columns_out, float(gamma), block_length, self.n_blocks
+            self.envs, self.returns, columns_in, columns_out, float(settings.gamma), numbering
         )
         self.n_steps += len(steps)
         self.n_breaks += breaks
         self.lowest_return, self.highest_return = min(self.lowest_return, low), max(self.highest_return, high)
         if steps.blocks[0] >= GROUPED:
             blocks = steps.blocks
-            # Past a few thousand, their number no longer affects an interval.
-            self.groups = np.union1d(self.groups, blocks)[:5000]
+            groups, position = np.unique(np.append(self.groups, blocks), return_inverse=True)
+            sizes = np.bincount(position, np.append(self.group_sizes, np.ones(len(blocks))))
+            # The many small ones hardly affect an interval.
+            largest = np.argsort(-sizes, kind="stable")[:5000]
+            self.groups, self.group_sizes = groups[largest], sizes[largest]
+        self.checksum = (self.checksum + int(links[0].sum()) + int(steps.terminated.sum()) * 2**32) % 2**64
         return replace(steps, times=times, blocks=blocks)
 
 
@@ -62,10 +72,12 @@ def _checksums(packed: Array) -> Array:
 
 @compiled
 def _follow(
-    envs: Array, returns: Array, columns: Arrays, results: Arrays, gamma: float, block_length: int, n_blocks: int
+    envs: Array, returns: Array, columns: Arrays, results: Arrays, gamma: float, numbering: tuple[int, int, int]
 ) -> tuple[int, int, float, float]:
     env_of_step, ids, here, there, rewards, terminated, truncated = columns
     times, blocks = results
+    # Blocks are numbered in turn, or given ``n_before``, by where in the stream they begin.
+    block_length, n_blocks, n_before = numbering
     breaks, low, high = 0, np.inf, -np.inf
     for i in range(len(rewards)):
         e = env_of_step[i]
@@ -81,7 +93,7 @@ def _follow(
             envs[e, _BLOCK_AGE] = block_length
             returns[e, 0], returns[e, 1] = 0.0, 1.0
         if envs[e, _BLOCK_AGE] >= block_length:
-            envs[e, _BLOCK], envs[e, _BLOCK_AGE] = n_blocks, 0
+            envs[e, _BLOCK], envs[e, _BLOCK_AGE] = n_blocks if n_before < 0 else n_before + i, 0
             n_blocks += 1
         times[i], blocks[i] = envs[e, _TIME], envs[e, _BLOCK]
 

@@ -9,7 +9,8 @@ import torch
 from sb3_obi.evaluation.guards import Fit, Reach
 from sb3_obi.evaluation.missing import MissingPair
 from sb3_obi.evaluation.settings import Settings
-from sb3_obi.inference.intervals import ANYTIME_STEPS, IntervalRule
+from sb3_obi.inference.intervals import IntervalRule
+from sb3_obi.inference.spread import SCHEME_OF_KIND
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,8 +19,9 @@ class Estimate:
 
     :param value: The best guess, even where the interval is unbounded
     :param std_error: The spread of the replicates. The interval may be wider than this implies
-    :param replicates: The bootstrap replicates of the value, (n_bootstrap,)
+    :param replicates: The bootstrap replicates of the value, (n_bootstrap,); empty if the interval needs none
     :param timestep: The model's ``num_timesteps`` in training; otherwise ``n_transitions``
+    :param horizon: The time limit, if ``gamma`` is 1
     :param gain: "matrix", or the scalar step size
     :param note: Why the interval was widened or is unbounded
     :param caveat: What was measured or assumed, where that is not the usual
@@ -36,6 +38,7 @@ class Estimate:
     target: str
     timestep: int
     gamma: float
+    horizon: int | None
     estimand: str
     method: str
     gain: str
@@ -49,13 +52,14 @@ class Estimate:
 
     @classmethod
     def of(cls, fit: Fit, target: str, settings: Settings, n_transitions: int, caveat: str | None) -> "Estimate":
-        rule = _rule(settings.interval, settings.confidence_level, settings.alternative, n_transitions)
+        rule = IntervalRule(settings.interval, settings.confidence_level, settings.alternative, n_transitions)
         return cls(
             **_from_fit(fit, rule),
             n_transitions=n_transitions,
             target=target,
             timestep=n_transitions,
             gamma=settings.gamma,
+            horizon=settings.return_horizon,
             estimand=settings.estimand,
             method=settings.method,
             gain="matrix" if settings.step_size is None else repr(settings.step_size),
@@ -72,8 +76,16 @@ class Estimate:
     ) -> "Estimate":
         """The same result at another level, as a one-sided bound, or as another kind of interval."""
         level = self.confidence_level if confidence_level is None else confidence_level
-        rule = _rule(interval or self.interval, level, alternative or self.alternative, self.n_transitions)
+        rule = IntervalRule(interval or self.interval, level, alternative or self.alternative, self.n_transitions)
+        if rule.scheme != SCHEME_OF_KIND[self.interval]:
+            raise ValueError(
+                f"interval={interval!r} needs other sums than {self.interval!r} kept; evaluate again with it"
+            )
         return replace(self, **_from_fit(fit or self.fit, rule))
+
+    def unguarded(self) -> "Estimate":
+        """The interval as published, without the guards that keep the promise. For studying the methods."""
+        return self.restated(fit=replace(self.fit, guards=()))
 
     def remarking(self, caveat: str | None) -> "Estimate":
         return replace(self, caveat=" ".join(filter(None, (self.caveat, caveat))) or None)
@@ -111,19 +123,15 @@ class Estimate:
         return "\n  ".join(filter(None, (summary, self.note, self.caveat)))
 
 
-def _rule(kind: str, confidence_level: float, alternative: str, n_transitions: int) -> IntervalRule:
-    return IntervalRule(kind, confidence_level, alternative, n_transitions / ANYTIME_STEPS)
-
-
 def _from_fit(fit: Fit, rule: IntervalRule) -> dict[str, Any]:
     interval, note = fit.interval(rule)
     return {
         "value": fit.value,
         "lower": float(rule.opened(interval).lower),
         "upper": float(rule.opened(interval).upper),
-        "std_error": float(fit.deviations.std(ddof=1)),
+        "std_error": rule.std_error(fit.deviations, fit.n_blocks),
         "confidence_level": rule.confidence_level,
-        "replicates": torch.from_numpy(fit.value + fit.deviations),
+        "replicates": rule.replicates(fit.value, fit.deviations),
         "interval": rule.kind,
         "diagnostics": {name: float(number) for name, number in fit.diagnostics.items()},
         "note": note,

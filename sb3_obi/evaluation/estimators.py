@@ -14,14 +14,20 @@ from sb3_obi.evaluation.fitted_model import FittedModel
 from sb3_obi.evaluation.fixed_point import NO_RATIO
 from sb3_obi.evaluation.guards import NUMERICAL_TROUBLE, Cover, Fit, Unbounded
 from sb3_obi.evaluation.hidden_state import RecentSteps, guard_hidden_state
-from sb3_obi.evaluation.memory import SCALAR, TABULAR, WEIGHTED, Memory, new_learner
+from sb3_obi.evaluation.memory import OPTIMAL, SCALAR, TABULAR, WEIGHTED, Memory, new_learner
 from sb3_obi.evaluation.missing import Gaps
+from sb3_obi.evaluation.optimal import OptimalSolution
 from sb3_obi.evaluation.optimism import guard_optimism
 from sb3_obi.evaluation.solution import Solution, Start
 from sb3_obi.evaluation.tabular import TabularSolution, target_probabilities
 from sb3_obi.evaluation.target import Target
 from sb3_obi.evaluation.weighted import WeightedLearner
+from sb3_obi.lsa.weights import CLUSTERS, SEGMENTS
 
+NEEDS_FIXED_TARGET = (
+    "Batch means and random scaling read the path of one policy's estimate, so the target must not change; "
+    "use interval='plugin' or the default."
+)
 _TOO_FEW = "Too few episodes have been seen from their start; eval_env= or evaluate() can supply more."
 _SCALAR_NOTE = "Widened to hold the matrix gain's interval: the scalar steps may not have arrived."
 _FEATURES_NOTE = "Widened to hold an interval that does not rely on these features."
@@ -33,6 +39,7 @@ class Snapshot:
     def __init__(self, memory: Memory) -> None:
         self.memory, self.window = memory, memory.window
         self._recent: RecentSteps | None = None
+        self._optimal: OptimalSolution | None = None
 
     @cached_property
     def _model(self) -> FittedModel:
@@ -41,7 +48,9 @@ class Snapshot:
 
     def solve(self, target: Target) -> Solution:
         if not len(self.window):
-            return Solution.unbounded("No data yet.", target.weights.n_bootstrap)
+            return Solution.unbounded("No data yet.", target.weights.n_columns)
+        if target.weights.scheme == SEGMENTS and target.stamp() != self.memory.first_stamps[target.name]:
+            return Solution.unbounded(NEEDS_FIXED_TARGET, target.weights.n_columns, math.nan)
         kinds = self.memory.estimators(target)
         solution, *references = (self._solve(kind, target) for kind in kinds)
         episodes = self.memory.episodes
@@ -51,11 +60,20 @@ class Snapshot:
             if others:
                 result = _holding(result, others, kinds)
             if kinds[0] == SCALAR and len(theta := solution.ensemble().theta.numpy()):
-                progress = {"distance_to_go": others[0].value - result.value, "mspbe": references[0].mspbe(theta)}
+                progress = {"distance_to_go": others[0].value - result.value, **references[0].objectives(theta)}
                 result = replace(result, diagnostics=result.diagnostics | progress)
+                if target.weights.scheme == CLUSTERS:
+                    # The sandwich does not depend on the gain.
+                    result = replace(result, deviations=others[0].deviations)
             if not math.isfinite(result.value) or (others and any(isinstance(g, Unbounded) for g in result.guards)):
                 result = replace(result, value=others[-1].value if others else result.value)
-            result = replace(result, n_blocks=min(result.n_blocks, episodes.n_independent))
+            n_blocks = episodes.n_independent
+            result = replace(
+                result, n_blocks=min(result.n_blocks, n_blocks), origin=(episodes.checksum, target.weights.seed)
+            )
+            if len(episodes.groups) and n_blocks > 1:
+                # The fit absorbs one group's worth of the spread.
+                result = replace(result, deviations=result.deviations * math.sqrt(n_blocks / (n_blocks - 1)))
             if start is None and episodes.n_breaks > max(0.02 * episodes.n_steps, 2 * len(episodes.envs)):
                 return result.guarded(Unbounded(_OUT_OF_ORDER))
             return result
@@ -65,6 +83,8 @@ class Snapshot:
     def _solve(self, kind: str, target: Target) -> Solution:
         if kind == TABULAR:
             return self._tabular(target)
+        if kind == OPTIMAL:
+            return self._optimal_unless_hidden(target)
         learner = self.memory.learners[target.name].get(kind)
         if learner is not None and learner.stamp == target.stamp():
             learner, batches = copy.deepcopy(learner), self.window.unchunked()
@@ -77,6 +97,21 @@ class Snapshot:
         if isinstance(learner, WeightedLearner):
             return self._weighted(target, learner)
         return learner.solve(target, self.memory.episodes.n_blocks)
+
+    def optimal(self, target: Target) -> OptimalSolution:
+        self._optimal = self._optimal or OptimalSolution(self._model, target, self.memory.episodes)
+        return self._optimal
+
+    def _optimal_unless_hidden(self, target: Target) -> Solution:
+        solution, counts = self.optimal(target), self._model.counts
+        whole = counts.masks_follow_states and not counts.n_skipped and not self._model.blind.any()
+        markov = whole and not self._recent_steps(target).shows_memory
+        note = "The best policy is unknown: the observations hide part of the state, or some were not recorded."
+        return Solution(solution.fit if markov else _refusing(solution.fit, note), solution.ensemble)
+
+    def _recent_steps(self, target: Target) -> RecentSteps:
+        self._recent = self._recent or RecentSteps(self.window.last(len(self.window)), self._model, target)
+        return self._recent
 
     def gaps(self, target: Target) -> Gaps:
         counted = len(self.window) and TABULAR in self.memory.estimators(target)
@@ -91,9 +126,9 @@ class Snapshot:
     def _tabular(self, target: Target) -> Solution:
         solution = self._on_counts(target)
         if solution is None:
-            return Solution.unbounded(NUMERICAL_TROUBLE, target.weights.n_bootstrap, math.nan)
+            return Solution.unbounded(NUMERICAL_TROUBLE, target.weights.n_columns, math.nan)
         if target.settings.estimand == "fixed_point":
-            return Solution(solution.fit, solution.ensemble, solution.mspbe)
+            return Solution(solution.fit, solution.ensemble, solution.objectives)
         trained = self.memory.trained(target)
         fallback = (lambda: self._weighted(target, None).fit(None)) if trained else None
 
@@ -101,10 +136,9 @@ class Snapshot:
             result = guard_optimism(solution.fit(start), start, solution) if trained else solution.fit(start)
             if self._model.counts.n_skipped:
                 return result
-            self._recent = self._recent or RecentSteps(self.window.last(len(self.window)), self._model, target)
-            return guard_hidden_state(result, start, solution, self._recent, fallback)
+            return guard_hidden_state(result, start, solution, self._recent_steps(target), fallback)
 
-        return Solution(fit, solution.ensemble, solution.mspbe)
+        return Solution(fit, solution.ensemble, solution.objectives)
 
     def _weighted(self, target: Target, stream: WeightedLearner | None) -> Solution:
         """From the running sums, or from the stretch of the window that promises to do better."""
@@ -129,7 +163,7 @@ class Snapshot:
         # The best guess left is the value of whatever acted last, nudged towards the target.
         replay.use(target, steps, np.clip(np.nan_to_num(ratios, nan=1.0), 0.5, 2))
         if not replay.tally.n_steps:
-            return Solution.unbounded(note, target.weights.n_bootstrap)
+            return Solution.unbounded(note, target.weights.n_columns)
         guess = replay.solve(target)
         return replace(guess, fit=_refusing(guess.fit, note))
 

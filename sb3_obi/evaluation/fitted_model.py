@@ -39,12 +39,27 @@ class FittedModel:
         self.chance = self.count / self.pair_count[self.pair]
         self.visits = self.by_state(self.pair_count)
 
+        # Where a step's successor is unknown, the known ones of its pair stand in for it: their ``weight`` is above 1,
+        # and its own is 0. With none known, it leads to a state that has never been left.
+        self.blind = next_states[move] == counts.n_states
+        known, going_on = self.by_pair(self.continues & ~self.blind)[self.pair], self.by_pair(self.continues)[self.pair]
+        stands_in = self.continues & (known > 0)
+        self.weight = np.where(stands_in, ~self.blind * going_on / np.where(stands_in, known, 1), 1.0)
+
         self.start_state = np.searchsorted(self.states, next_states[~move])
         self.start_count = counts.counts()[~move]
 
     def by_pair(self, of_triples: Array) -> Array:
         """The mean over each pair's outcomes."""
         return np.bincount(self.pair, self.chance * of_triples)
+
+    def at_successors(self, values: Array) -> Array:
+        """By triple, with the right mean over each pair, and the spread that its unknown successors add."""
+        reached = values[self.successor]
+        if not self.blind.any():
+            return np.asarray(reached)
+        mean = self.by_pair(self.continues * self.weight * reached) / np.maximum(self.by_pair(self.continues), 1e-300)
+        return np.asarray(mean[self.pair] + self.weight * (reached - mean[self.pair]))
 
     def by_state(self, of_pairs: Array) -> Array:
         """The sum over each state's pairs."""
@@ -78,7 +93,7 @@ class Chain:
         # Each triple is one TD observation, weighted by its count times its importance ratio.
         phi, next_phi = Rows.one_hot(model.source, n_states), Rows.one_hot(model.successor, n_states)
         weight = share[model.pair] * model.chance
-        observations = td(Sample(phi, next_phi, model.reward, gamma * model.continues, weight))
+        observations = td(Sample(phi, next_phi, model.reward, gamma * model.continues * model.weight, weight))
         self.matrix = sparse.csr_array(observations.matrix() + sparse.diags_array(leak))
         self.system = SparseSystem(self.matrix)
         self.known, self.leaked = self.values(observations.vector()), self.values(leak)

@@ -8,10 +8,10 @@ import numpy as np
 from sb3_obi import spaces
 from sb3_obi.arrays import Array
 from sb3_obi.evaluation.counts import can_count
-from sb3_obi.evaluation.features import FeatureMap, user_features
+from sb3_obi.evaluation.features import MAX_FEATURES, FeatureMap, user_features
 from sb3_obi.evaluation.guards import NO_START, NO_VARIATION, Fit, Guard, Unbounded
-from sb3_obi.evaluation.methods import METHODS, Sample, td
-from sb3_obi.evaluation.solution import Solution, Start
+from sb3_obi.evaluation.methods import METHODS, Sample, eligibility_traces, td, td_lambda
+from sb3_obi.evaluation.solution import Solution, Start, objectives
 from sb3_obi.evaluation.starts import Starts
 from sb3_obi.evaluation.target import Target
 from sb3_obi.evaluation.transitions import Steps
@@ -19,7 +19,6 @@ from sb3_obi.lsa.ensemble import Ensemble
 from sb3_obi.lsa.matrix_gain import MatrixGain
 from sb3_obi.lsa.observations import Rows
 from sb3_obi.lsa.scalar_gain import ScalarGain
-from sb3_obi.lsa.systems import DenseSystem
 
 _MOST_SCALAR_PARAMETERS = 50_000_000
 NO_RATIO = (
@@ -29,13 +28,18 @@ NO_RATIO = (
 DIVERGED = "The iterates diverged. Use the default gain, a smaller step size, or method='tdc'."
 
 
-def check_scalar_steps(target: Target) -> None:
+def check_sizes(target: Target) -> None:
     step_size = target.settings.step_size
-    if step_size is None:
+    if step_size is None and not target.settings.trace_decay:
         return
     dim = FixedPointLearner(target, scalar=True).features(target, spaces.examples(target.observation_space, 2)).dim
-    step_size.first_iterate(dim)
-    if dim * target.weights.n_bootstrap > _MOST_SCALAR_PARAMETERS:
+    if target.settings.trace_decay and dim > MAX_FEATURES:
+        raise ValueError(
+            f"trace_decay: traces are dense, and {dim:,} states are more than {MAX_FEATURES:,}; pass features="
+        )
+    if step_size is not None:
+        step_size.first_iterate(dim)
+    if dim * target.weights.n_columns > _MOST_SCALAR_PARAMETERS:
         raise ValueError(f"step_size: {dim:,} parameters are too many for scalar steps; lower n_bootstrap, or drop it")
 
 
@@ -49,7 +53,7 @@ class FixedPointLearner:
         self.feature_map: FeatureMap | None = None
         self.pair_counts: dict[int, int] = {}
         self.memory: dict[int, Any] = {}
-        self.largest_reward = 0.0
+        self.largest_reward, self.traces = 0.0, np.zeros(0)
 
     def features(self, target: Target, observations: Array) -> Rows:
         space = target.observation_space
@@ -87,6 +91,14 @@ class FixedPointLearner:
             first if target.settings.method == "td" else np.pad(first, (0, dim)), step_size, target.weights
         )
 
+    def _traces(self, target: Target, steps: Steps, phi: Rows, ratios: Array) -> Rows:
+        missing = max(int(steps.envs.max()) + 1 - len(self.traces), 0)
+        self.traces = np.pad(self.traces.reshape(-1, phi.dim), ((0, missing), (0, 0)))
+        decay = target.settings.gamma * target.settings.trace_decay
+        return eligibility_traces(
+            self.traces, phi, ratios, steps.envs, decay * (steps.times != 0), steps.terminated | steps.truncated
+        )
+
     def add(self, target: Target, steps: Steps) -> None:
         ratios = target.ratios(steps, self.stamp, self.memory, self._behavior(target, steps))
         if np.isnan(ratios).any():
@@ -96,44 +108,47 @@ class FixedPointLearner:
         phi, next_phi = (self.features(target, steps.observations), self.features(target, steps.next_observations))
         self.gain = self.gain or self._begin(target, phi.dim)
         sample = Sample(phi, next_phi, steps.rewards, target.discounts(steps), ratios)
-        if isinstance(self.gain, ScalarGain):
-            self.gain.update(METHODS[target.settings.method](sample, self.gain.step_size.step_ratio), steps.blocks)
+        if target.settings.trace_decay:
+            observations = td_lambda(sample, self._traces(target, steps, phi, ratios))
+        elif isinstance(self.gain, ScalarGain):
+            observations = METHODS[target.settings.method](sample, self.gain.step_size.step_ratio)
         else:
-            self.gain.update(td(sample), steps.blocks)
-            self.second_moment += phi.values.T @ phi.values
+            observations = td(sample)
+        self.gain.update(observations, steps.blocks)
+        if isinstance(self.gain, MatrixGain):
+            self.second_moment = np.asarray(self.second_moment + phi.matrix().T @ phi.matrix())
         first = np.flatnonzero(steps.times == 0)
         self.starts.add(phi[first], steps.blocks[first])
         self.recent_features = phi[np.arange(max(len(phi) - 256, 0), len(phi))]
         self.largest_reward = max(self.largest_reward, float(steps.rewards.max()), -float(steps.rewards.min()))
 
     def solve(self, target: Target, n_blocks: int) -> Solution:
-        gain, n_bootstrap = self.gain, target.weights.n_bootstrap
+        gain, n_columns = self.gain, target.weights.n_columns
         if gain is None:
-            return Solution.unbounded(NO_RATIO, n_bootstrap)
+            return Solution.unbounded(NO_RATIO, n_columns)
         ensemble = gain.ensemble().head(len(self.starts.total))
         guards: list[Guard] = [Unbounded(DIVERGED)] if self._diverged(target, ensemble) else []
         if not self.largest_reward:
             guards.append(Unbounded(NO_VARIATION))
 
-        def mspbe(theta: Array) -> float:
+        def objectives_at(theta: Array) -> dict[str, float]:
             if isinstance(gain, ScalarGain):
-                return math.nan
-            error = gain.vector - gain.matrix @ theta
-            return float(error @ DenseSystem(self.second_moment).solve(error) / gain.n_steps)
+                return {}
+            return objectives((gain.vector - gain.matrix @ theta) / gain.n_steps, self.second_moment / gain.n_steps)
 
         def fit(start: Start | None) -> Fit:
             if start is None and not self.starts.count:
-                return Fit.unbounded(NO_START, n_bootstrap)
+                return Fit.unbounded(NO_START, n_columns)
             c = self.starts.mean
             if start is not None:
                 c = self.features(target, start.observations).matrix().T @ start.probabilities
             value, deviations = self.starts.value(ensemble) if start is None else ensemble.project(c)
-            result = Fit(value, deviations, n_blocks, tuple(guards), {"mspbe": mspbe(ensemble.theta.numpy())})
+            result = Fit(value, deviations, n_blocks, tuple(guards), objectives_at(ensemble.theta.numpy()))
             if isinstance(gain, MatrixGain) and math.isfinite(value) and not gain.system().determines(c):
                 return result.guarded(Unbounded("The start uses features that the data leave undetermined."))
             return result
 
-        return Solution(fit, lambda: ensemble, mspbe)
+        return Solution(fit, lambda: ensemble, objectives_at)
 
     def _diverged(self, target: Target, ensemble: Ensemble) -> bool:
         """Whether the fitted values are far beyond any that these rewards could give."""

@@ -22,6 +22,7 @@ class Fit:
     """
     :param deviations: Each bootstrap replicate less the value
     :param n_blocks: The number of independent blocks of data behind them
+    :param origin: A checksum of the data, and the seed of the weights
     """
 
     value: float
@@ -29,10 +30,11 @@ class Fit:
     n_blocks: float
     guards: tuple[Guard, ...] = ()
     diagnostics: dict[str, float] = field(default_factory=dict)
+    origin: tuple[int, int] = (0, 0)
 
     @classmethod
-    def unbounded(cls, note: str, n_bootstrap: int, value: float = 0.0) -> "Fit":
-        return cls(value, np.full(n_bootstrap, np.nan), 0, (Unbounded(note),))
+    def unbounded(cls, note: str, n_columns: int, value: float = 0.0) -> "Fit":
+        return cls(value, np.full(n_columns, np.nan), 0, (Unbounded(note),))
 
     def guarded(self, *guards: Guard) -> "Fit":
         return replace(self, guards=self.guards + guards)
@@ -43,7 +45,7 @@ class Fit:
         if refusal is not None:
             return UNBOUNDED, refusal.note
         if self.n_blocks < 2:
-            return UNBOUNDED, "Too few episodes so far to measure the spread."
+            return UNBOUNDED, "Too few independent episodes, or groups of like size, to measure the spread."
         interval, notes = rule(self.value, self.deviations, self.n_blocks), []
         for guard in self.guards if math.isfinite(interval.width) else ():
             wider = guard.widen(interval, rule)

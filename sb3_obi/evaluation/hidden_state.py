@@ -28,8 +28,8 @@ class RecentSteps:
         self.steps, self.episodes = steps, episode_numbers(steps.envs, steps.times)
         self.triples = (np.cumsum(model.is_move) - 1)[rows]
         self.pairs = model.pair[self.triples]
-        surprise = -np.log(model.chance)
-        errors = [(surprise - model.by_pair(surprise)[model.pair])[self.triples]]
+        surprise = -np.log(model.chance * np.maximum(model.weight, model.blind))
+        errors = [(~model.blind * (surprise - model.by_pair(model.weight * surprise)[model.pair]))[self.triples]]
         if len(model.counts.reward_signs):
             errors.append(steps.rewards - model.by_pair(model.reward)[self.pairs])
         scores = [self._persistence(series) for series in errors]

@@ -11,8 +11,9 @@ from sb3_obi.evaluation.target import Target
 from sb3_obi.evaluation.transitions import Steps
 from sb3_obi.evaluation.weighted import WeightedLearner
 from sb3_obi.evaluation.window import Window
+from sb3_obi.policies.stand_ins import Optimal
 
-SCALAR, FIXED_POINT, WEIGHTED, TABULAR = "scalar", "fixed point", "weighted", "tabular"
+SCALAR, FIXED_POINT, WEIGHTED, TABULAR, OPTIMAL = "scalar", "fixed point", "weighted", "tabular", "optimal"
 Learner = FixedPointLearner | WeightedLearner
 
 
@@ -20,14 +21,16 @@ def estimators_for(target: Target, countable: bool) -> list[str]:
     """The estimator asked for, then those whose intervals it must hold for the promise to be kept."""
     settings = target.settings
     scalar, own_features = settings.step_size is not None, settings.features is not None
+    if isinstance(target.policy, Optimal):
+        return [OPTIMAL]
     chain = [SCALAR] if scalar else []
-    if countable and not own_features:
+    if countable and not (own_features or settings.trace_decay):
         return [*chain, TABULAR]
     if settings.estimand == "fixed_point":
         return [*chain, FIXED_POINT]
     if countable:
         return [*chain, FIXED_POINT, TABULAR] if settings.gamma < 1 else [TABULAR]
-    return [*chain, FIXED_POINT, WEIGHTED] if scalar else [WEIGHTED]
+    return [*chain, FIXED_POINT, WEIGHTED] if scalar or settings.trace_decay else [WEIGHTED]
 
 
 def new_learner(kind: str, target: Target) -> Learner:
@@ -46,10 +49,12 @@ class Memory:
     def __init__(self, targets: list[Target], counts: Counts | None) -> None:
         self.episodes, self.counts = Episodes(), counts
         # Chunks of dense features should fit in the cache.
-        dense = counts is None or targets[0].settings.features is not None
+        dense = counts is None or targets[0].settings.features is not None or targets[0].settings.trace_decay
         self.window = Window(4096 if dense else 16_384, targets[0].settings.history_bytes)
         self.learners: dict[str, dict[str, Learner]] = {
-            target.name: {kind: new_learner(kind, target) for kind in self.estimators(target) if kind != TABULAR}
+            target.name: {
+                kind: new_learner(kind, target) for kind in self.estimators(target) if kind not in (TABULAR, OPTIMAL)
+            }
             for target in targets
         }
         self.first_stamps = {target.name: target.stamp() for target in targets}
@@ -66,7 +71,7 @@ class Memory:
 
     def add(self, steps: Steps, targets: list[Target]) -> None:
         settings = targets[0].settings
-        steps = self.episodes.follow(steps, settings.gamma, settings.block_length)
+        steps = self.episodes.follow(steps, settings)
         if self.counts is not None:
             self.counts.add(steps, targets[0].observation_space, targets[0].action_space)
             self.lacks_probabilities |= bool(steps.actors[0] < 0 and np.isnan(steps.log_probs.min()))

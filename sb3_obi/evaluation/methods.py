@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sb3_obi.arrays import Array
+from sb3_obi.arrays import Array, compiled, read_only
 from sb3_obi.lsa.observations import Observations, Rows
 
 THETA, Y = 0, 1
@@ -33,6 +33,27 @@ class Sample:
 def td(s: Sample, kappa: float = 1.0) -> Observations:
     """Δθ = ρδφ"""
     return Observations(u=(s.phi * s.ratio,), v=(s.difference,), r=s.reward)
+
+
+def td_lambda(s: Sample, traces: Rows) -> Observations:
+    """Δθ = δz"""
+    return Observations(u=(traces,), v=(s.difference,), r=s.reward)
+
+
+def eligibility_traces(last: Array, phi: Rows, ratios: Array, envs: Array, decays: Array, ends: Array) -> Rows:
+    """``z ← ρ(γλz + φ)``, cleared between episodes. ``last`` holds each env's trace, and is updated."""
+    traces = np.array(phi.values) if phi.indices is None else phi.matrix().toarray()
+    _accumulate(last, traces, read_only(ratios), read_only(envs), read_only(decays), read_only(ends))
+    return Rows.dense(traces)
+
+
+@compiled
+def _accumulate(last: Array, traces: Array, ratios: Array, envs: Array, decays: Array, ends: Array) -> None:
+    for t in range(len(traces)):
+        for i in range(traces.shape[1]):
+            traces[t, i] = ratios[t] * (decays[t] * last[envs[t], i] + traces[t, i])
+            # Denormal numbers are slow.
+            last[envs[t], i] = 0.0 if ends[t] or abs(traces[t, i]) < 1e-100 else traces[t, i]
 
 
 def tdc(s: Sample, kappa: float) -> Observations:

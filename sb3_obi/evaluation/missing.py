@@ -36,7 +36,7 @@ class Gaps:
         if not len(model.start_state):
             return cls()
         visits = solution.visits(None)
-        reached = np.flatnonzero(visits > 1e-12)
+        reached = np.flatnonzero((visits > 1e-12) & (model.states < model.counts.n_states))
         states, n_actions = model.states[reached], int(spaces.size(solution.target.action_space))
         pairs = np.repeat(states, n_actions), np.tile(np.arange(n_actions), len(states))
         weights = np.zeros((len(model.states), n_actions))

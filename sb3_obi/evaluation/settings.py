@@ -9,10 +9,9 @@ from typing import Any
 from sb3_obi.arrays import check_choice, check_count, check_real
 from sb3_obi.evaluation.methods import METHODS
 from sb3_obi.inference.intervals import IntervalRule
+from sb3_obi.inference.spread import SCHEME_OF_KIND
 from sb3_obi.lsa.step_sizes import StepSize
 from sb3_obi.spaces import Batch
-
-MAX_BOOTSTRAP = 10_000
 
 
 @dataclass(frozen=True)
@@ -23,8 +22,10 @@ class Settings:
     :param method: "td", "tdc", "gtd1" or "gtd2". Under the matrix gain they are the same estimator
     :param step_size: None for the matrix gain, or a ``Polynomial`` or ``Constant`` scalar step
     :param features: A function from a batch of observations to an (n, d) array
+    :param trace_decay: The λ of TD(λ)
     :param estimand: "value", or "fixed_point" for TD's limit with these features, which may not be the value
-    :param interval: "quantile", "se", or "auto" for their union; "anytime" holds however often you look
+    :param interval: "quantile", "se", or "auto" for their union; "anytime" holds however often you look;
+        "plugin", "batch_means" and "random_scaling" need no ensemble
     :param alternative: "greater" for a lower bound alone, "less" for an upper one
     :param weights: Hold each bootstrap weight for an "episode", or draw one for each "step"
     :param n_bootstrap: The number of replicates
@@ -40,6 +41,7 @@ class Settings:
     method: str = "td"
     step_size: StepSize | None = None
     features: Callable[[Batch], Any] | None = None
+    trace_decay: float = 0.0
     estimand: str = "value"
     interval: str = "auto"
     alternative: str = "two-sided"
@@ -67,9 +69,11 @@ class Settings:
         check_choice("estimand", self.estimand, ("value", "fixed_point"))
         check_choice("weights", self.weights, ("episode", "step"))
         check_choice("device", str(self.device), ("cpu",))
-        check_count("n_bootstrap", self.n_bootstrap, 2, MAX_BOOTSTRAP)
         check_count("history_bytes", self.history_bytes, 2**20)
-        IntervalRule(self.interval, self.confidence_level, self.alternative)
+        IntervalRule(self.interval, self.confidence_level, self.alternative).weights(0, self.n_bootstrap)
+        check_real("trace_decay", self.trace_decay, lambda x: 0 <= x <= 1, "from 0 to 1")
+        if self.trace_decay and self.method != "td":
+            raise ValueError("trace_decay needs method='td': the gradient methods are defined here for one step")
         for name, least in (("horizon", 1), ("seed", 0)):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), least)
@@ -82,10 +86,16 @@ class Settings:
         if self.gamma == 1 and self.horizon is None:
             raise ValueError(
                 "gamma=1 needs a time limit, as an episode might never end, and none is known: "
-                "pass horizon= (any upper bound on an episode's length will do), or use gamma below 1"
+                "pass it as horizon= (if episodes always end, any bound on their length), or use gamma below 1"
             )
-        if self.gamma == 1 and (self.step_size is not None or self.estimand == "fixed_point"):
-            raise ValueError("gamma=1 has no TD fixed point: leave step_size and estimand at their defaults")
+        if self.gamma == 1 and (self.step_size is not None or self.trace_decay or self.estimand == "fixed_point"):
+            raise ValueError(
+                "gamma=1 has no TD fixed point: leave step_size, trace_decay and estimand at their defaults"
+            )
+
+    @property
+    def scheme(self) -> str:
+        return SCHEME_OF_KIND[self.interval]
 
     @property
     def return_horizon(self) -> int | None:

@@ -1,6 +1,5 @@
 """What every estimator returns."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,6 +8,7 @@ import numpy as np
 from sb3_obi.arrays import Array
 from sb3_obi.evaluation.guards import Fit
 from sb3_obi.lsa.ensemble import Ensemble
+from sb3_obi.lsa.systems import DenseSystem
 
 
 @dataclass(frozen=True)
@@ -24,14 +24,19 @@ class Solution:
     """An estimator's answer on the data so far.
 
     :param fit: The value from a start distribution; from the data's own, given None
-    :param mspbe: The mean squared projected Bellman error of any parameters
+    :param objectives: The MSPBE and NEU of any parameters
     """
 
     fit: Callable[[Start | None], Fit]
     ensemble: Callable[[], Ensemble]
-    mspbe: Callable[[Array], float] = lambda theta: math.nan
+    objectives: Callable[[Array], dict[str, float]] = lambda theta: {}
 
     @classmethod
-    def unbounded(cls, note: str, n_bootstrap: int, value: float = 0.0) -> "Solution":
-        fit = Fit.unbounded(note, n_bootstrap, value)
-        return cls(lambda start: fit, lambda: Ensemble.of(np.zeros(0), np.zeros((0, n_bootstrap))))
+    def unbounded(cls, note: str, n_columns: int, value: float = 0.0) -> "Solution":
+        fit = Fit.unbounded(note, n_columns, value)
+        return cls(lambda start: fit, lambda: Ensemble.of(np.zeros(0), np.zeros((0, n_columns))))
+
+
+def objectives(update: Array, second_moment: Array) -> dict[str, float]:
+    """From the mean TD update ``g = b − Aθ`` and ``C = E φφᵀ``: MSPBE is ``gᵀC⁻¹g``, and NEU ``gᵀg``."""
+    return {"mspbe": float(update @ DenseSystem(second_moment).solve(update)), "neu": float(update @ update)}

@@ -12,14 +12,14 @@ class Starts:
     def __init__(self, dim: int, weights: Weights) -> None:
         self.weights, self.count = weights, 0
         self.total = np.zeros(dim)
-        self.signed_total, self.signed_count = (np.zeros((dim, weights.n_bootstrap)), np.zeros(weights.n_bootstrap))
+        self.signed_total, self.signed_count = (np.zeros((dim, weights.n_columns)), np.zeros(weights.n_columns))
 
     def add(self, phi: Rows, blocks: Array) -> None:
-        signs, transposed = self.weights.signs(blocks), phi.matrix().T
+        ones = np.ones(len(phi))
         self.count += len(phi)
-        self.total += transposed @ np.ones(len(phi))
-        self.signed_total += transposed @ signs
-        self.signed_count += signs.sum(axis=0)
+        self.total += phi.matrix().T @ ones
+        self.signed_total += self.weights.signed_sum(phi, ones, blocks)
+        self.signed_count += self.weights.signed_total(ones, blocks)
 
     @property
     def mean(self) -> Array:

@@ -1,6 +1,5 @@
 """The estimator for finite spaces: TD's matrix gain on counts, with ratios against observed frequencies."""
 
-import math
 from functools import cached_property
 
 import numpy as np
@@ -79,7 +78,7 @@ class TabularSolution:
 
     def outcomes(self, next_values: Array) -> Array:
         """``r + γV(s′)`` for each triple."""
-        return np.asarray(self.model.reward + self.discount * next_values[self.model.successor])
+        return np.asarray(self.model.reward + self.discount * self.model.at_successors(next_values))
 
     @cached_property
     def variances(self) -> Array:
@@ -107,16 +106,20 @@ class TabularSolution:
         q = model.by_pair(outcomes)
         advantage = q - model.by_state(self.share * q)[model.pair_state]
         luck = advantage * np.sqrt((1 - self.tried_by_chance) * n)
-        unseen = np.copysign(np.sqrt(luck**2 + visits[model.pair_state] ** 2 * self._hidden_variances / n), advantage)
+        # Scale a pair's residuals up to its whole variance. If it has none, move it away from the typical value.
+        varies = self.variances > (1e-9 * (self.highest - self.lowest)) ** 2
+        stretch = np.sqrt(1 + varies * self._hidden_variances / np.where(varies, n * self.variances, 1))[model.pair]
+        away = np.where(model.by_pair(self.outcomes(self.next_values)) < self.guess, -1, 1)
+        offset = luck + ~varies * away * visits[model.pair_state] * np.sqrt(self._hidden_variances / n)
         weight = (self.share / n)[model.pair]
-        residuals = weight * (outcomes + (unseen - q)[model.pair])
-        return model.signed_sums(groups, residuals, weight * visits[model.source], of_starts)
+        residuals = weight * (stretch * (outcomes - q[model.pair]) + offset[model.pair])
+        return model.signed_sums(groups, residuals, weight * stretch * visits[model.source], of_starts)
 
     def fit(self, start: Start | None) -> Fit:
         model, n_starts = self.model, self.model.start_count.sum()
         if start is None and not n_starts:
-            return Fit.unbounded(NO_START, self.target.weights.n_bootstrap, self.guess)
-        c, never_met = self._start_vector(start)
+            return Fit.unbounded(NO_START, self.target.weights.n_columns, self.guess)
+        c, never_met = self.start_vector(start)
         value = float(c @ self.values[0] + never_met * self.guess)
 
         visits, total_outcomes = np.zeros(len(c)), np.zeros(len(model.pair))
@@ -136,14 +139,14 @@ class TabularSolution:
         diagnostics = {
             "effective_sample_size": float(exposure.sum() ** 2 / max((exposure**2 / model.pair_count).sum(), 1e-300)),
             "unseen_mass": unseen,
-            "mspbe": self._mspbe(self.values[0], self.next_values),
+            **self._objectives(self.values[0], self.next_values),
         }
         # The spread may rest on a few rarely tried pairs (Satterthwaite, 1946).
         parts = exposure**2 / model.pair_count * (self.variances + self._hidden_variances / model.pair_count)
         freedom = max(parts.sum(), deviations.var()) ** 2 / max((parts**2 / model.pair_count).sum(), 1e-300)
         return Fit(value, deviations, min(self.n_blocks, 2 + freedom), tuple(guards), diagnostics)
 
-    def _start_vector(self, start: Start | None) -> tuple[Array, float]:
+    def start_vector(self, start: Start | None) -> tuple[Array, float]:
         """The chance of starting in each state met, and of starting in any other."""
         model, c = self.model, np.zeros(len(self.model.states))
         if start is None:
@@ -156,7 +159,7 @@ class TabularSolution:
 
     def visits(self, start: Start | None) -> Array:
         """The discounted number of visits to each state."""
-        return np.asarray(sum(present for present, _ in self.chain.visits(self._start_vector(start)[0], self.values)))
+        return np.asarray(sum(present for present, _ in self.chain.visits(self.start_vector(start)[0], self.values)))
 
     def _untried_guards(self, value: float, c: Array, never_met: float, unseen: float, visits: Array) -> list[Guard]:
         low, high = self.lowest, self.highest
@@ -211,22 +214,21 @@ class TabularSolution:
             sums = self._noise(self.outcomes(next_values), np.ones(len(model.states)), model.source, no_starts)
             return np.pad(sums, ((0, len(model.states) - len(sums)), (0, 0)))
 
-        met = np.zeros((len(model.states), self.target.weights.n_bootstrap))
+        met = np.zeros((len(model.states), self.target.weights.n_columns))
         if chain.horizon is None:
             met = chain.system.solve(noise(self.values[0]))
         for later in self.values[:0:-1]:
             met = noise(later) + met - chain.matrix @ met
-        theta = np.full(model.counts.n_states, self.guess)
+        theta = np.full(model.counts.n_states + 1, self.guess)
         deviations = np.zeros((len(theta), met.shape[1]))
         theta[model.states], deviations[model.states] = np.where(self.tried > 0, self.values[0], self.guess), met
-        return Ensemble.of(theta, deviations)
+        return Ensemble.of(theta[:-1], deviations[:-1])
 
-    def mspbe(self, theta: Array) -> float:
-        if len(theta) != self.model.counts.n_states:
-            return math.nan
-        return self._mspbe(theta[self.model.states], theta[self.model.states])
+    def objectives(self, theta: Array) -> dict[str, float]:
+        values = np.append(theta, self.guess)[self.model.states]
+        return self._objectives(values, values)
 
-    def _mspbe(self, values: Array, next_values: Array) -> float:
-        model = self.model
+    def _objectives(self, values: Array, next_values: Array) -> dict[str, float]:
+        model, frequencies = self.model, self.model.visits / self.model.visits.sum()
         errors = model.by_state(self.share * (model.by_pair(self.outcomes(next_values)) - values[model.pair_state]))
-        return float(np.average(errors**2, weights=model.visits))
+        return {"mspbe": float(frequencies @ errors**2), "neu": float(frequencies**2 @ errors**2)}

@@ -12,7 +12,7 @@ from sb3_obi.evaluation.settings import Settings
 from sb3_obi.evaluation.transitions import Steps
 from sb3_obi.lsa.weights import Weights
 from sb3_obi.policies.base import Context, Policy
-from sb3_obi.policies.logged import LoggedBehavior
+from sb3_obi.policies.stand_ins import LoggedBehavior
 from sb3_obi.spaces import Space
 
 

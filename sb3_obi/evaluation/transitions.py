@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from numpy.typing import ArrayLike
 
 from sb3_obi import spaces
-from sb3_obi.arrays import Array, finite, whole_numbers
+from sb3_obi.arrays import Array, Arrays, finite, read_only, whole_numbers
 from sb3_obi.spaces import Batch, Space
 
 MAX_ENVS = 2**20
@@ -30,6 +30,7 @@ class Transitions:
     :param env_indices: Which env each row came from, where several are interleaved
     :param episode_ids: Numbers or text. A change of id within an env is a truncation
     :param groups: Numbers or text. Episodes of one group, such as one patient's, are resampled together
+    :param next_unknown: Marks truncated rows whose next observation was not recorded; repeat the observation there
     :param action_masks: The actions that were allowed, laid out as for MaskablePPO
     """
 
@@ -44,6 +45,7 @@ class Transitions:
     episode_ids: ArrayLike | None = None
     action_masks: ArrayLike | None = None
     groups: ArrayLike | None = None
+    next_unknown: ArrayLike | None = None
 
     def __len__(self) -> int:
         return len(np.asarray(self.rewards))
@@ -88,6 +90,7 @@ class Transitions:
             next_observations=packed("next_observations", observation_space),
             terminated=flags("terminated"),
             truncated=flags("truncated"),
+            next_unknown=_constant(False, n) if self.next_unknown is None else flags("next_unknown"),
             log_probs=log_probs,
             envs=envs,
             episode_ids=ids,
@@ -160,6 +163,7 @@ class Steps:
     next_observations: Array
     terminated: Array
     truncated: Array
+    next_unknown: Array
     log_probs: Array
     envs: Array
     episode_ids: Array
@@ -173,6 +177,18 @@ class Steps:
 
     def __getitem__(self, rows: Array | slice) -> "Steps":
         return replace(self, **{name: array[rows] for name, array in vars(self).items() if array is not None})
+
+    def indices(self, observation_space: Space, action_space: Space) -> Arrays:
+        """For finite spaces: state, action, next state and whether the episode ended."""
+        states, next_states = (
+            spaces.to_indices(observation_space, x) for x in (self.observations, self.next_observations)
+        )
+        if self.next_unknown.any():
+            next_states = np.where(
+                self.next_unknown & ~self.terminated, int(spaces.size(observation_space)), next_states
+            )
+        actions = spaces.to_indices(action_space, self.actions)
+        return tuple(map(read_only, (states, actions, next_states, self.terminated)))
 
     @property
     def row_bytes(self) -> int:

@@ -18,7 +18,7 @@ from sb3_obi.evaluation.features import FeatureMap
 from sb3_obi.evaluation.guards import Cover, Fit, Unbounded
 from sb3_obi.evaluation.methods import Sample, td
 from sb3_obi.evaluation.settings import Settings
-from sb3_obi.evaluation.solution import Solution, Start
+from sb3_obi.evaluation.solution import Solution, Start, objectives
 from sb3_obi.evaluation.starts import Starts
 from sb3_obi.evaluation.target import Target
 from sb3_obi.evaluation.transitions import Steps
@@ -48,9 +48,10 @@ class WeightedLearner:
         self.gain: MatrixGain | None = None
         self.tally, self.n_skipped = Tally(), 0
         self.traces = np.zeros((0, 2))
+        self.second_moment: Any = 0.0
         self.memory: dict[int, Any] = {}
         # What whole products of ratios would add to the residuals' sum, and its bootstrap noise.
-        self.forgotten, self.forgotten_noise = 0.0, np.zeros(target.weights.n_bootstrap)
+        self.forgotten, self.forgotten_noise = 0.0, np.zeros(target.weights.n_columns)
 
     @property
     def on_policy(self) -> bool:
@@ -93,8 +94,7 @@ class WeightedLearner:
         if rate > 0 and distance > 1e-6:
             forgotten = (products - weights) * (outcomes - values)
             self.forgotten += float(forgotten.sum())
-            ones = Rows.dense(np.ones((len(steps), 1)))
-            self.forgotten_noise += target.weights.signed_sum(ones, forgotten, steps.blocks)[0]
+            self.forgotten_noise += target.weights.signed_total(forgotten, steps.blocks)
         if settings.gamma == 1:
             # Late in an episode little is left to earn, so only the surprise is comparable with a whole return.
             assert self.gain is not None
@@ -120,6 +120,9 @@ class WeightedLearner:
         ridge[: time_features.shape[1]] *= 0.01 * (np.arange(time_features.shape[1]) > 0)
         plain = td(Sample(phi, next_phi, steps.rewards, discounts, weights))
         self.gain.update(Observations(plain.u, plain.v, plain.r, ridge), steps.blocks)
+        # Only the MSPBE needs this, and a sample serves.
+        sample = slice(None, None, 16)
+        self.second_moment = self.second_moment + 16 * phi.values[sample].T @ plain.u[0].values[sample]
         first = np.flatnonzero(steps.times == 0)
         self.starts.add(phi[first], steps.blocks[first])
         return phi @ self.gain.theta, steps.rewards + discounts * (next_phi @ self.gain.theta)
@@ -137,7 +140,9 @@ class WeightedLearner:
             guards += (Cover(Fit(value + shift, deviations + noise, n_episodes), _DELAYED),)
         # An unstable fit is still to give a guess that some policy could earn.
         guess = float(np.clip(value, *tally.possible_values(settings)))
-        whole = Fit(guess, deviations, n_episodes, guards, tally.diagnostics(settings))
+        update = (self.gain.vector - self.gain.matrix @ ensemble.theta.numpy()) / max(tally.weight, 1e-300)
+        diagnostics = tally.diagnostics(settings) | objectives(update, self.second_moment / max(tally.weight, 1e-300))
+        whole = Fit(guess, deviations, n_episodes, guards, diagnostics)
 
         def fit(start: Start | None) -> Fit:
             if start is None:

@@ -1,14 +1,17 @@
-"""Bootstrap intervals."""
+"""Intervals of every kind."""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from scipy import special
 
-from sb3_obi.arrays import Array, check_choice, check_real
+from sb3_obi.arrays import Array, check_choice, check_count, check_real
+from sb3_obi.inference.spread import SCHEME_OF_KIND, Spread
+from sb3_obi.lsa.weights import SIGNS, Weights
 
-KINDS = ("auto", "quantile", "se", "anytime")
+MAX_BOOTSTRAP = 10_000
 ANYTIME_STEPS = 20_000
 """Where an anytime interval is tightest. From a tenth to a hundred times as many, it is at most 26% wider."""
 ALTERNATIVES = ("two-sided", "greater", "less")
@@ -51,16 +54,16 @@ def level_for_look(confidence_level: float, look: int) -> float:
 class IntervalRule:
     """
     :param alternative: "greater" keeps only the lower end, and "less" only the upper
-    :param progress: For "anytime": the data so far, over the amount at which the interval should be tightest
+    :param n_steps: The length of the stream so far
     """
 
     kind: str = "auto"
     confidence_level: float = 0.95
     alternative: str = "two-sided"
-    progress: float = 1.0
+    n_steps: int = 0
 
     def __post_init__(self) -> None:
-        check_choice("interval", self.kind, KINDS)
+        check_choice("interval", self.kind, SCHEME_OF_KIND)
         check_choice("alternative", self.alternative, ALTERNATIVES)
         least = 0 if self.alternative == "two-sided" else 0.5
         check_real("confidence_level", self.confidence_level, lambda x: least < x < 1, f"between {least} and 1")
@@ -71,7 +74,29 @@ class IntervalRule:
         tail = (1 - self.confidence_level) / (2 if self.alternative == "two-sided" else 1)
         if self.kind != "anytime":
             return tail
-        return max(float(special.ndtr(-anytime_multiplier(2 * tail, self.progress))), 1e-100)
+        return max(float(special.ndtr(-anytime_multiplier(2 * tail, self.n_steps / ANYTIME_STEPS))), 1e-100)
+
+    @property
+    def scheme(self) -> str:
+        return SCHEME_OF_KIND[self.kind]
+
+    def weights(self, seed: int | None, n_bootstrap: int) -> Weights:
+        check_count("n_bootstrap", n_bootstrap, 0, MAX_BOOTSTRAP)
+        if self.scheme == SIGNS and n_bootstrap < 2:
+            raise ValueError(
+                f"n_bootstrap must be at least 2 for interval={self.kind!r}; "
+                "'plugin', 'batch_means' and 'random_scaling' need no ensemble"
+            )
+        return Weights.from_seed(seed, n_bootstrap, self.scheme)
+
+    def spread(self, deviations: Array, n_blocks: float) -> Spread:
+        return Spread.of(self.kind, np.atleast_2d(deviations), n_blocks, self.n_steps)
+
+    def std_error(self, deviations: Array, n_blocks: float) -> float:
+        return float(np.sqrt(self.spread(deviations, n_blocks).covariance[0, 0]))
+
+    def replicates(self, value: float, deviations: Array) -> torch.Tensor:
+        return torch.from_numpy(value + deviations if self.scheme == SIGNS else np.zeros(0))
 
     def opened(self, interval: Interval) -> Interval:
         """Without the end that was not asked for."""
@@ -80,15 +105,15 @@ class IntervalRule:
 
     def __call__(self, value: float, deviations: Array, n_blocks: float) -> Interval:
         """
-        :param deviations: Each replicate less ``value``
+        :param deviations: Each replicate less ``value``; without an ensemble, the columns that ``Weights`` describes
         :param n_blocks: The number of independent blocks behind the spread
         """
         if n_blocks < 2 or not (math.isfinite(value) and np.isfinite(deviations).all()):
             return UNBOUNDED
+        half_width = self.spread(deviations, n_blocks).half_width(self.tail)
+        central = Interval(value - half_width, value + half_width)
+        if self.kind not in ("auto", "quantile"):
+            return central
         low, high = np.quantile(deviations, [self.tail, 1 - self.tail])
         quantile = Interval(value + float(low), value + float(high))
-        # The spread is itself an estimate, from finitely many blocks and replicates.
-        freedom = 1 / (1 / (n_blocks - 1) + 1 / (len(deviations) - 1))
-        half_width = float(special.stdtrit(freedom, 1 - self.tail) * deviations.std(ddof=1))
-        se = Interval(value - half_width, value + half_width)
-        return {"quantile": quantile, "se": se, "anytime": se, "auto": quantile | se}[self.kind]
+        return quantile if self.kind == "quantile" else quantile | central

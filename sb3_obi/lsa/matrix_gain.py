@@ -1,13 +1,15 @@
 """``θ̂ = Â⁻¹b̂`` and ``θʲ = θ̂ + Â⁻¹ Σ (Wʲ − 1)(b_t − A_t θ̂)``: the limit of every averaged scalar step."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
 from sb3_obi.arrays import Array
 from sb3_obi.lsa.ensemble import Ensemble
-from sb3_obi.lsa.observations import Observations, Rows
+from sb3_obi.lsa.observations import Observations
 from sb3_obi.lsa.systems import DenseSystem
-from sb3_obi.lsa.weights import Weights
+from sb3_obi.lsa.weights import SEGMENTS, Weights
 
 MAX_DIM = 4096
 
@@ -18,8 +20,11 @@ class MatrixGain:
     def __init__(self, dim: int, weights: Weights) -> None:
         self.weights = weights
         self.matrix, self.vector, self.theta = np.zeros((dim, dim)), np.zeros(dim), np.zeros(dim)
-        self.noise = torch.zeros(dim, weights.n_bootstrap, dtype=torch.float64)
+        self.noise = torch.zeros(dim, weights.n_columns, dtype=torch.float64)
         self.n_steps = self.solved_at = 0
+        # For a path: the θ at which each segment's residuals were taken, to move them all to the last.
+        self.anchors: Any = 0.0
+        self.lengths: Any = 0.0
 
     def update(self, observations: Observations, blocks: Array) -> None:
         self.matrix = np.asarray(self.matrix + observations.matrix())
@@ -31,14 +36,19 @@ class MatrixGain:
         noise = self.noise.numpy()
         for u, errors in zip(observations.u, observations.errors(self.theta), strict=True):
             noise += self.weights.signed_sum(u, errors, blocks)
+        if observations.diagonal is None and self.weights.scheme != SEGMENTS:
+            return
+        signs = self.weights.signed_total(np.ones(len(blocks)), blocks)
         if observations.diagonal is not None:
-            ones = np.ones(len(blocks))
-            signs = self.weights.signed_sum(Rows.dense(ones[:, None]), ones, blocks)
             noise -= np.outer(observations.diagonal * self.theta, signs)
+        if self.weights.scheme == SEGMENTS:
+            self.anchors, self.lengths = self.anchors + np.outer(self.theta, signs), self.lengths + signs
 
     def system(self) -> DenseSystem:
         return DenseSystem(self.matrix)
 
     def ensemble(self) -> Ensemble:
         system = self.system()
-        return Ensemble.of(system.solve(self.vector), system.solve(self.noise.numpy()))
+        theta = system.solve(self.vector)
+        moved = (self.anchors - theta[:, None] * self.lengths) / max(self.n_steps, 1)
+        return Ensemble.of(theta, system.solve(self.noise.numpy()) + moved)

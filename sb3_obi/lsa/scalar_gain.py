@@ -3,47 +3,66 @@
 import numpy as np
 import torch
 
-from sb3_obi.arrays import Array, Arrays, compiled
+from sb3_obi.arrays import Array, Arrays, compiled, read_only
 from sb3_obi.lsa.ensemble import Ensemble
 from sb3_obi.lsa.observations import Observations, Rows
+from sb3_obi.lsa.path import IteratePath, within_segments
 from sb3_obi.lsa.step_sizes import StepSize
-from sb3_obi.lsa.weights import Weights, fill_signs
+from sb3_obi.lsa.weights import SEGMENTS, SIGNS, Weights, fill_signs
 
 
 class ScalarGain:
-    """Column 0 of the state is the unweighted run, and columns 1 to B are the replicates.
+    """Column 0 of the state is the unweighted run, and columns 1 to B are the replicates, if there are any.
 
-    With ``lag = Σ (n − 1) Δ_n`` the average of the iterates is ``θ − lag / n``, so a step touches only
-    the coordinates that it changes.
+    With ``lag = Σ (n − 1) Δ_n`` the average of the iterates is ``θ − lag / n``, so a step touches only the coordinates
+    that it changes. Extrapolation keeps a second state, at twice the step size.
     """
 
     def __init__(self, first_iterate: Array, step_size: StepSize, weights: Weights) -> None:
-        self.step_size, self.weights = step_size, weights
+        self.step_size, self.weights, self.n_steps = step_size, weights, 0
         # Whole vector registers spare the compiled loop its scalar remainder.
-        columns = -(-(weights.n_bootstrap + 1) // 16) * 16
-        self.theta = torch.tensor(first_iterate, dtype=torch.float64)[:, None].repeat(1, columns)
+        columns = -(-(weights.n_columns + 1) // 16) * 16 if weights.scheme == SIGNS else 1
+        first = torch.tensor(first_iterate, dtype=torch.float64)
+        self.theta = first[None, :, None].repeat(1 + step_size.extrapolate, 1, columns)
         self.lag = torch.zeros_like(self.theta)
-        self.n_steps = 0
+        self.path = IteratePath(len(first), step_size.burn_in) if weights.scheme == SEGMENTS else None
 
     def update(self, observations: Observations, blocks: Array) -> None:
-        t = np.arange(self.n_steps + 1.0, self.n_steps + len(observations) + 1)
-        _run(
-            self.theta.numpy(),
-            self.lag.numpy(),
-            *_unpack(observations.u),
-            *_unpack(observations.v),
-            np.ascontiguousarray(observations.r, dtype=np.float64),
-            np.zeros(0) if observations.diagonal is None else observations.diagonal,
-            self.step_size(t),
-            self.n_steps - self.step_size.burn_in,
-            self.weights.seed,
-            blocks,
-        )
+        if self.path is None:
+            self._step(observations, blocks)
+            return
+        for part in within_segments(self.n_steps, len(observations)):
+            self._step(observations[part], blocks[part])
+            self.path.note(self.n_steps, max(self.n_steps - self.step_size.burn_in, 0) * self._average()[:, 0].numpy())
+
+    def _step(self, observations: Observations, blocks: Array) -> None:
+        alphas = self.step_size(np.arange(self.n_steps + 1.0, self.n_steps + len(observations) + 1))
+        for run, (theta, lag) in enumerate(zip(self.theta.numpy(), self.lag.numpy(), strict=True)):
+            _run(
+                theta,
+                lag,
+                *_unpack(observations.u),
+                *_unpack(observations.v),
+                read_only(observations.r.astype(np.float64, copy=False)),
+                np.zeros(0) if observations.diagonal is None else observations.diagonal,
+                2 * alphas if run else alphas,
+                self.n_steps - self.step_size.burn_in,
+                self.weights.seed,
+                read_only(blocks),
+            )
         self.n_steps += len(observations)
 
+    def _average(self) -> torch.Tensor:
+        averages = self.theta - self.lag / max(self.n_steps - self.step_size.burn_in, 1)
+        return 2 * averages[0] - averages[1] if self.step_size.extrapolate else averages[0]
+
     def ensemble(self) -> Ensemble:
-        average = self.theta - self.lag / max(self.n_steps - self.step_size.burn_in, 1)
-        return Ensemble(average[:, 0], average[:, 1 : self.weights.n_bootstrap + 1] - average[:, :1])
+        """For the plug-in interval it has no deviations: they come from the matrix gain."""
+        average, n_columns = self._average(), self.weights.n_columns
+        if self.weights.scheme == SIGNS:
+            return Ensemble(average[:, 0], average[:, 1 : n_columns + 1] - average[:, :1])
+        deviations = np.zeros((len(average), n_columns)) if self.path is None else self.path.deviations(self.n_steps)
+        return Ensemble(average[:, 0], torch.from_numpy(deviations))
 
 
 def _unpack(side: tuple[Rows, ...]) -> tuple[Arrays, Arrays]:

@@ -20,11 +20,14 @@ class StepSize:
     :param burn_in: Iterates left out of the Polyak-Ruppert average
     :param step_ratio: κ: the gradient methods step their second vector by κ times the step size
     :param theta0: The first iterate; zero by default
+    :param extrapolate: Also run at twice the step size, and take ``2θ(α) − θ(2α)``. This Richardson-Romberg
+        extrapolation cancels a constant step's bias to first order. The larger step must be stable too
     """
 
     burn_in: int = 0
     step_ratio: float = 1.0
     theta0: Sequence[float] | None = None
+    extrapolate: bool = False
 
     def __post_init__(self) -> None:
         check_count("burn_in", self.burn_in, 0)
@@ -57,6 +60,8 @@ class Polynomial(StepSize):
         _check_positive("alpha0", self.alpha0)
         check_real("eta", self.eta, lambda x: 0.5 < x < 1, "between 0.5 and 1, both excluded")
         check_count("t0", self.t0, 0)
+        if self.extrapolate:
+            raise ValueError("extrapolate needs a Constant step: a shrinking one has no lasting bias to cancel")
 
     def __call__(self, t: Array) -> Array:
         return np.asarray(self.alpha0 * (t + self.t0) ** -self.eta)

@@ -1,9 +1,15 @@
-"""Bootstrap weights ``W = 1 + sign``: 0 or 2 with equal odds, so mean 1 and variance 1.
+"""The weights under which noise is summed: one column of sums for each replicate, cluster or segment.
 
-The signs of a block of steps are a hash of the seed and the block's number. They need no storage, and
-do not depend on how the stream was cut into batches.
+Bootstrap weights are ``W = 1 + sign``: 0 or 2 with equal odds, so mean 1 and variance 1. The signs of a block of
+steps are a hash of the seed and the block's number. They need no storage, and do not depend on how the stream was cut
+into batches.
+
+Intervals without an ensemble use the same sums, with each block added to just one column: that of its cluster, or of
+the segment of the stream in which it began. These are scaled so that, in every scheme, the standard deviation of the
+columns is a standard error.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +18,9 @@ from scipy import sparse
 
 from sb3_obi.arrays import Array, compiled
 from sb3_obi.lsa.observations import Rows
+from sb3_obi.lsa.path import N_COLUMNS, segment_of
+
+SIGNS, CLUSTERS, SEGMENTS = "signs", "clusters", "segments"
 
 
 @compiled
@@ -41,26 +50,46 @@ def _fill_table(seed: int, blocks: Array, table: Array) -> None:
 
 @dataclass(frozen=True)
 class Weights:
+    """Under SEGMENTS, a block's number must be the position of its first step in the stream."""
+
     seed: int
-    n_bootstrap: int
+    n_columns: int
+    scheme: str = SIGNS
 
     @classmethod
-    def from_seed(cls, seed: int | None, n_bootstrap: int) -> "Weights":
-        return cls(int(np.random.default_rng(seed).integers(2**62)), n_bootstrap)
+    def from_seed(cls, seed: int | None, n_bootstrap: int, scheme: str = SIGNS) -> "Weights":
+        return cls(
+            int(np.random.default_rng(seed).integers(2**62)), n_bootstrap if scheme == SIGNS else N_COLUMNS, scheme
+        )
 
-    def signs(self, blocks: Array) -> Array:
-        """``W − 1`` for each block and replicate: (len(blocks), n_bootstrap)."""
-        table = np.empty((len(blocks), self.n_bootstrap))
+    @property
+    def scale(self) -> float:
+        return 1.0 if self.scheme == SIGNS else math.sqrt(self.n_columns)
+
+    def columns(self, blocks: Array) -> Array:
+        """The one column of each block, where there is no ensemble."""
+        return segment_of(blocks) if self.scheme == SEGMENTS else blocks % self.n_columns
+
+    def signs(self, blocks: Array) -> Any:
+        """``W − 1`` for each block and column: (len(blocks), n_columns), sparse where there is no ensemble."""
+        if self.scheme != SIGNS:
+            return (Rows.one_hot(self.columns(blocks), self.n_columns) * self.scale).matrix()
+        table = np.empty((len(blocks), self.n_columns))
         _fill_table(self.seed, np.ascontiguousarray(blocks, dtype=np.int64), table)
         return table
 
     def signed_sum(self, rows: Rows, scale: Array, blocks: Array) -> Array:
-        """``Σ_t (W_t − 1) scale_t row_t`` for each replicate: (dim, n_bootstrap)."""
-        distinct, sums = block_sums(rows, scale, blocks)
-        return np.asarray(sums.T @ self.signs(distinct))
+        """``Σ_t (W_t − 1) scale_t row_t`` for each column: (dim, n_columns)."""
+        distinct, sums = _block_sums(rows, scale, blocks)
+        total = sums.T @ self.signs(distinct)
+        return np.asarray(total.toarray() if sparse.issparse(total) else total)
+
+    def signed_total(self, scale: Array, blocks: Array) -> Array:
+        """``Σ_t (W_t − 1) scale_t`` for each column."""
+        return np.asarray(self.signed_sum(Rows.dense(np.ones((len(blocks), 1))), scale, blocks)[0])
 
 
-def block_sums(rows: Rows, scale: Array, blocks: Array) -> tuple[Array, Any]:
+def _block_sums(rows: Rows, scale: Array, blocks: Array) -> tuple[Array, Any]:
     """The distinct blocks, and ``Σ scale_t row_t`` over each."""
     distinct, position = np.unique(blocks, return_inverse=True)
     layout = (scale, position, np.arange(len(blocks) + 1))

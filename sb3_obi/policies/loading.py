@@ -84,7 +84,7 @@ def statistics_beside(model_path: AnyPath) -> Path | None:
     """The file that CheckpointCallback or the RL Zoo saved with this model."""
     folder, stem = Path(model_path).parent, Path(model_path).name.removesuffix(".zip")
     checkpoint = re.sub(r"(_\d+_steps)$", r"_vecnormalize\1", stem)
-    named = [folder / f"{checkpoint}.pkl"] if checkpoint != stem else []
+    named = [folder / f"{stem}_vecnormalize.pkl" if checkpoint == stem else folder / f"{checkpoint}.pkl"]
     named += [folder / stem / "vecnormalize.pkl", folder / "vecnormalize.pkl"]
     # The Zoo keeps one folder, named after the env, with the run's arguments and statistics.
     zoo = [file for file in folder.glob("*/vecnormalize.pkl") if file.with_name("args.yml").exists()]

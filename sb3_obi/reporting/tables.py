@@ -10,15 +10,17 @@ from sb3_obi.evaluation.estimate import Estimate
 if TYPE_CHECKING:
     import pandas as pd
 
-SomeEstimates = Iterable[Estimate] | Mapping[Any, Estimate]
+SomeEstimates = Estimate | Iterable[Estimate] | Mapping[Any, Estimate]
 
 
 def listed(estimates: SomeEstimates) -> list[Estimate]:
+    if isinstance(estimates, Estimate):
+        return [estimates]
     return list(estimates.values() if isinstance(estimates, Mapping) else estimates)
 
 
 def _shown_fields(estimate: Estimate) -> dict[str, Any]:
-    return {field.name: getattr(estimate, field.name) for field in dataclasses.fields(estimate) if field.name != "fit"}
+    return {field.name: getattr(estimate, field.name) for field in dataclasses.fields(estimate) if field.repr}
 
 
 def to_frame(estimates: SomeEstimates) -> "pd.DataFrame":

@@ -3,7 +3,6 @@
 from collections.abc import MutableMapping
 from weakref import WeakKeyDictionary
 
-import torch
 from torch.utils.tensorboard import SummaryWriter
 
 from sb3_obi.evaluation.estimate import Estimate
@@ -38,7 +37,7 @@ class TensorBoardReport:
         scalars = band_scalars(label, estimate) | _chart_scalars(label, estimate) | diagnostic_scalars(label, estimate)
         for tag, number in scalars.items():
             self.writer.add_scalar(tag, number, estimate.timestep)
-        if torch.isfinite(estimate.replicates).all() and estimate.replicates.abs().max() < 1e150:
+        if len(estimate.replicates) and estimate.replicates.abs().max() < 1e150:
             self.writer.add_histogram(f"value_replicates/{label}", estimate.replicates, estimate.timestep, "auto")
         remarks = " ".join(filter(None, (estimate.note, estimate.caveat)))
         if remarks != self.remarks.get(label, ""):

@@ -11,11 +11,14 @@ from stable_baselines3.common.atari_wrappers import ClipRewardEnv, EpisodicLifeE
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from sb3_obi import sb3_internals
+from sb3_obi.envs.tables import TransitionTable
 from sb3_obi.sources.raw import wrappers
 
 Env = gym.Env[Any, Any]
 AnyEnv = str | Env | VecEnv
 
+# How an env prints when only the usual wrappers are on it. The group is its id.
+_PLAIN = r"(?:<(?:Monitor|TimeLimit|OrderEnforcing|PassiveEnvChecker))*<\w+(?:<([^<>]+)| instance)>+"
 WATCH_ONLY = (vec_env.VecNormalize, vec_env.VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder)
 
 
@@ -50,6 +53,15 @@ def time_limit(env: VecEnv) -> int | None:
     return int(max(limits)) if limits else None
 
 
+def table_of(env: VecEnv) -> TransitionTable | None:
+    """Only if the table describes what the agent sees: nothing hidden, and no wrapper that could change it."""
+    if not isinstance(env, DummyVecEnv) or not re.fullmatch(_PLAIN, str(env.envs[0])):
+        return None
+    core = env.envs[0].unwrapped
+    table = TransitionTable.of(core) if hasattr(core, "P") and hasattr(core, "initial_state_distrib") else None
+    return None if table is None or table.hides_state else table
+
+
 def recipes(env: VecEnv) -> list[EnvSpec]:
     """Specs from which Gymnasium can make each env again, wrappers and all; empty if any is incomplete."""
     if not isinstance(env.unwrapped, DummyVecEnv) and not _is_plain(env):
@@ -67,9 +79,8 @@ def _is_plain(env: VecEnv) -> bool:
     """Asking a worker process for a spec that holds a lambda would kill it, so go by the wrappers' names first."""
     if not isinstance(env.unwrapped, SubprocVecEnv):
         return False
-    plain = r"(?:<(?:Monitor|TimeLimit|OrderEnforcing|PassiveEnvChecker))*<\w+<([^<>]+)>+"
-    matches = [re.fullmatch(plain, text) for text in env.env_method("__str__")]
-    specs = [gym.registry.get(match[1]) if match else None for match in matches]
+    matches = [re.fullmatch(_PLAIN, text) for text in env.env_method("__str__")]
+    specs = [gym.registry.get(match[1] or "") if match else None for match in matches]
     return all(spec is not None and "<lambda>" not in repr(spec) and "<locals>" not in repr(spec) for spec in specs)
 
 

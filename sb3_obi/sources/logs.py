@@ -27,7 +27,9 @@ def _is_a(value: Any, module: str, name: str) -> bool:
 
 def open_log(source: Any, columns: "ColumnNames | None" = None) -> Log | None:
     """None if ``source`` is no log."""
-    is_file = isinstance(source, os.PathLike) or (isinstance(source, str) and Path(source).suffix.lower() in _SUFFIXES)
+    is_file = isinstance(source, os.PathLike) or (
+        isinstance(source, str) and (Path(source).suffix.lower() in _SUFFIXES or os.path.isfile(source))
+    )
     if is_file or _is_a(source, "pandas", "DataFrame"):
         # Importing pandas takes a while, and training has no use for it.
         from sb3_obi.sources.table import table_log

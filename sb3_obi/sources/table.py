@@ -43,14 +43,15 @@ def _episode_keys(columns: Columns, piece: pd.DataFrame) -> Array:
 def _episode_by_episode(columns: Columns) -> Iterator[pd.DataFrame]:
     """Stream the table if each episode's rows are together. Otherwise it has to be sorted, in memory."""
     runs = [np.zeros(0, np.uint64)]
-    for piece in _pieces(columns) if "episode" in columns.positions else ():
+    for piece in _pieces(columns) if columns.label_positions else ():
         keys = _episode_keys(columns, piece)
         runs.append(keys[np.append(not len(runs[-1]) or keys[0] != runs[-1][-1], keys[1:] != keys[:-1])])
         runs = [run for run in runs if len(run)]
     if pd.Index(np.concatenate(runs)).is_unique:
         yield from _pieces(columns)
         return
-    whole = pd.concat(_pieces(columns))
+    used = sorted({position for positions in columns.positions.values() for position in positions})
+    whole = pd.concat(piece[used] for piece in _pieces(columns))
     order = np.argsort(pd.factorize(_episode_keys(columns, whole))[0], kind="stable")
     for first in range(0, len(order), BATCH_ROWS):
         yield whole.iloc[order[first : first + BATCH_ROWS]]
@@ -61,7 +62,7 @@ def _read(columns: Columns, piece: pd.DataFrame, groups: dict[str, int]) -> Rows
     for name in ("observation", "action", "reward", "terminated", "truncated"):
         rows[name] = columns.numbers(piece, name) if name in columns.positions else np.zeros(len(piece))
     if "next_observation" in columns.positions:
-        rows["next_observation"] = columns.numbers(piece, "next_observation", may_be_blank=rows["terminated"] == 1)
+        rows["next_observation"] = columns.numbers(piece, "next_observation", may_be_blank=True)
     if "action_prob" in columns.positions:
         rows["action_prob"] = columns.numbers(piece, "action_prob", may_be_blank=True)
     if "group" in columns.positions:
@@ -81,32 +82,38 @@ def _batches(columns: Columns, observation_space: Space, action_space: Space) ->
         following = next(pieces, None)
         # The last row of the table is followed by no row of its episode.
         after = following or {"key": ~rows["key"][-1:], "observation": rows["observation"][-1:]}
-        last_of_episode = np.append(rows["key"][1:], after["key"][:1]) != rows["key"]
-        rows["truncated"] = np.where(last_of_episode & (rows["truncated"] == 0), 1, rows["truncated"])
-        if "next_observation" not in rows:
-            rows["next_observation"] = _successors(rows, after["observation"][:1])
+        _link(columns, rows, after)
         yield _checked(columns, rows, observation_space, action_space)
         rows = following
 
 
-def _successors(rows: Rows, first_after: Array) -> Array:
-    """Each row's next observation is the next row's, within its episode.
-
-    That leaves it unknown where an episode was cut short. To drop such rows would lose their rewards and overstate
-    terminations. So each borrows the successor of a row with the same observation and action, or else stays put.
-    """
-    observations, n = rows["observation"], len(rows["row"])
-    successors = np.concatenate([observations[1:], first_after])
-    ended, cut = rows["terminated"] != 0, (rows["terminated"] == 0) & (rows["truncated"] != 0)
-    successors[ended | cut] = observations[ended | cut]
-    pairs = pd.DataFrame(np.column_stack([observations.reshape(n, -1), rows["action"].reshape(n, -1)]))
-    same_pair = pd.util.hash_pandas_object(pairs, index=False).to_numpy()
-    donors = pd.Series(np.where(ended | cut, np.nan, np.arange(n))).groupby(same_pair)
-    # An earlier row of the same episode would favour successors that lead back here.
-    donor = donors.bfill().fillna(donors.ffill()).to_numpy()
-    borrows = cut & ~np.isnan(donor)
-    successors[borrows] = successors[donor[borrows].astype(np.int64)]
-    return successors
+def _link(columns: Columns, rows: Rows, after: Rows) -> None:
+    """Mark where episodes end, and find each row's next observation where the table does not give it."""
+    here, n = rows["observation"], len(rows["row"])
+    goes_on = np.append(rows["key"][1:], after["key"][:1]) == rows["key"]
+    below = np.concatenate([here[1:], after["observation"][:1]])
+    ends = (rows["terminated"] == 1) | (rows["truncated"] == 1)
+    there = rows.get("next_observation", np.full_like(here, np.nan))
+    if np.isnan(there).all():
+        there = np.full_like(here, np.nan)
+    if there.shape != here.shape:
+        columns.refuse(rows["row"][0], "next_observation must have as many components as observation")
+    blank = np.isnan(there).reshape(n, -1).any(axis=1)
+    if "episode" in columns.positions:
+        # An id may be used again after its episode has ended, but only where the observations show a fresh start.
+        misplaced = goes_on & ends & (blank | (there == below).reshape(n, -1).all(axis=1))
+        if misplaced.any():
+            columns.refuse(
+                rows["row"][misplaced][0],
+                "the episode ends here, yet has later rows; put its rows in time order, and flag only the last",
+            )
+    elif (blank & ~ends).any():
+        columns.refuse(rows["row"][blank & ~ends][0], "next_observation is blank, and there is no episode column")
+    rows["truncated"] = np.where(~goes_on & (rows["truncated"] == 0), 1, rows["truncated"])
+    # What followed an episode's last row is unknown, though its reward still counts.
+    rows["next_unknown"], rows["next_observation"] = blank & (ends | ~goes_on), there.copy()
+    rows["next_observation"][blank] = below[blank]
+    rows["next_observation"][rows["next_unknown"]] = here[rows["next_unknown"]]
 
 
 def _checked(columns: Columns, rows: Rows, observation_space: Space, action_space: Space) -> Transitions:
@@ -121,10 +128,11 @@ def _checked(columns: Columns, rows: Rows, observation_space: Space, action_spac
             observations=here,
             actions=shaped(rows["action"][part], action_space),
             rewards=rows["reward"][part],
-            next_observations=np.where(np.isnan(there), here, there) if here.shape == there.shape else there,
+            next_observations=there,
             terminated=rows["terminated"][part],
             truncated=rows["truncated"][part],
             behavior_log_probs=None if probabilities is None else log_of_probabilities(probabilities, action_space),
+            next_unknown=rows["next_unknown"][part],
             groups=rows["group"][part] if "group" in rows else None,
         )
         transitions.checked(observation_space, action_space)

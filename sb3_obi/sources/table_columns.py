@@ -84,12 +84,17 @@ class Columns:
     def _cells(self, cells: "pd.Series[Any]", name: str) -> Array:
         if pd.api.types.is_numeric_dtype(cells):
             return cells.to_numpy(np.float64, na_value=np.nan)
-        if isinstance(cells.iloc[0], list | tuple | np.ndarray):
-            shapes = [np.shape(cell) for cell in cells]
+        filled = cells.dropna()
+        if len(filled) and isinstance(filled.iloc[0], list | tuple | np.ndarray):
+            shapes = [np.shape(cell) for cell in filled]
             if len(set(shapes)) > 1:
-                self.refuse(cells.index[[s != shapes[0] for s in shapes]][0], f"{name} must keep the shape {shapes[0]}")
-            return np.array(cells.tolist(), np.float64)
-        codes, distinct = pd.factorize(cells)
+                self.refuse(
+                    filled.index[[s != shapes[0] for s in shapes]][0], f"{name} must keep the shape {shapes[0]}"
+                )
+            vectors = np.full((len(cells), *shapes[0]), np.nan)
+            vectors[cells.notna().to_numpy()] = filled.tolist()
+            return vectors
+        codes, distinct = pd.factorize(cells.fillna("").astype(str) if cells.dtype == object else cells)
         values = np.full(len(distinct) + 1, np.nan)
         for code, cell in enumerate(distinct):
             try:
@@ -99,12 +104,12 @@ class Columns:
         return values[codes]
 
     def _number(self, text: str) -> float:
-        if text in ("true", "false", ""):
-            return {"true": 1.0, "false": 0.0, "": np.nan}[text]
-        if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
+        if text in ("true", "false", "", "na"):
+            return {"true": 1.0, "false": 0.0}.get(text, np.nan)
+        if self.table.delimiter != ";" and re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
             raise ValueError("whose comma could mark decimals or thousands; write numbers like 1234.5")
         try:
-            return float(text.replace(",", ".") if self.table.decimal_comma else text)
+            return float(text.replace(",", ".") if self.table.delimiter != "," else text)
         except ValueError:
             vector = "; give a vector as numbered columns, such as observation_0" if text[0] in "[(" else ""
             raise ValueError(f"which is not a number like 1234.5, TRUE or FALSE{vector}") from None

@@ -21,14 +21,14 @@ _TEXT = {"encoding": "utf-8-sig", "errors": "backslashreplace"}
 class Table:
     """
     :param pieces: Given the positions of the columns that hold names, and not numbers. Its columns are positions too
-    :param decimal_comma: Whether a comma in a number may be its decimal point
+    :param delimiter: Semicolons go with decimal commas
     """
 
     name: str
     header: list[str]
     pieces: Callable[[list[int]], Iterator[pd.DataFrame]]
     n_rows: int | None = None
-    decimal_comma: bool = False
+    delimiter: str = ","
 
 
 def open_table(source: pd.DataFrame | str | os.PathLike[str]) -> Table:
@@ -108,7 +108,7 @@ def _csv(path: Path) -> Table:
         except pd.errors.ParserError as error:
             raise ValueError(f"{path} is broken: {str(error).strip()}") from error
 
-    return Table(str(path), header, pieces, decimal_comma=delimiter != ",")
+    return Table(str(path), header, pieces, delimiter=delimiter)
 
 
 def _n_names(line: str) -> int:

@@ -1,0 +1,43 @@
+"""Random scaling (Lee, Liao, Seo and Shin, 2022): studentise an average by its own path."""
+
+from functools import lru_cache
+
+import numpy as np
+from scipy import optimize
+
+from sb3_obi.arrays import Array
+
+
+def scale(sums: Array, lengths: Array) -> Array:
+    """``V_n / n``, from each segment's part in the average: (..., segments) gives a number or a matrix.
+
+    The partial sums are centred before they are squared, so a large mean costs no precision. It is not a variance.
+    """
+    bridge = np.cumsum(sums - np.multiply.outer(sums.sum(axis=-1), lengths / lengths.sum()), axis=-1)
+    widths = (lengths + np.append(lengths[1:], 0)) / 2
+    return np.asarray((bridge * widths) @ bridge.T / lengths.sum())
+
+
+@lru_cache
+def critical_value(error_rate: float) -> float:
+    """The two-sided quantile of ``B(1) / √∫ bridge²``, by Craig's form of the normal tail."""
+    sines = np.sin((np.arange(2048) + 0.5) * np.pi / 4096)
+
+    def log_tail(q: float) -> float:
+        z = q / sines
+        return float(np.log(np.mean(np.sqrt(2 * z / -np.expm1(-2 * z)) * np.exp((q - z) / 2))) - q / 2)
+
+    return float(optimize.brentq(lambda q: log_tail(q) - np.log(error_rate), 1e-9, 1e3))
+
+
+@lru_cache
+def joint_statistics(n_restrictions: int) -> Array:
+    """Draws from the limit of the Wald statistic, which has no closed form beyond one restriction."""
+    rng, n_terms = np.random.default_rng(0), 50 + 5 * n_restrictions
+    # The bridge's Karhunen-Loève series; the mean of the terms left out is added back.
+    sizes = 1 / (np.pi * np.arange(1, n_terms + 1))
+    rest, draws = np.eye(n_restrictions) * (1 / 6 - sizes @ sizes), []
+    for _ in range(100):
+        terms, ends = rng.normal(size=(400, n_restrictions, n_terms)) * sizes, rng.normal(size=(400, n_restrictions, 1))
+        draws.append((ends * np.linalg.solve(terms @ terms.mT + rest, ends)).sum(axis=(1, 2)))
+    return np.concatenate(draws)

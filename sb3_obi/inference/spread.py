@@ -1,0 +1,80 @@
+"""Estimate the covariance of some estimates from their deviations, in the way that each kind of interval does."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from sb3_obi.arrays import Array
+from sb3_obi.inference import random_scaling
+from sb3_obi.lsa.path import segment_lengths
+from sb3_obi.lsa.weights import CLUSTERS, SEGMENTS, SIGNS
+
+SCHEME_OF_KIND = {
+    **dict.fromkeys(("auto", "quantile", "se", "anytime"), SIGNS),
+    "plugin": CLUSTERS,
+    **dict.fromkeys(("batch_means", "random_scaling"), SEGMENTS),
+}
+N_BATCHES = 20
+
+
+@dataclass(frozen=True)
+class Spread:
+    """
+    :param covariance: For random scaling, that of batch means: its own scale is no variance
+    :param freedom: The degrees of freedom behind ``covariance``, or for random scaling behind the path
+    :param scale: Random scaling's
+    """
+
+    covariance: Array
+    freedom: float
+    scale: Array | None = None
+
+    @classmethod
+    def of(cls, kind: str, deviations: Array, n_blocks: float, n_steps: int) -> "Spread":
+        """``deviations`` is (estimates, columns). A column is a replicate, a cluster or a segment, by kind."""
+        scheme, n_columns = SCHEME_OF_KIND[kind], deviations.shape[1]
+        if scheme == SIGNS:
+            # The spread is itself an estimate, from finitely many blocks and replicates.
+            freedom = 1 / (1 / max(n_blocks - 1, 1e-9) + 1 / (n_columns - 1))
+            return cls(np.atleast_2d(np.cov(deviations)), freedom)
+        sums, used = deviations / math.sqrt(n_columns), np.flatnonzero(deviations.any(axis=0))
+        if len(used) < 2:
+            return cls(np.zeros((len(sums),) * 2), n_blocks - 1)
+        if scheme == CLUSTERS:
+            return cls(np.atleast_2d(np.cov(sums[:, used])) * len(used), min(n_blocks, len(used)) - 1)
+
+        # Segments before the first that counts are burn-in, or data that were not used.
+        lengths = segment_lengths(n_steps)[used[0] :]
+        sums, lengths = sums[:, used[0] :][:, lengths > 0], lengths[lengths > 0]
+        batch = ((np.cumsum(lengths) - lengths / 2) * N_BATCHES // lengths.sum()).astype(np.int64)
+        members = (batch[:, None] == np.unique(batch)).astype(float)
+        shares = lengths @ members / lengths.sum()
+        errors = sums @ members - np.outer(sums.sum(axis=1), shares)
+        covariance = (errors / shares) @ errors.T / max(len(shares) - 1, 1)
+        if kind == "batch_means":
+            return cls(covariance, min(n_blocks, len(shares), len(used)) - 1)
+        return cls(covariance, min(n_blocks, len(used)) - 1, random_scaling.scale(sums, lengths))
+
+    def half_width(self, tail: float) -> float:
+        student = -special.stdtrit(max(self.freedom, 1), tail)
+        if self.scale is None:
+            return float(student * np.sqrt(self.covariance[0, 0]))
+        # A path of few independent pieces is rougher than the Brownian one that the critical value is for.
+        roughness = student / -special.ndtri(tail)
+        return float(random_scaling.critical_value(2 * tail) * roughness * np.sqrt(self.scale[0, 0]))
+
+    def wald_test(self, errors: Array) -> tuple[float, float]:
+        """The statistic and p-value for the hypothesis that these errors are noise."""
+        k, matrix = len(errors), self.covariance if self.scale is None else self.scale
+        sizes = np.sqrt(np.diag(matrix))
+        if self.freedom < k or not sizes.all() or np.linalg.matrix_rank(matrix / np.outer(sizes, sizes)) < k:
+            raise ValueError("the restrictions are redundant, or the data are too few to test so many")
+        statistic = float(errors @ np.linalg.solve(matrix, errors))
+        if self.scale is not None:
+            draws = random_scaling.joint_statistics(k)
+            return statistic, float((np.sum(draws >= statistic) + 1) / (len(draws) + 1))
+        # Hotelling's T².
+        rest = self.freedom - k + 1
+        return statistic, float(special.fdtrc(k, rest, statistic * rest / (k * self.freedom)))

@@ -1,0 +1,30 @@
+"""Targets that name a value to estimate, but cannot act."""
+
+import numpy as np
+
+from sb3_obi.arrays import Array
+from sb3_obi.policies.base import NO_CONTEXT, Context, Policy
+from sb3_obi.spaces import Batch
+
+
+class StandIn(Policy):
+    def sample(self, observations: Batch, rng: np.random.Generator, context: Context = NO_CONTEXT) -> Array:
+        raise ValueError("the targets 'behavior' and 'optimal' cannot act: they need a log, or behavior= to be given")
+
+    def log_prob(self, observations: Batch, actions: Array, context: Context = NO_CONTEXT) -> Array:
+        return np.full(len(actions), np.nan)
+
+
+class LoggedBehavior(StandIn):
+    """Whatever chose the actions in the data. Its ratios are 1, so it needs no probabilities and assumes nothing."""
+
+    @property
+    def markov(self) -> bool:
+        return False
+
+
+class Optimal(StandIn):
+    """The best policy there is."""
+
+
+BY_NAME = {"behavior": LoggedBehavior, "optimal": Optimal}
