@@ -14,6 +14,7 @@ ROOT = Path(__file__).parent.parent
 def run(tmp_path, monkeypatch, capsys):
     def run_example(name, *arguments):
         monkeypatch.chdir(tmp_path)
+        monkeypatch.syspath_prepend((ROOT / "examples" / name).parent)
         monkeypatch.setattr(sys, "argv", [name, *arguments])
         runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
         return capsys.readouterr().out
@@ -47,6 +48,13 @@ def test_inspect_in_tensorboard(run):
     step, low, _, high = map(float, output.splitlines()[10].split())
     assert step == 50_000
     assert low <= exact_values(output)[0] <= high
+
+
+@pytest.mark.parametrize(("name", "n_rows"), [("frozen_lake", 3), ("sepsis", 14), ("regression", 3), ("q_learning", 2)])
+def test_published_experiments(run, name, n_rows, tmp_path):
+    output = run(f"published/{name}.py", "--quick")
+    assert len(re.findall(r"^\| .*\d\.\d", output, re.MULTILINE)) == n_rows
+    assert (tmp_path / f"runs/{name}.png").stat().st_size > 5000
 
 
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]

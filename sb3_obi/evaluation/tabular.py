@@ -88,10 +88,10 @@ class TabularSolution:
 
     @cached_property
     def _hidden_variances(self) -> Array:
-        """A pair's own mean hides one step's worth of its variance. That of its state stands in for it."""
+        """A pair's own mean hides one step's worth of its variance. While n is small, its state helps to guess it."""
         model, n = self.model, self.model.pair_count
         pooled = model.by_state(n * self.variances) / np.maximum(model.by_state(n - 1), 1)
-        hidden = pooled[model.pair_state] * self.tried_by_chance
+        hidden = (n * self.variances + 4 * pooled[model.pair_state]) / (n + 3) * self.tried_by_chance
         # The state's other actions may be far riskier than the target's, so this at most doubles the total.
         visits = self.visits(None) if len(model.start_state) else model.visits
         weights = (visits[model.pair_state] * self.share) ** 2 / n
