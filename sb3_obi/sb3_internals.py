@@ -39,14 +39,19 @@ def env_step(local_variables: dict[str, Any], on_policy: bool) -> EnvStep:
     )
 
 
-def sampled_log_probs(local_variables: dict[str, Any]) -> Array:
+def sampled_log_probs(local_variables: dict[str, Any]) -> list[float]:
     """An on-policy algorithm's own log-probabilities, which ignore clipping."""
-    return np.array(local_variables["log_probs"].tolist())
+    return list(local_variables["log_probs"].tolist())
 
 
 def last_observations(model: BaseAlgorithm) -> Batch:
     """The observations before the present step, as the policy saw them."""
     return model._last_obs
+
+
+def exploration_mark(model: Any) -> Any:
+    """Changes whenever DQN takes a random action, which it draws from its action space's own generator."""
+    return model.action_space.np_random.bit_generator.state
 
 
 def position(model: Any) -> tuple[Any, ...] | None:

@@ -7,8 +7,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from sb3_contrib import RecurrentPPO
-from stable_baselines3 import PPO, SAC
+from sb3_contrib import QRDQN, RecurrentPPO
+from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise, VectorizedActionNoise
 
@@ -34,6 +34,17 @@ def test_the_step_that_a_callback_sees(algorithm):
 
     algorithm("MlpLstmPolicy" if algorithm is RecurrentPPO else "MlpPolicy", env).learn(100, callback=Check())
     assert len(env.log) == 20
+
+
+@pytest.mark.parametrize("algorithm", [DQN, QRDQN])
+def test_a_step_that_leaves_the_exploration_mark_alone_is_greedy(algorithm):
+    model, observation, kinds = algorithm("MlpPolicy", "CartPole-v1", seed=0), np.zeros((1, 4)), set()
+    model.exploration_rate = 0.5
+    for _ in range(100):
+        mark = sb3_internals.exploration_mark(model)
+        greedy = model.predict(observation)[0] == model.predict(observation, deterministic=True)[0]
+        kinds.add((mark != sb3_internals.exploration_mark(model), bool(greedy[0])))
+    assert kinds == {(False, True), (True, True), (True, False)}
 
 
 def test_noise_parameters():

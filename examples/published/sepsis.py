@@ -33,9 +33,8 @@ for data, epsilon in (("ε = 0.05", 0.05), ("uniform", 1)):
             if label in METHODS:
                 errors.semilogy([estimate.n_transitions for estimate in history], mspbe, color=METHODS[label])
             if label in METHODS or features is None:
-                print(
-                    f"| {data} | {name} | {label} | {mspbe[-1]:.2g} | [{history[-1].lower:.3f}, {history[-1].upper:.3f}] |"
-                )
+                interval = f"[{history[-1].lower:.3f}, {history[-1].upper:.3f}]"
+                print(f"| {data} | {name} | {label} | {mspbe[-1]:.2g} | {interval} |")
         values.axhline(truth, color="black", linestyle="--", linewidth=1, label="exact")
         errors.set_title(f"{data}, {name}")
         values.set(xlabel="Steps", ylim=(-0.3, 0.8))

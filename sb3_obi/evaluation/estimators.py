@@ -146,9 +146,12 @@ class Snapshot:
         if stream is not None and stream.on_policy and math.isfinite(width):
             return stream.solve(target)
         replay, n_steps = WeightedLearner(target, self.memory.trained(target)), 4096
+        ratios = np.zeros(0)
         while True:
             steps = self.window.last(n_steps)
-            ratios = target.ratios(steps, replay.stamp, {})
+            # A policy with memory has to be run again from further back.
+            known = ratios if target.policy.markov else ratios[:0]
+            ratios = np.append(target.ratios(steps[: len(steps) - len(known)], replay.stamp, {}), known)
             suffix = mismatch.best_suffix(steps, ratios, target.settings, replay.trained)
             if suffix.out_of_reach or n_steps >= len(self.window):
                 break

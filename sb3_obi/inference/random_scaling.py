@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 import numpy as np
-from scipy import optimize
+import scipy
 
 from sb3_obi.arrays import Array
 
@@ -27,7 +27,7 @@ def critical_value(error_rate: float) -> float:
         z = q / sines
         return float(np.log(np.mean(np.sqrt(2 * z / -np.expm1(-2 * z)) * np.exp((q - z) / 2))) - q / 2)
 
-    return float(optimize.brentq(lambda q: log_tail(q) - np.log(error_rate), 1e-9, 1e3))
+    return float(scipy.optimize.brentq(lambda q: log_tail(q) - np.log(error_rate), 1e-9, 1e3))
 
 
 @lru_cache

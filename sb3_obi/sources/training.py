@@ -1,5 +1,6 @@
 """Transitions from a model's training steps, with the exact probabilities that its actions had."""
 
+import math
 import operator
 from collections.abc import MutableMapping
 from dataclasses import replace
@@ -48,8 +49,9 @@ class TrainingSource:
         self.doubts_next_step = self.resumed and not self.undisturbed
         if self.resumed:
             self.recorder.began_at -= ages if self.undisturbed else 2**40
-        self.log_probs: list[Array] = []
-        self.unscored: list[tuple[Batch, float]] = []
+        self.log_probs: list[list[float]] = []
+        self.unscored: list[tuple[int, Batch, float]] = []
+        self.exploration_mark: Any = None
         self.lstm_memory: dict[int, Any] = {}
         self.episode_starts: list[Array] = []
 
@@ -65,13 +67,21 @@ class TrainingSource:
         if self.on_policy and not self.continuous:
             self.log_probs.append(sb3_internals.sampled_log_probs(local_variables))
             return
+        warm_up = self.acting.warms_up(model.num_timesteps - model.n_envs)
+        epsilon = 1.0 if warm_up else getattr(model, "exploration_rate", 0.0)
+        if not self.continuous:
+            mark, self.exploration_mark = self.exploration_mark, sb3_internals.exploration_mark(model)
+            # Only a step that explored needs the network, to tell whether it hit the greedy action by chance.
+            if warm_up or mark == self.exploration_mark:
+                self.log_probs.append([math.log(1 - epsilon + epsilon / model.action_space.n)] * model.n_envs)
+                return
         if self.on_policy and networks.is_recurrent(model.policy):
             self._note_lstm_state()
         seen = recorder.observations[-2]
         if recorder.view.keys:
             seen = map_batch(np.array, sb3_internals.last_observations(model))
-        warm_up = self.acting.warms_up(model.num_timesteps - model.n_envs)
-        self.unscored.append((seen, 1.0 if warm_up else getattr(model, "exploration_rate", 0.0)))
+        self.unscored.append((len(self.log_probs), seen, epsilon))
+        self.log_probs.append([])
 
     def finish(self) -> None:
         """Note where training left off, unless it was stopped before the model took in its last step."""
@@ -88,14 +98,16 @@ class TrainingSource:
     def score(self) -> None:
         if not self.unscored:
             return
-        n_envs, (seen, epsilons) = self.model.n_envs, zip(*self.unscored, strict=True)
-        observations, epsilon = join(list(seen)), np.repeat(epsilons, n_envs)
-        actions = np.concatenate([step[0] for step in self.recorder.steps[-len(seen) :]]).reshape(len(epsilon), -1)
+        places, seen, epsilons = zip(*self.unscored, strict=True)
+        observations, epsilon = join(list(seen)), np.repeat(epsilons, self.model.n_envs)
+        actions = np.concatenate([self.recorder.steps[place][0] for place in places]).reshape(len(epsilon), -1)
         if self.continuous:
-            self.log_probs.append(self._continuous_log_probs(observations, actions, warming_up=epsilon == 1))
+            log_probs = self._continuous_log_probs(observations, actions, warming_up=epsilon == 1)
         else:
             q_values = networks.run(self.model.policy, observations, NO_CONTEXT).mean
-            self.log_probs.append(Categorical([epsilon_greedy(q_values, epsilon)]).log_prob(actions))
+            log_probs = Categorical([epsilon_greedy(q_values, epsilon)]).log_prob(actions)
+        for place, of_step in zip(places, log_probs.reshape(len(places), -1).tolist(), strict=True):
+            self.log_probs[place] = of_step
         self.unscored, self.episode_starts = [], []
 
     def _continuous_log_probs(self, observations: Batch, actions: Array, warming_up: Array) -> Array:
@@ -113,5 +125,5 @@ class TrainingSource:
         if not self.recorder.steps:
             return None
         self.score()
-        log_probs, self.log_probs = np.concatenate(self.log_probs), []
+        log_probs, self.log_probs = np.ravel(self.log_probs), []
         return replace(self.recorder.take(), behavior_log_probs=np.ma.masked_invalid(log_probs))
