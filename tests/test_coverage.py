@@ -46,7 +46,7 @@ def test_finite_cases(name):
         {"step_size": Polynomial(), "method": "tdc"},
         {"features": lambda states: np.column_stack([np.ones(len(states)), states])},
     ],
-    ids=str,
+    ids=lambda settings: "-".join(settings),
 )
 def test_other_settings_keep_the_promise(settings):
     truth = exact_value(LAKE, optimal_q_table(LAKE))

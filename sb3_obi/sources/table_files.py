@@ -89,7 +89,6 @@ def _csv(path: Path) -> Table:
         "skipinitialspace": True,
         "keep_default_na": False,
         "na_values": [""],
-        "float_precision": "round_trip",
         "encoding": _TEXT["encoding"],
         "encoding_errors": _TEXT["errors"],
         "low_memory": False,
