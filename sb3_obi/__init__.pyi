@@ -11,6 +11,8 @@ from .evaluator import Evaluator as Evaluator
 from .exact import exact_value as exact_value
 from .exact import optimal_q_table as optimal_q_table
 from .exact import q_learning as q_learning
+from .federated.sgd import local_sgd as local_sgd
+from .federated.td import evaluate_federated as evaluate_federated
 from .lsa.step_sizes import Constant as Constant
 from .lsa.step_sizes import Polynomial as Polynomial
 from .optimum import optimal_value as optimal_value
@@ -22,5 +24,6 @@ from .policies.tabular import TabularPolicy as TabularPolicy
 from .reporting.plots import plot_comparison as plot_comparison
 from .reporting.plots import plot_history as plot_history
 from .reporting.tables import to_frame as to_frame
+from .sites import merge as merge
 from .solver import LinearSolver as LinearSolver
 from .sources.logs import read_log as read_log

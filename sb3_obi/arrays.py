@@ -2,11 +2,13 @@
 
 import math
 import numbers
+import re
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -24,6 +26,20 @@ def read_only(array: Array) -> Array:
     view = np.ascontiguousarray(array).view()
     view.flags.writeable = False
     return view
+
+
+def product(left: Any, right: Any, device: str) -> Any:
+    """``left @ right``, worked out on the device if both are dense. On the CPU nothing is copied."""
+    if not (isinstance(left, np.ndarray) and isinstance(right, np.ndarray)):
+        return left @ right
+    return (torch.from_numpy(left).to(device) @ torch.from_numpy(right).to(device)).cpu().numpy()
+
+
+def check_device(device: Any) -> None:
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
+        raise ValueError(f"device must be 'cpu', 'cuda' or such as 'cuda:1', got {device!r}")
+    if str(device) != "cpu" and (torch.device(device).index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device is {str(device)!r}, but torch finds no such GPU; use device='cpu'")
 
 
 def numeric(name: str, value: Any) -> Array:

@@ -12,11 +12,13 @@ from typing import Any
 import click
 
 import sb3_obi
+from sb3_obi.extras import require
 
 _SAFETY = "An SB3 zip runs code when it is loaded: use only files that you trust."
 _OPTIONS = (
     click.option("--env", metavar="ID", help="Run this Gymnasium env."),
-    click.option("--log", metavar="FILE", help="Read this CSV or Parquet file, or minari:DATASET_ID."),
+    click.option("--log", multiple=True, metavar="FILE", help="Read a CSV or Parquet file, or minari:ID; may repeat."),
+    click.option("--jobs", "n_jobs", type=int, help="Share the env's steps, or the logs, among this many processes."),
     click.option("--epsilon", type=float, help="With --env, act ε-greedily instead of as the policy does."),
     click.option("--stochastic", is_flag=True, help="Evaluate a model's sampled actions, not its deterministic ones."),
     click.option("--vec-normalize", metavar="FILE", help="A model's VecNormalize statistics, if not beside it."),
@@ -109,19 +111,25 @@ def _policy(path: str, stochastic: bool, vec_normalize: str | None) -> Any:
             raise ValueError(f"{path} is not a Q-table saved by numpy.save: {error}") from error
 
 
+def _log(name: str) -> Any:
+    if name.startswith("minari:"):
+        return require("minari", "minari").load_dataset(name.removeprefix("minari:"))
+    return Path(name)
+
+
 def _estimates(
     paths: Sequence[str],
     env: str | None,
-    log: str | None,
+    log: tuple[str, ...],
     epsilon: float | None,
     stochastic: bool,
     vec_normalize: str | None,
     column: tuple[str, ...],
     **keywords: Any,
 ) -> Any:
-    if (env is None) == (log is None):
+    if (env is None) != bool(log):
         raise click.UsageError("give either --env or --log")
-    if log is not None and epsilon is not None:
+    if log and epsilon is not None:
         raise click.UsageError("--epsilon applies only to --env; a log gives its own behaviour, as action_prob")
     if env is not None and "behavior" in paths:
         raise click.UsageError("the policy 'behavior' needs --log")
@@ -136,11 +144,8 @@ def _estimates(
         if epsilon is not None:
             greedy = {path: getattr(policy, "q_table", policy) for path, policy in policies.items()}
             behavior = {path: sb3_obi.EpsilonGreedy(source, epsilon) for path, source in greedy.items()}
-        source: Any = env if log is None else Path(log)
-        if log is not None and log.startswith("minari:"):
-            from sb3_obi.extras import require
-
-            source = require("minari", "minari").load_dataset(log.removeprefix("minari:"))
+        logs = [_log(name) for name in log]
+        source = env if not logs else logs if len(logs) > 1 else logs[0]
         return sb3_obi.evaluate_policies(policies, source, behavior, columns=columns or None, **keywords)
 
 

@@ -33,7 +33,8 @@ def compare(
     if (a.gamma, a.horizon, a.estimand) != (b.gamma, b.horizon, b.estimand):
         raise ValueError(f"a and b must measure the same thing, got the {measured[0]} and the {measured[1]}")
     scheme = SCHEME_OF_KIND[a.interval]
-    if scheme != SCHEME_OF_KIND[b.interval] or (scheme == SEGMENTS and a.n_transitions != b.n_transitions):
+    like_paths = (a.n_transitions, a.local_steps) == (b.n_transitions, b.local_steps)
+    if scheme != SCHEME_OF_KIND[b.interval] or (scheme == SEGMENTS and not like_paths):
         raise ValueError(
             "a and b must have like kinds of interval, and paths must have equal lengths; "
             f"got {a.interval!r} on {a.n_transitions:,} transitions and {b.interval!r} on {b.n_transitions:,}"

@@ -22,7 +22,7 @@ class EvalEnv:
         self.latest: dict[str, tuple[int, Estimate]] = {}
         with global_generators_kept():
             if isinstance(given, str) and given == "auto":
-                self.env = copying.copy_of(training_env)
+                self.env = copying.copy_of("eval_env='auto'", training_env)()
             elif isinstance(given, VecEnv):
                 self.env = given
             else:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -20,6 +21,8 @@ from sb3_obi.reporting.tensorboard import TensorBoardReport
 from sb3_obi.sources.logs import open_log
 from sb3_obi.spaces import Space
 from sb3_obi.targets import PolicyLike
+from sb3_obi.tasks import EnvTasks, LogTasks
+from sb3_obi.workers import Workers
 
 _DEFAULT_STEPS = 100_000
 
@@ -49,6 +52,8 @@ def evaluate_policies(
     n_steps: int | None = None,
     seed: int | None = 0,
     *,
+    n_jobs: int | None = None,
+    executor: Executor | None = None,
     precision: float | None = None,
     progress_bar: bool | None = None,
     tensorboard_log: AnyPath | None = None,
@@ -61,11 +66,13 @@ def evaluate_policies(
     """The values of several policies from one stream of data, ready for ``compare`` and ``rank``.
 
     :param policies: By name. The policy "behavior" is whatever made the data
-    :param env: An id, Env or VecEnv, which is seeded and reset. Or a log: a frame, CSV or Parquet file, SB3 replay
-        buffer, Minari dataset or ``Transitions``
+    :param env: An id, Env or VecEnv, which is seeded and reset, or a function that makes one. Or a log: a frame, CSV
+        or Parquet file, SB3 replay buffer, Minari dataset or ``Transitions``; or a list of logs
     :param behavior: The policy that acts in an env, or a dict of them to act in turns. By default the targets do
     :param n_steps: In all. By default 100,000 in an env, and the whole of a log
     :param seed: Seeds the env, the actions and the bootstrap
+    :param n_jobs: Share an env's steps, or a list of logs, among this many local processes; -1 for one on each core
+    :param executor: Or among the workers of this, such as Dask's ``client.get_executor()``
     :param precision: Stop early, once every interval is within ± this. A log is read whole, as it may be sorted
     :param progress_bar: By default, shown on a terminal
     :param tensorboard_log: A folder for estimates, about every ``log_freq`` steps
@@ -81,19 +88,27 @@ def evaluate_policies(
         check_real("precision", precision, lambda x: x > 0, "above 0")
         if settings.get("alternative", "two-sided") != "two-sided":
             raise ValueError("precision needs a two-sided interval; restate the result as one-sided afterwards")
-    log = open_log(env, columns)
-    if log is not None and behavior is not None:
-        raise ValueError("behavior applies only to an env; a log gives its own, as action_prob")
-    if log is None and (observation_space, action_space) != (None, None):
-        raise ValueError("observation_space and action_space apply only to a log; an env has its own")
+    workers, given_spaces = Workers(n_jobs, executor), (observation_space, action_space)
+    in_parts = isinstance(env, list | tuple)
+    log = None if in_parts else open_log(env, columns)
     feed: EnvFeed | LogFeed
-    if log is None:
-        feed = EnvFeed(env, behavior, n_steps or _DEFAULT_STEPS, seed, log_freq)
+    if log is None and not in_parts:
+        if given_spaces != (None, None):
+            raise ValueError("observation_space and action_space apply only to a log; an env has its own")
+        job = (env, behavior, n_steps or _DEFAULT_STEPS, seed)
+        feed = EnvTasks(*job, workers) if workers.elsewhere else EnvFeed(*job, log_freq)
+    elif behavior is not None:
+        raise ValueError("behavior applies only to an env; a log gives its own, as action_prob")
+    elif log is not None:
+        feed = LogFeed(log, n_steps, given_spaces)
+    elif n_steps is not None:
+        raise ValueError("n_steps applies to an env or a single log; a list of logs is read whole")
     else:
-        feed = LogFeed(log, n_steps, (observation_space, action_space))
+        feed = LogTasks(env, columns, given_spaces, workers)
 
     with ExitStack() as cleanup:
         cleanup.callback(feed.close)
+        cleanup.callback(workers.close)
         named = {name: targets.as_policy("target", p, feed.statistics) for name, p in targets.named(policies).items()}
         settings |= {
             "horizon": feed.time_limit if settings.get("horizon") is None else settings["horizon"],

@@ -1,5 +1,6 @@
 """Evaluate policies from a stream of transitions."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,7 @@ from sb3_obi.evaluation.features import user_features
 from sb3_obi.evaluation.fixed_point import check_sizes
 from sb3_obi.evaluation.guards import Fit
 from sb3_obi.evaluation.memory import Memory
+from sb3_obi.evaluation.merging import summarize
 from sb3_obi.evaluation.settings import Settings
 from sb3_obi.evaluation.solution import Start
 from sb3_obi.evaluation.target import Target
@@ -67,8 +69,6 @@ class Evaluator:
             name: Target(name, policy, observation_space, action_space, self.settings, weights)
             for name, policy in policies.items()
         }
-        if self.settings.features is not None:
-            user_features(self._target(None), spaces.examples(observation_space, 3))
         check_sizes(self._target(None))
         counts = None
         if can_count(observation_space, action_space):
@@ -147,7 +147,7 @@ class Evaluator:
         if self.settings.scheme != SIGNS:
             raise ValueError(f"interval={self.settings.interval!r} keeps no ensemble")
         with np.errstate(all="ignore"):
-            return Snapshot(self.memory).solve(self._target(name)).ensemble().replicates
+            return Snapshot(self.memory).solve(self._target(name)).ensemble().replicates.to(self.settings.device)
 
     def _target(self, name: str | None) -> Target:
         if name is not None and name not in self.targets:
@@ -187,8 +187,17 @@ class Evaluator:
             caveats.append(f"The table of counts is full, and left out the last {counts.n_skipped:,} transitions.")
         return Estimate.of(fit, name, self.settings, self.n_transitions, " ".join(caveats) or None)
 
+    def summary(self) -> "Evaluator":
+        """A copy with counts and sums but no transitions, for the targets as they are now. See ``merge``."""
+        summary = copy.copy(self)
+        summary.memory = summarize(self.memory, list(self.targets.values()))
+        return summary
+
     def save(self, path: AnyPath) -> None:
-        """Write one file, atomically. It holds tabular targets, but no models and no functions."""
+        """Write one file, atomically. It holds tabular targets, but no models and no functions.
+
+        It also holds the latest transitions. Where those must not leave, save the ``summary()`` instead.
+        """
         saving.write(path, "Evaluator", self.state())
 
     @classmethod

@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.vec_env import unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_obi import targets
 from sb3_obi.evaluator import Evaluator
@@ -18,8 +18,25 @@ from sb3_obi.sources.rollout import longest_useful_episode, roll_out
 from sb3_obi.spaces import Space
 from sb3_obi.targets import PolicyLike
 
+Actor = tuple[str, Policy]
+"""With the name of the target that it is, if any."""
+
 _MOST_ENVS, _EPISODES_PER_ENV = 32, 8
 _STEPS_PER_TURN = 50_000
+
+
+def act(
+    evaluator: Evaluator, actor: Actor, env: VecEnv, n_steps: int, rng: np.random.Generator, **options: Any
+) -> Generator[None, None, None]:
+    """Let one policy act, pausing after each batch. The options are those of ``roll_out``."""
+    name, policy = actor
+    policies = [policy, *(target.policy for target in evaluator.targets.values())]
+    options |= {"scored": not name, "masked": any(p.uses_masks for p in policies) and env.has_attr("action_masks")}
+    evaluator.restart()
+    with closing(roll_out(policy, env, n_steps, evaluator.settings, rng, **options)) as batches:
+        for transitions in batches:
+            evaluator.update(transitions, on_policy=name)
+            yield
 
 
 class EnvFeed:
@@ -35,39 +52,33 @@ class EnvFeed:
         return self.env.observation_space, self.env.action_space
 
     def close(self) -> None:
-        if isinstance(self.given, str):
+        if isinstance(self.given, str) or callable(self.given):
             self.env.close()
 
-    def _actors(self, evaluator: Evaluator) -> list[tuple[str, Policy]]:
-        """Each with the name of the target that it is, if any."""
+    def actors(self, evaluator: Evaluator) -> list[Actor]:
         if self.behavior is None:
             return [(name, target.policy) for name, target in evaluator.targets.items()]
         given = self.behavior.values() if isinstance(self.behavior, Mapping) else [self.behavior]
         policies = [targets.as_policy("behavior", policy, self.statistics) for policy in given]
         return [("", targets.bound("behavior", policy, *self.spaces({}))) for policy in policies]
 
+    def longest_episode(self, evaluator: Evaluator) -> float:
+        return min(self.time_limit or math.inf, longest_useful_episode(evaluator.settings))
+
     def run(self, evaluator: Evaluator) -> Generator[None, None, None]:
         """Pauses after each batch."""
-        actors, settings = self._actors(evaluator), evaluator.settings
+        actors = self.actors(evaluator)
         n_turns = 1 if len(actors) == 1 else len(actors) * math.ceil(self.n_rows / len(actors) / _STEPS_PER_TURN)
         # Several envs share each forward pass, but each leaves its last episode unfinished.
-        n_episodes = self.n_rows / n_turns / min(self.time_limit or math.inf, longest_useful_episode(settings))
+        n_episodes = self.n_rows / n_turns / self.longest_episode(evaluator)
         n_envs = min(int(n_episodes / _EPISODES_PER_ENV), _MOST_ENVS)
         if isinstance(self.given, str) and n_envs > 1:
             self.close()
             self.env = environments.vectorized("env", self.given, n_envs)
-        policies = [policy for _, policy in actors] + [target.policy for target in evaluator.targets.values()]
-        masked = any(policy.uses_masks for policy in policies) and self.env.has_attr("action_masks")
         rng = np.random.default_rng(None if self.seed is None else [self.seed, 1])
-
         for turn in range(n_turns):
-            (name, policy), n_steps = actors[turn % len(actors)], (self.n_rows + turn) // n_turns
-            options: dict[str, Any] = {"scored": not name, "masked": masked, "batch_size": self.batch_size}
-            evaluator.restart()
-            with closing(roll_out(policy, self.env, n_steps, settings, rng, **options)) as batches:
-                for transitions in batches:
-                    evaluator.update(transitions, on_policy=name)
-                    yield
+            n_steps = (self.n_rows + turn) // n_turns
+            yield from act(evaluator, actors[turn % len(actors)], self.env, n_steps, rng, batch_size=self.batch_size)
 
 
 class LogFeed:

@@ -27,7 +27,9 @@ from sb3_obi.evaluation.estimate import Estimate
 from sb3_obi.evaluation.features import FeatureMap
 from sb3_obi.evaluation.fixed_point import FixedPointLearner
 from sb3_obi.evaluation.guards import Cover, Fit, Include, Pad, RareOutcomes, Reach, Remark, Unbounded
+from sb3_obi.evaluation.hidden_state import Evidence
 from sb3_obi.evaluation.memory import Memory
+from sb3_obi.evaluation.probe import Probe
 from sb3_obi.evaluation.starts import Starts
 from sb3_obi.evaluation.survival import Survival
 from sb3_obi.evaluation.transitions import Steps
@@ -49,7 +51,19 @@ FORMAT = 1
 
 _PLAIN_DATA = (
     *(Memory, Episodes, Counts, Window, Steps, FixedPointLearner, WeightedLearner, Starts, Survival, Tally, FeatureMap),
-    *(MatrixGain, ScalarGain, Rows, Weights, Polynomial, Constant, IteratePath, LoggedBehavior, Optimal),
+    *(
+        MatrixGain,
+        ScalarGain,
+        Rows,
+        Weights,
+        Polynomial,
+        Constant,
+        IteratePath,
+        LoggedBehavior,
+        Optimal,
+        Evidence,
+        Probe,
+    ),
     *(Estimate, Fit, Cover, Include, Pad, RareOutcomes, Reach, Remark, Unbounded, Interval),
 )
 # These are rebuilt by their constructors, from the attributes of the same names.

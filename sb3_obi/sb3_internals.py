@@ -49,6 +49,12 @@ def last_observations(model: BaseAlgorithm) -> Batch:
     return model._last_obs
 
 
+def without_training_state(model: BaseAlgorithm) -> dict[str, Any]:
+    """Its attributes, less those that hold data or are tied to this process."""
+    left_out = ("env", "_vec_normalize_env", "replay_buffer", "rollout_buffer", "_logger", "_episode_storage")
+    return vars(model) | dict.fromkeys(left_out)
+
+
 def exploration_mark(model: Any) -> Any:
     """Changes whenever DQN takes a random action, which it draws from its action space's own generator."""
     return model.action_space.np_random.bit_generator.state

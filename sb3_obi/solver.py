@@ -31,6 +31,7 @@ class LinearEstimate:
     upper: float
     std_error: float
     replicates: torch.Tensor
+    note: str | None = None
 
 
 @dataclass(frozen=True)

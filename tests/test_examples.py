@@ -66,3 +66,11 @@ def test_snippets_run_in_order(page, tmp_path, monkeypatch, capsys):
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     exec(re.sub(r"\.learn\([\d_]+", ".learn(2048", code), {})
     assert re.search(r"\d\.\d", capsys.readouterr().out)
+
+
+def test_sepsis_sites(run):
+    output = run("sepsis_sites.py")
+    *sites, (low, high) = intervals(output)
+    assert len(sites) == 4
+    assert low <= exact_values(output)[0] <= high
+    assert high - low < min(upper - lower for lower, upper in sites)

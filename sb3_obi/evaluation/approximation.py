@@ -43,6 +43,14 @@ class Tally:
         self.chi_squared += float((ratios - 1) @ (ratios - 1))
         self.uncorrected += share_uncorrected * len(ratios)
 
+    def absorb(self, other: "Tally") -> None:
+        self.survival.add_counts(other.survival.running, other.survival.ended)
+        for name, theirs in vars(other).items():
+            if isinstance(theirs, np.ndarray):
+                setattr(self, name, _extended(getattr(self, name), theirs[np.isfinite(theirs)]))
+            elif theirs is not other.survival:
+                setattr(self, name, getattr(self, name) + theirs)
+
     def mismatch(self, gamma: float) -> float:
         return self.chi_squared / self.n_steps * self.survival.length(gamma)
 

@@ -1,7 +1,7 @@
 """The memory for finite spaces: counts and reward sums of each distinct (state, action, next state)."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -45,9 +45,9 @@ class Counts:
     def _resize(self, n_rows: int, with_rewards: bool) -> bool:
         if n_rows * self.weights.n_columns * (12 if with_rewards else 4) > MAX_BYTES:
             return False
-        self.keys, self.totals = _longer(self.keys, n_rows), _longer(self.totals, n_rows)
-        self.signs = torch.from_numpy(_longer(self.signs.numpy(), n_rows))
-        self.reward_signs = torch.from_numpy(_longer(self.reward_signs.numpy(), n_rows * with_rewards))
+        self.keys, self.totals = _resized(self.keys, n_rows), _resized(self.totals, n_rows)
+        self.signs = torch.from_numpy(_resized(self.signs.numpy(), n_rows))
+        self.reward_signs = torch.from_numpy(_resized(self.reward_signs.numpy(), n_rows * with_rewards))
         self.slots = _index(self.keys[: self.n_rows], 2 ** math.ceil(math.log2(4 * n_rows)))
         return True
 
@@ -58,7 +58,8 @@ class Counts:
             seed, blocks = _NO_ENSEMBLE, self.weights.columns(blocks)
         details = tuple(map(read_only, (steps.rewards, steps.log_probs, steps.times, blocks)))
         if steps.masks is not None:
-            self._note_masks(triples[0], steps.masks)
+            distinct = np.unique(np.column_stack([triples[0], steps.masks]), axis=0)
+            self._note_masks((int(row[0]), row[1:].astype(bool)) for row in distinct)
         done, fits = 0, not self.n_skipped
         while done < len(steps) and fits:
             tables = (self.slots, self.keys, self.totals, self.signs.numpy(), self.reward_signs.numpy())
@@ -69,15 +70,45 @@ class Counts:
         # Once full it takes no more steps at all: to count only the triples it knows would bias the fit.
         self.n_skipped += len(steps) - done
 
-    def _note_masks(self, states: Array, masks: Array) -> None:
-        for row in np.unique(np.column_stack([states, masks]), axis=0):
-            known = self.masks.setdefault(int(row[0]), row[1:].astype(bool))
-            self.masks_follow_states &= bool((known == row[1:]).all())
+    def _note_masks(self, masks: Iterable[tuple[int, Array]]) -> None:
+        for state, mask in masks:
+            self.masks_follow_states &= bool((self.masks.setdefault(state, mask) == mask).all())
+
+    def trim(self) -> None:
+        """Give up the room for more rows."""
+        self._resize(max(self.n_rows, 1), len(self.reward_signs) > 0)
+
+    def absorb(self, other: "Counts", order: Array) -> None:
+        """Add another table, whose replicates are taken in this order."""
+        keys, totals = other.keys[: other.n_rows], other.totals[: other.n_rows].copy()
+        rows = _rows_of(self.slots, self.keys, keys)
+        new, n_rows = rows < 0, self.n_rows + int((rows < 0).sum())
+        # Its excesses are over its own first rewards.
+        shift = np.where(new, 0, totals[:, _FIRST_REWARD] - self.totals[rows, _FIRST_REWARD])
+        with_rewards = bool(len(self.reward_signs) or len(other.reward_signs) or shift.any())
+        fits = n_rows <= len(self.keys) and with_rewards == bool(len(self.reward_signs))
+        if not (fits or self._resize(2 * n_rows, with_rewards) or self._resize(n_rows, with_rewards)):
+            raise ValueError("the merged table of counts would pass its limit of 2 GiB; lower n_bootstrap")
+        rows[new] = np.arange(self.n_rows, n_rows)
+        self.keys[rows], self.n_rows = keys, n_rows
+        self.slots = _index(self.keys[:n_rows], len(self.slots))
+        totals[:, _SQUARED_EXCESS] += shift * (2 * totals[:, _EXCESS] + shift * totals[:, _COUNT])
+        totals[:, _EXCESS] += shift * totals[:, _COUNT]
+        totals[~new, _FIRST_REWARD] = 0
+        self.totals[rows] += totals
+        signs = other.signs.numpy()[: len(keys)].take(order, axis=1)
+        self.signs.numpy()[rows] += signs
+        if with_rewards:
+            own = other.reward_signs.numpy()[: len(keys), order] if len(other.reward_signs) else 0
+            self.reward_signs.numpy()[rows] += own + shift[:, None] * signs
+        self._note_masks(other.masks.items())
+        self.masks_follow_states &= other.masks_follow_states
+        self.n_skipped += other.n_skipped
 
     def rows(self, steps: Steps, observation_space: Space, action_space: Space) -> Array:
         """The row of each step, or −1."""
         columns = steps.indices(observation_space, action_space)
-        return _find(self.slots, self.keys, columns, (self.n_states, self.n_actions))
+        return _rows_of(self.slots, self.keys, _keys(columns, (self.n_states, self.n_actions)))
 
     def triples(self) -> tuple[Array, Array, Array, Array]:
         """State, action, next state and whether the episode ended, by row."""
@@ -119,10 +150,10 @@ class Counts:
             yield counts * np.exp((signs - 0.5) / counts), rewards
 
 
-def _longer(array: Array, n_rows: int) -> Array:
-    longer = np.zeros((n_rows, *array.shape[1:]), array.dtype)
-    longer[: len(array)] = array
-    return longer
+def _resized(array: Array, n_rows: int) -> Array:
+    resized = np.zeros((n_rows, *array.shape[1:]), array.dtype)
+    resized[: len(array)] = array[:n_rows]
+    return resized
 
 
 @compiled
@@ -149,11 +180,16 @@ def _index(keys: Array, n_slots: int) -> Array:
 
 
 @compiled
-def _find(slots: Array, keys: Array, triples: Arrays, sizes: tuple[int, int]) -> Array:
+def _keys(triples: Arrays, sizes: tuple[int, int]) -> Array:
     states, actions, next_states, terminated = triples
-    rows = np.empty(len(states), np.int64)
-    for i in range(len(states)):
-        rows[i] = slots[_slot(slots, keys, _key(states[i], actions[i], next_states[i], terminated[i], sizes))]
+    return np.array([_key(states[i], actions[i], next_states[i], terminated[i], sizes) for i in range(len(states))])
+
+
+@compiled
+def _rows_of(slots: Array, keys: Array, wanted: Array) -> Array:
+    rows = np.empty(len(wanted), np.int64)
+    for i in range(len(wanted)):
+        rows[i] = slots[_slot(slots, keys, wanted[i])]
     return rows
 
 

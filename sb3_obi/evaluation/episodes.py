@@ -25,12 +25,14 @@ class Episodes:
         self.lowest_return, self.highest_return = math.inf, -math.inf
         self.groups: Array = np.zeros(0, np.int64)
         self.group_sizes: Array = np.zeros(0)
-        self.checksum = 0
+        # The first ignores the order of the steps. The second does not, and tells any two streams apart.
+        self.checksum = self.digest = 0
 
     @property
     def n_independent(self) -> float:
         """Groups of unequal size count for fewer."""
-        return float(self.n_steps**2 / (self.group_sizes @ self.group_sizes)) if len(self.groups) else self.n_blocks
+        grouped = self.n_steps**2 / (self.group_sizes @ self.group_sizes) if len(self.groups) else math.inf
+        return float(min(grouped, self.n_blocks))
 
     def restart(self, mid_episode: bool) -> None:
         self.status_of_new_envs = self.envs[:, _STATUS] = _START_UNSEEN if mid_episode else _BETWEEN_EPISODES
@@ -46,21 +48,39 @@ class Episodes:
         columns = (steps.envs, steps.episode_ids, *links, steps.rewards, steps.terminated, steps.truncated)
         columns_in, columns_out = tuple(map(read_only, columns)), (times, blocks)
         numbering = (settings.block_length, self.n_blocks, self.n_steps if settings.scheme == SEGMENTS else -1)
-        self.n_blocks, breaks, low, high = _follow(
-            self.envs, self.returns, columns_in, columns_out, float(settings.gamma), numbering
+        self.n_blocks, breaks, low, high, self.digest = _follow(
+            self.envs, self.returns, columns_in, columns_out, float(settings.gamma), numbering, self.digest
         )
         self.n_steps += len(steps)
         self.n_breaks += breaks
         self.lowest_return, self.highest_return = min(self.lowest_return, low), max(self.highest_return, high)
         if steps.blocks[0] >= GROUPED:
             blocks = steps.blocks
-            groups, position = np.unique(np.append(self.groups, blocks), return_inverse=True)
-            sizes = np.bincount(position, np.append(self.group_sizes, np.ones(len(blocks))))
-            # The many small ones hardly affect an interval.
-            largest = np.argsort(-sizes, kind="stable")[:5000]
-            self.groups, self.group_sizes = groups[largest], sizes[largest]
+            self._count_groups(blocks, np.ones(len(blocks)))
         self.checksum = (self.checksum + int(links[0].sum()) + int(steps.terminated.sum()) * 2**32) % 2**64
         return replace(steps, times=times, blocks=blocks)
+
+    def _count_groups(self, groups: Array, sizes: Array) -> None:
+        groups, position = np.unique(np.append(self.groups, groups), return_inverse=True)
+        sizes = np.bincount(position, np.append(self.group_sizes, sizes))
+        # The many small ones hardly affect an interval.
+        largest = np.argsort(-sizes, kind="stable")[:5000]
+        self.groups, self.group_sizes = groups[largest], sizes[largest]
+
+    def detach(self, keep_groups: bool) -> None:
+        """Forget the episodes under way, and unless other streams may share the groups, which they were."""
+        self.envs, self.returns, self.status_of_new_envs = self.envs[:0], self.returns[:0], _BETWEEN_EPISODES
+        if not keep_groups:
+            self.groups = np.random.default_rng(self.digest).integers(GROUPED, size=len(self.groups))
+
+    def absorb(self, other: "Episodes") -> None:
+        self.n_steps, self.n_blocks = self.n_steps + other.n_steps, self.n_blocks + other.n_blocks
+        self.n_breaks += other.n_breaks
+        self.lowest_return = min(self.lowest_return, other.lowest_return)
+        self.highest_return = max(self.highest_return, other.highest_return)
+        self.checksum, self.digest = (self.checksum + other.checksum) % 2**64, (self.digest + other.digest) % 2**63
+        if len(other.groups):
+            self._count_groups(other.groups, other.group_sizes)
 
 
 def _checksums(packed: Array) -> Array:
@@ -72,13 +92,19 @@ def _checksums(packed: Array) -> Array:
 
 @compiled
 def _follow(
-    envs: Array, returns: Array, columns: Arrays, results: Arrays, gamma: float, numbering: tuple[int, int, int]
-) -> tuple[int, int, float, float]:
+    envs: Array,
+    returns: Array,
+    columns: Arrays,
+    results: Arrays,
+    gamma: float,
+    numbering: tuple[int, int, int],
+    digest: int,
+) -> tuple[int, int, float, float, int]:
     env_of_step, ids, here, there, rewards, terminated, truncated = columns
     times, blocks = results
     # Blocks are numbered in turn, or given ``n_before``, by where in the stream they begin.
     block_length, n_blocks, n_before = numbering
-    breaks, low, high = 0, np.inf, -np.inf
+    breaks, low, high, reward_bits = 0, np.inf, -np.inf, rewards.view(np.int64)
     for i in range(len(rewards)):
         e = env_of_step[i]
         status = envs[e, _STATUS]
@@ -105,7 +131,8 @@ def _follow(
         envs[e, _TIME] += envs[e, _TIME] >= 0
         envs[e, _BLOCK_AGE] += 1
         envs[e, _ID], envs[e, _EXPECTED] = ids[i], there[i]
-    return n_blocks, breaks, low, high
+        digest = (digest * 6364136223846793005 + 1 + there[i] + (reward_bits[i] >> 20)) & (2**63 - 1)
+    return n_blocks, breaks, low, high, digest
 
 
 @compiled

@@ -26,6 +26,7 @@ class Estimate:
     :param note: Why the interval was widened or is unbounded
     :param caveat: What was measured or assumed, where that is not the usual
     :param missing_pairs: For a finite log: what the target needs and the log lacks, the weightiest first
+    :param local_steps: For a federated estimate: those of each round that was averaged
     """
 
     value: float
@@ -49,10 +50,21 @@ class Estimate:
     alternative: str
     fit: Fit = field(repr=False)
     missing_pairs: tuple[MissingPair, ...] = ()
+    local_steps: tuple[int, ...] = field(default=(), repr=False)
 
     @classmethod
-    def of(cls, fit: Fit, target: str, settings: Settings, n_transitions: int, caveat: str | None) -> "Estimate":
-        rule = IntervalRule(settings.interval, settings.confidence_level, settings.alternative, n_transitions)
+    def of(
+        cls,
+        fit: Fit,
+        target: str,
+        settings: Settings,
+        n_transitions: int,
+        caveat: str | None,
+        local_steps: tuple[int, ...] = (),
+    ) -> "Estimate":
+        rule = IntervalRule(
+            settings.interval, settings.confidence_level, settings.alternative, n_transitions, local_steps
+        )
         return cls(
             **_from_fit(fit, rule),
             n_transitions=n_transitions,
@@ -64,6 +76,7 @@ class Estimate:
             method=settings.method,
             gain="matrix" if settings.step_size is None else repr(settings.step_size),
             caveat=caveat,
+            local_steps=local_steps,
         )
 
     def restated(
@@ -76,8 +89,9 @@ class Estimate:
     ) -> "Estimate":
         """The same result at another level, as a one-sided bound, or as another kind of interval."""
         level = self.confidence_level if confidence_level is None else confidence_level
-        rule = IntervalRule(interval or self.interval, level, alternative or self.alternative, self.n_transitions)
-        if rule.scheme != SCHEME_OF_KIND[self.interval]:
+        kind, sides = interval or self.interval, alternative or self.alternative
+        rule = IntervalRule(kind, level, sides, self.n_transitions, self.local_steps)
+        if rule.scheme != SCHEME_OF_KIND[self.interval] or (self.local_steps and kind != self.interval):
             raise ValueError(
                 f"interval={interval!r} needs other sums than {self.interval!r} kept; evaluate again with it"
             )

@@ -4,17 +4,17 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
 from sb3_obi.evaluation import mismatch
 from sb3_obi.evaluation.approximation import TOO_FAR
 from sb3_obi.evaluation.fitted_model import FittedModel
-from sb3_obi.evaluation.fixed_point import NO_RATIO
+from sb3_obi.evaluation.fixed_point import NO_RATIO, FixedPointLearner
 from sb3_obi.evaluation.guards import NUMERICAL_TROUBLE, Cover, Fit, Unbounded
-from sb3_obi.evaluation.hidden_state import RecentSteps, guard_hidden_state
-from sb3_obi.evaluation.memory import OPTIMAL, SCALAR, TABULAR, WEIGHTED, Memory, new_learner
+from sb3_obi.evaluation.hidden_state import Evidence, RecentSteps, SecondOpinion, guard_hidden_state
+from sb3_obi.evaluation.memory import OPTIMAL, SCALAR, TABULAR, WEIGHTED, Learner, Memory, new_learner
 from sb3_obi.evaluation.missing import Gaps
 from sb3_obi.evaluation.optimal import OptimalSolution
 from sb3_obi.evaluation.optimism import guard_optimism
@@ -29,6 +29,10 @@ NEEDS_FIXED_TARGET = (
     "use interval='plugin' or the default."
 )
 _TOO_FEW = "Too few episodes have been seen from their start; eval_env= or evaluate() can supply more."
+_NONE_NEAR = (
+    "None of the merged data can speak for this target: they lack valid importance ratios, or come from policies too "
+    "far from it. Roll the target out itself, with evaluate()."
+)
 _SCALAR_NOTE = "Widened to hold the matrix gain's interval: the scalar steps may not have arrived."
 _FEATURES_NOTE = "Widened to hold an interval that does not rely on these features."
 
@@ -47,7 +51,7 @@ class Snapshot:
         return FittedModel(self.memory.counts)
 
     def solve(self, target: Target) -> Solution:
-        if not len(self.window):
+        if not self.memory.episodes.n_steps:
             return Solution.unbounded("No data yet.", target.weights.n_columns)
         if target.weights.scheme == SEGMENTS and target.stamp() != self.memory.first_stamps[target.name]:
             return Solution.unbounded(NEEDS_FIXED_TARGET, target.weights.n_columns, math.nan)
@@ -85,18 +89,32 @@ class Snapshot:
             return self._tabular(target)
         if kind == OPTIMAL:
             return self._optimal_unless_hidden(target)
-        learner = self.memory.learners[target.name].get(kind)
-        if learner is not None and learner.stamp == target.stamp():
-            learner, batches = copy.deepcopy(learner), self.window.unchunked()
-        elif kind == WEIGHTED:
-            return self._weighted(target, None)
-        else:
-            learner, batches = new_learner(kind, target), [self.window.last(len(self.window))]
-        for steps in batches:
-            learner.add(target, steps)
-        if isinstance(learner, WeightedLearner):
-            return self._weighted(target, learner)
+        if kind == WEIGHTED:
+            return self._weighted(target)
+        learner = self.learner(kind, target)
+        assert isinstance(learner, FixedPointLearner)
         return learner.solve(target, self.memory.episodes.n_blocks)
+
+    def _stream(self, kind: str, target: Target) -> Learner | None:
+        """A copy of the running sums with every step so far, unless the target has changed since they began."""
+        learner = self.memory.learners[target.name].get(kind)
+        if learner is None or learner.stamp != target.stamp():
+            return None
+        learner = copy.deepcopy(learner)
+        for steps in self.window.unchunked():
+            learner.add(target, steps)
+        return learner
+
+    def learner(self, kind: str, target: Target) -> Learner:
+        """Sums for the target as it is now, which the caller may keep."""
+        if kind == WEIGHTED:
+            return self._weighted_sums(target)[0]
+        learner = self._stream(kind, target)
+        if learner is None:
+            learner = new_learner(kind, target)
+            if len(self.window):
+                learner.add(target, self.window.last(len(self.window)))
+        return learner
 
     def optimal(self, target: Target) -> OptimalSolution:
         self._optimal = self._optimal or OptimalSolution(self._model, target, self.memory.episodes)
@@ -105,7 +123,7 @@ class Snapshot:
     def _optimal_unless_hidden(self, target: Target) -> Solution:
         solution, counts = self.optimal(target), self._model.counts
         whole = counts.masks_follow_states and not counts.n_skipped and not self._model.blind.any()
-        markov = whole and not self._recent_steps(target).shows_memory
+        markov = whole and not self.evidence(target).shows_memory
         note = "The best policy is unknown: the observations hide part of the state, or some were not recorded."
         return Solution(solution.fit if markov else _refusing(solution.fit, note), solution.ensemble)
 
@@ -113,8 +131,16 @@ class Snapshot:
         self._recent = self._recent or RecentSteps(self.window.last(len(self.window)), self._model, target)
         return self._recent
 
+    def evidence(self, target: Target) -> Evidence:
+        """Of hidden state, in the window and in any streams that were merged."""
+        earlier = self.memory.evidence
+        if not len(self.window) or self._model.counts.n_skipped:
+            return earlier or Evidence(np.zeros((2, 2)), 0.0, False)
+        recent = self._recent_steps(target).evidence
+        return earlier + recent if earlier else recent
+
     def gaps(self, target: Target) -> Gaps:
-        counted = len(self.window) and TABULAR in self.memory.estimators(target)
+        counted = self.memory.episodes.n_steps and TABULAR in self.memory.estimators(target)
         return Gaps.of(solution) if counted and (solution := self._on_counts(target)) else Gaps()
 
     def _on_counts(self, target: Target) -> TabularSolution | None:
@@ -130,23 +156,41 @@ class Snapshot:
         if target.settings.estimand == "fixed_point":
             return Solution(solution.fit, solution.ensemble, solution.objectives)
         trained = self.memory.trained(target)
-        fallback = (lambda: self._weighted(target, None).fit(None)) if trained else None
+
+        @cache
+        def markov() -> Fit:
+            return solution.fit(None)
+
+        @cache
+        def opinion() -> SecondOpinion:
+            # Products of ratios need whole episodes, and for a trained policy they would pick out the lucky ones.
+            if not (trained or self.memory.merged):
+                return SecondOpinion.doubly_robust(markov(), solution, self._recent_steps(target))
+            sums = None if trained else self._stream(WEIGHTED, target)
+            if isinstance(sums, WeightedLearner) and sums.on_policy:
+                return SecondOpinion.testing(sums.solve(target).fit(None), markov(), solution, on_policy=True)
+            return SecondOpinion(lambda: self._weighted(target).fit(None), suffices=trained)
 
         def fit(start: Start | None) -> Fit:
-            result = guard_optimism(solution.fit(start), start, solution) if trained else solution.fit(start)
+            result = markov() if start is None else solution.fit(start)
+            result = guard_optimism(result, start, solution) if trained else result
             if self._model.counts.n_skipped:
                 return result
-            return guard_hidden_state(result, start, solution, self._recent_steps(target), fallback)
+            return guard_hidden_state(result, start, self.evidence(target), opinion())
 
         return Solution(fit, solution.ensemble, solution.objectives)
 
-    def _weighted(self, target: Target, stream: WeightedLearner | None) -> Solution:
-        """From the running sums, or from the stretch of the window that promises to do better."""
+    def _weighted_sums(self, target: Target) -> tuple[WeightedLearner, str | None]:
+        """The running sums, or a stretch of the window that promises to do better. With a note if neither will do."""
+        stream, replay = self._stream(WEIGHTED, target), WeightedLearner(target, self.memory.trained(target))
+        assert stream is None or isinstance(stream, WeightedLearner)
         width = math.inf if stream is None else stream.tally.predicted_width(target.settings.gamma)
         if stream is not None and stream.on_policy and math.isfinite(width):
-            return stream.solve(target)
-        replay, n_steps = WeightedLearner(target, self.memory.trained(target)), 4096
-        ratios = np.zeros(0)
+            return stream, None
+        if not len(self.window):
+            kept = stream or replay
+            return kept, None if math.isfinite(width) else _TOO_FEW if kept.tally.n_steps else _NONE_NEAR
+        ratios, n_steps = np.zeros(0), 4096
         while True:
             steps = self.window.last(n_steps)
             # A policy with memory has to be run again from further back.
@@ -157,17 +201,26 @@ class Snapshot:
                 break
             n_steps *= 2
         if stream is not None and 0.9 * width < suffix.predicted_width:
-            return stream.solve(target)
+            return stream, None
         if math.isfinite(suffix.predicted_width):
             replay.use(target, steps[suffix.first :], ratios[suffix.first :])
-            return replay.solve(target)
+            return replay, None
+        if not (np.isnan(ratios[-1]) or suffix.out_of_reach):
+            replay.add(target, steps)
+            return stream or replay, _TOO_FEW
+        return stream or replay, NO_RATIO if np.isnan(ratios[-1]) else TOO_FAR
 
-        note = NO_RATIO if np.isnan(ratios[-1]) else TOO_FAR if suffix.out_of_reach else _TOO_FEW
-        # The best guess left is the value of whatever acted last, nudged towards the target.
-        replay.use(target, steps, np.clip(np.nan_to_num(ratios, nan=1.0), 0.5, 2))
-        if not replay.tally.n_steps:
-            return Solution.unbounded(note, target.weights.n_columns)
-        guess = replay.solve(target)
+    def _weighted(self, target: Target) -> Solution:
+        sums, note = self._weighted_sums(target)
+        if note is None:
+            return sums.solve(target)
+        if len(self.window):
+            # The best guess left is the value of whatever acted last, nudged towards the target.
+            sums, steps = WeightedLearner(target, self.memory.trained(target)), self.window.last(4096)
+            sums.use(target, steps, np.clip(np.nan_to_num(target.ratios(steps, sums.stamp, {}), nan=1.0), 0.5, 2))
+        if not sums.tally.n_steps:
+            return Solution.unbounded(note, target.weights.n_columns, 0.0 if len(self.window) else math.nan)
+        guess = sums.solve(target)
         return replace(guess, fit=_refusing(guess.fit, note))
 
 

@@ -108,3 +108,25 @@ class FeatureMap:
         features[:, : leading.shape[1]] = leading
         features[:, leading.shape[1] : leading.shape[1] + plain.shape[1]] = plain
         return features
+
+    def basis_from(self, other: "FeatureMap", n_leading: int) -> Array:
+        """A matrix that turns another map's features into these. The first leading column must be the constant.
+
+        The maps differ in how they standardised. That is exact for the inputs themselves, and a least-squares fit for
+        their waves; whatever the fit misses, the result is still a feature of the observation.
+        """
+        n_plain, n_waves = self.frequencies.shape
+        scale = np.divide(1, other.inverse_scale, out=np.zeros(len(other.mean)), where=other.inverse_scale > 0)
+        basis, fitted = np.eye(n_leading + self.dim), n_leading
+        if self.projection is None:
+            plain = np.arange(n_leading, fitted := n_leading + n_plain)
+            basis[plain, plain] = scale * self.inverse_scale
+            basis[plain, 0] = (other.mean - self.mean) * self.inverse_scale
+        if n_waves:
+            inputs = other.mean + scale * np.random.default_rng(0).normal(size=(4 * self.dim, len(scale)))
+            leading = np.eye(1, n_leading).repeat(len(inputs), axis=0)
+            theirs = other(inputs, leading)
+            gaps = (self(inputs, leading) - theirs)[:, fitted:]
+            gram = theirs.T @ theirs + 0.01 * len(inputs) * np.eye(len(basis))
+            basis[fitted:] += np.linalg.solve(gram, theirs.T @ gaps).T
+        return basis

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sb3_obi import spaces
-from sb3_obi.arrays import Array
+from sb3_obi.arrays import Array, product
 from sb3_obi.evaluation.counts import can_count
 from sb3_obi.evaluation.features import MAX_FEATURES, FeatureMap, user_features
 from sb3_obi.evaluation.guards import NO_START, NO_VARIATION, Fit, Guard, Unbounded
@@ -99,34 +99,69 @@ class FixedPointLearner:
             self.traces, phi, ratios, steps.envs, decay * (steps.times != 0), steps.terminated | steps.truncated
         )
 
-    def add(self, target: Target, steps: Steps) -> None:
+    def sample(self, target: Target, steps: Steps) -> tuple[Steps, Sample] | None:
+        """Of the steps that have a valid ratio, if there are any."""
         ratios = target.ratios(steps, self.stamp, self.memory, self._behavior(target, steps))
         if np.isnan(ratios).any():
             steps, ratios = steps[~np.isnan(ratios)], ratios[~np.isnan(ratios)]
         if not len(steps):
-            return
+            return None
         phi, next_phi = (self.features(target, steps.observations), self.features(target, steps.next_observations))
+        return steps, Sample(phi, next_phi, steps.rewards, target.discounts(steps), ratios)
+
+    def add(self, target: Target, steps: Steps) -> None:
+        usable = self.sample(target, steps)
+        if usable is None:
+            return
+        steps, sample = usable
+        phi, ratios = sample.phi, sample.ratio
         self.gain = self.gain or self._begin(target, phi.dim)
-        sample = Sample(phi, next_phi, steps.rewards, target.discounts(steps), ratios)
         if target.settings.trace_decay:
             observations = td_lambda(sample, self._traces(target, steps, phi, ratios))
         elif isinstance(self.gain, ScalarGain):
             observations = METHODS[target.settings.method](sample, self.gain.step_size.step_ratio)
         else:
             observations = td(sample)
-        self.gain.update(observations, steps.blocks)
-        if isinstance(self.gain, MatrixGain):
-            self.second_moment = np.asarray(self.second_moment + phi.matrix().T @ phi.matrix())
+        if isinstance(self.gain, ScalarGain):
+            self.gain.update(observations, steps.blocks)
+            self.recent_features = phi[np.arange(max(len(phi) - 256, 0), len(phi))]
+        else:
+            self.gain.update(observations, steps.blocks, device := target.settings.device)
+            self.second_moment = np.asarray(self.second_moment + product(phi.matrix().T, phi.matrix(), device))
         first = np.flatnonzero(steps.times == 0)
         self.starts.add(phi[first], steps.blocks[first])
-        self.recent_features = phi[np.arange(max(len(phi) - 256, 0), len(phi))]
         self.largest_reward = max(self.largest_reward, float(steps.rewards.max()), -float(steps.rewards.min()))
+
+    def detach(self) -> None:
+        """Forget the episodes under way, and keep only sums."""
+        self.traces, self.memory = np.zeros(0), {}
+        if isinstance(self.gain, MatrixGain):
+            self.starts.settle(self.gain.theta)
+
+    def reorder(self, order: Array) -> None:
+        if isinstance(self.gain, MatrixGain):
+            self.gain.reorder(order)
+            self.starts.reorder(order)
+
+    def merged(self, other: "FixedPointLearner", target: Target) -> "FixedPointLearner":
+        """Both streams. Either may be changed."""
+        if not (isinstance(self.gain, MatrixGain) and isinstance(other.gain, MatrixGain)):
+            return other if self.gain is None else self
+        basis = self.feature_map.basis_from(other.feature_map, 1) if self.feature_map and other.feature_map else None
+        self.gain.absorb(other.gain, basis)
+        self.starts.absorb(other.starts, basis)
+        self.second_moment += other.second_moment if basis is None else basis @ other.second_moment @ basis.T
+        self.largest_reward = max(self.largest_reward, other.largest_reward)
+        return self
 
     def solve(self, target: Target, n_blocks: int) -> Solution:
         gain, n_columns = self.gain, target.weights.n_columns
         if gain is None:
             return Solution.unbounded(NO_RATIO, n_columns)
-        ensemble = gain.ensemble().head(len(self.starts.total))
+        device = target.settings.device
+        ensemble = (gain.ensemble() if isinstance(gain, ScalarGain) else gain.ensemble(device)).head(
+            len(self.starts.total)
+        )
         guards: list[Guard] = [Unbounded(DIVERGED)] if self._diverged(target, ensemble) else []
         if not self.largest_reward:
             guards.append(Unbounded(NO_VARIATION))
@@ -144,7 +179,7 @@ class FixedPointLearner:
                 c = self.features(target, start.observations).matrix().T @ start.probabilities
             value, deviations = self.starts.value(ensemble) if start is None else ensemble.project(c)
             result = Fit(value, deviations, n_blocks, tuple(guards), objectives_at(ensemble.theta.numpy()))
-            if isinstance(gain, MatrixGain) and math.isfinite(value) and not gain.system().determines(c):
+            if isinstance(gain, MatrixGain) and math.isfinite(value) and not gain.system(device).determines(c):
                 return result.guarded(Unbounded("The start uses features that the data leave undetermined."))
             return result
 

@@ -1,7 +1,7 @@
 """Test whether a discrete observation hides state, and if so estimate without the Markov assumption."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,6 +20,37 @@ _FEWEST_EPISODES = 20
 _FINDING = "The observations appear to hide part of the state"
 
 
+@dataclass(frozen=True)
+class Evidence:
+    """What the steps say about hidden state, as sums that add up over streams.
+
+    :param sums: For the next state and for the reward: the sum of some products, and of their squares. The first
+        over the root of the second is standard normal if the state is Markov
+    :param lowest: The least of any one stream's scores. Small streams all lean that way, so those do not add up
+    :param lacks_probabilities: Whether any action's probability is unknown
+    """
+
+    sums: Array
+    lowest: float
+    lacks_probabilities: bool
+
+    def __add__(self, other: "Evidence") -> "Evidence":
+        lacks = self.lacks_probabilities or other.lacks_probabilities
+        return Evidence(self.sums + other.sums, min(self.lowest, other.lowest), lacks)
+
+    @property
+    def highest(self) -> float:
+        return float(_scores(self.sums).max())
+
+    @property
+    def shows_memory(self) -> bool:
+        return not (_MEMORY_LIMITS[0] < self.lowest and self.highest < _MEMORY_LIMITS[1])
+
+
+def _scores(sums: Array) -> Array:
+    return np.asarray(sums[:, 0] / np.sqrt(sums[:, 1] + 1e-300))
+
+
 class RecentSteps:
     """The window's steps as triples of the fitted model. It serves every target."""
 
@@ -32,48 +63,61 @@ class RecentSteps:
         errors = [(~model.blind * (surprise - model.by_pair(model.weight * surprise)[model.pair]))[self.triples]]
         if len(model.counts.reward_signs):
             errors.append(steps.rewards - model.by_pair(model.reward)[self.pairs])
-        scores = [self._persistence(series) for series in errors]
-        self.memory = max(scores, key=abs)
-        self.shows_memory = not _MEMORY_LIMITS[0] < min(scores) <= max(scores) < _MEMORY_LIMITS[1]
+        sums = np.zeros((2, 2))
+        sums[: len(errors)] = [self._persistence(series) for series in errors]
+        self.evidence = Evidence(sums, float(_scores(sums).min()), bool(np.isnan(steps.log_probs).any()))
 
-    def _persistence(self, errors: Array) -> float:
-        """Whether a block's past errors predict its next. Standard normal if the state is Markov."""
+    def _persistence(self, errors: Array) -> tuple[float, float]:
+        """Whether a block's past errors predict its next."""
         blocks, grouped = self.steps.blocks, self.steps.blocks.max() >= GROUPED
         runs = self.episodes + 1 if grouped else blocks - blocks.min()
         products = errors * sums_before(errors, runs) / np.sqrt(sums_before(np.ones(len(errors)), runs) + 1)
         if grouped:
             products = np.bincount(np.unique(blocks, return_inverse=True)[1], products)
-        size = np.sqrt(products @ products)
-        return float(products.sum() / size) if size > 1e-9 * np.abs(errors).max() ** 2 else 0.0
+        squares = products @ products
+        return (products.sum(), squares) if np.sqrt(squares) > 1e-9 * np.abs(errors).max() ** 2 else (0, 0)
 
 
-def guard_hidden_state(
-    fit: Fit, start: Start | None, solution: TabularSolution, recent: RecentSteps, fallback: Callable[[], Fit] | None
-) -> Fit:
+@dataclass(frozen=True)
+class SecondOpinion:
+    """An estimate that does not assume that the observations are Markov.
+
+    :param fit: Worked out only if it is needed
+    :param disagreement: Its gap from the one that does, in paired standard errors; 0 if it is no fair test
+    :param suffices: Whether its interval holds without the other's
     """
-    :param fallback: Replaces the doubly robust estimate for a policy trained on these episodes, whose products of
-        ratios would pick out the lucky ones
-    """
-    steps, model = recent.steps, solution.model
-    unknown = np.isnan(steps.log_probs)
-    robust, on_policy, disagreement = None, False, 0.0
-    if fallback is None:
+
+    fit: Callable[[], Fit | None]
+    disagreement: float = 0.0
+    suffices: bool = True
+
+    @classmethod
+    def testing(cls, robust: Fit | None, markov: Fit, solution: TabularSolution, on_policy: bool) -> "SecondOpinion":
+        return cls(lambda: robust, _disagreement(robust, markov, solution), on_policy)
+
+    @classmethod
+    def doubly_robust(cls, markov: Fit, solution: TabularSolution, recent: RecentSteps) -> "SecondOpinion":
+        model, log_probs = solution.model, recent.steps.log_probs
         frequencies = (model.pair_count / model.visits[model.pair_state])[recent.pairs]
-        ratios = solution.probabilities[recent.pairs] / np.where(unknown, frequencies, np.exp(steps.log_probs))
-        robust, on_policy = _doubly_robust(solution, recent, ratios), np.ptp(ratios) < 1e-4
-        disagreement = _disagreement(robust, fit if start is None else solution.fit(None), solution)
-    fit = replace(fit, diagnostics=fit.diagnostics | {"hidden_state_score": max(recent.memory, disagreement, key=abs)})
-    if not (recent.shows_memory or disagreement > _DISAGREEMENT_LIMIT):
+        ratios = solution.probabilities[recent.pairs] / np.where(np.isnan(log_probs), frequencies, np.exp(log_probs))
+        return cls.testing(_doubly_robust(solution, recent, ratios), markov, solution, np.ptp(ratios) < 1e-4)
+
+
+def guard_hidden_state(fit: Fit, start: Start | None, evidence: Evidence, opinion: SecondOpinion) -> Fit:
+    score = max(evidence.lowest, evidence.highest, opinion.disagreement, key=abs)
+    fit = replace(fit, diagnostics=fit.diagnostics | {"hidden_state_score": score})
+    if not (evidence.shows_memory or opinion.disagreement > _DISAGREEMENT_LIMIT):
         return fit
-    robust = robust if fallback is None else fallback()
+    robust = opinion.fit()
     if start is not None or robust is None:
         return fit.guarded(Unbounded(f"{_FINDING}, so only whole episodes from their start can be evaluated."))
     robust = replace(robust, diagnostics=fit.diagnostics | robust.diagnostics)
-    if unknown.any():
+    if evidence.lacks_probabilities:
         reason = "the logged actions may depend on it. Without behavior_log_probs nothing corrects for that."
-        return replace(robust, guards=(Unbounded(f"{_FINDING}, and {reason}"),))
+        value = robust.value if np.isfinite(robust.value) else fit.value
+        return replace(robust, value=value, guards=(Unbounded(f"{_FINDING}, and {reason}"),))
     robust = robust.guarded(Remark(f"{_FINDING}, so this estimate does not assume that they are Markov."))
-    return robust if on_policy or fallback else robust.guarded(Cover(fit, "Widened to hold the one that does."))
+    return robust if opinion.suffices else robust.guarded(Cover(fit, "Widened to hold the one that does."))
 
 
 def _disagreement(robust: Fit | None, markov: Fit, solution: TabularSolution) -> float:

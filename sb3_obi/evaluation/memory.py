@@ -7,6 +7,8 @@ import numpy as np
 from sb3_obi.evaluation.counts import Counts
 from sb3_obi.evaluation.episodes import Episodes
 from sb3_obi.evaluation.fixed_point import FixedPointLearner
+from sb3_obi.evaluation.hidden_state import Evidence
+from sb3_obi.evaluation.probe import Probe
 from sb3_obi.evaluation.target import Target
 from sb3_obi.evaluation.transitions import Steps
 from sb3_obi.evaluation.weighted import WeightedLearner
@@ -59,10 +61,16 @@ class Memory:
         }
         self.first_stamps = {target.name: target.stamp() for target in targets}
         self.lacks_probabilities = False
+        self.probes = {target.name: Probe.of(target) for target in targets}
+        # For a summary: the digests of its streams, what they showed of hidden state, and who had learnt from them.
+        self.merged: list[int] = []
+        self.evidence: Evidence | None = None
+        self.trained_names: list[str] = []
 
     def trained(self, target: Target) -> bool:
         """A target that has changed is taken to have learnt from these data."""
-        return target.settings.trained_on_data or target.stamp() != self.first_stamps[target.name]
+        known = target.settings.trained_on_data or target.name in self.trained_names
+        return known or target.stamp() != self.first_stamps[target.name]
 
     def estimators(self, target: Target) -> list[str]:
         return estimators_for(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from sb3_obi.arrays import check_choice, check_count, check_real
+from sb3_obi.arrays import check_choice, check_count, check_device, check_real
 from sb3_obi.evaluation.methods import METHODS
 from sb3_obi.inference.intervals import IntervalRule
 from sb3_obi.inference.spread import SCHEME_OF_KIND
@@ -31,7 +31,7 @@ class Settings:
     :param n_bootstrap: The number of replicates
     :param confidence_level: The chance that the interval holds the truth
     :param seed: Seeds the bootstrap. No global generator is used
-    :param device: Where the ensemble lives
+    :param device: Where the matrix gain multiplies and solves dense features, and where ``ensemble()`` is put
     :param trained_on_data: The targets were fitted to these very data. Assumed of any target that changes
     :param history_bytes: The most that stored transitions may take
     """
@@ -68,7 +68,8 @@ class Settings:
         check_choice("method", self.method, METHODS)
         check_choice("estimand", self.estimand, ("value", "fixed_point"))
         check_choice("weights", self.weights, ("episode", "step"))
-        check_choice("device", str(self.device), ("cpu",))
+        check_device(self.device)
+        object.__setattr__(self, "device", str(self.device))
         check_count("history_bytes", self.history_bytes, 2**20)
         IntervalRule(self.interval, self.confidence_level, self.alternative).weights(0, self.n_bootstrap)
         check_real("trace_decay", self.trace_decay, lambda x: 0 <= x <= 1, "from 0 to 1")

@@ -13,13 +13,32 @@ class Starts:
         self.weights, self.count = weights, 0
         self.total = np.zeros(dim)
         self.signed_total, self.signed_count = (np.zeros((dim, weights.n_columns)), np.zeros(weights.n_columns))
+        # The part of the replicates' sums that comes from merged streams, valued as each of those valued it.
+        self.settled = np.zeros(weights.n_columns)
 
     def add(self, phi: Rows, blocks: Array) -> None:
         ones = np.ones(len(phi))
         self.count += len(phi)
-        self.total += phi.matrix().T @ ones
+        self.total += phi.total()
         self.signed_total += self.weights.signed_sum(phi, ones, blocks)
         self.signed_count += self.weights.signed_total(ones, blocks)
+
+    def settle(self, theta: Array) -> None:
+        """Residuals were taken at this θ, and only the start values under it make up for what it overfits.
+
+        This must come before ``reorder`` or ``absorb``.
+        """
+        self.settled += theta @ self.signed_total
+        self.signed_total[:] = 0
+
+    def reorder(self, order: Array) -> None:
+        self.settled, self.signed_count = self.settled[order], self.signed_count[order]
+
+    def absorb(self, other: "Starts", basis: Array | None) -> None:
+        self.count += other.count
+        self.total += other.total if basis is None else basis @ other.total
+        self.settled += other.settled
+        self.signed_count += other.signed_count
 
     @property
     def mean(self) -> Array:
@@ -28,5 +47,5 @@ class Starts:
     def value(self, ensemble: Ensemble) -> tuple[float, Array]:
         """The mean value of the starts, and its replicates' deviations."""
         value, deviations = ensemble.project(self.mean)
-        resampled = ensemble.theta.numpy() @ self.signed_total - value * self.signed_count
+        resampled = ensemble.theta.numpy() @ self.signed_total + self.settled - value * self.signed_count
         return value, deviations + resampled / max(self.count, 1)

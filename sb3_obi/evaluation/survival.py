@@ -12,9 +12,10 @@ class Survival:
         self.ended: Array = np.zeros(0)
 
     def add(self, times: Array, ends: Array) -> None:
-        size = max(len(self.running), int(times.max()) + 1)
-        self.running = np.bincount(times, None, size) + np.pad(self.running, (0, size - len(self.running)))
-        self.ended = np.bincount(times, ends, size) + np.pad(self.ended, (0, size - len(self.ended)))
+        self.add_counts(np.bincount(times), np.bincount(times, ends))
+
+    def add_counts(self, running: Array, ended: Array) -> None:
+        self.running, self.ended = _sum(self.running, running), _sum(self.ended, ended)
 
     def _discounted_chances(self, gamma: float) -> Array:
         """``γ^t`` times the chance of lasting t steps, up to the longest time seen."""
@@ -32,3 +33,10 @@ class Survival:
         """The most that ``Σ γ^t`` could add after the longest time seen."""
         remaining = settings.time_scale - (len(self.running) if settings.gamma == 1 else 0)
         return float(self._discounted_chances(settings.gamma)[-1] * remaining)
+
+
+def _sum(first: Array, second: Array) -> Array:
+    total = np.zeros(max(len(first), len(second)))
+    total[: len(first)] += first
+    total[: len(second)] += second
+    return total

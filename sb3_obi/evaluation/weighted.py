@@ -6,6 +6,7 @@ unbiased however poor the other features are. Off-policy the weights also carry 
 and guards allow for the bias that remains.
 """
 
+import copy
 import math
 from typing import Any
 
@@ -119,7 +120,7 @@ class WeightedLearner:
         ridge = np.full(phi.dim, _RIDGE * weights.mean() * min(1, 100 / n_episodes))
         ridge[: time_features.shape[1]] *= 0.01 * (np.arange(time_features.shape[1]) > 0)
         plain = td(Sample(phi, next_phi, steps.rewards, discounts, weights))
-        self.gain.update(Observations(plain.u, plain.v, plain.r, ridge), steps.blocks)
+        self.gain.update(Observations(plain.u, plain.v, plain.r, ridge), steps.blocks, target.settings.device)
         # Only the MSPBE needs this, and a sample serves.
         sample = slice(None, None, 16)
         self.second_moment = self.second_moment + 16 * phi.values[sample].T @ plain.u[0].values[sample]
@@ -127,9 +128,39 @@ class WeightedLearner:
         self.starts.add(phi[first], steps.blocks[first])
         return phi @ self.gain.theta, steps.rewards + discounts * (next_phi @ self.gain.theta)
 
+    def detach(self) -> None:
+        """Forget the episodes under way, and keep only sums."""
+        self.traces, self.memory = np.zeros((0, 2)), {}
+        if self.gain is not None:
+            self.starts.settle(self.gain.theta)
+
+    def reorder(self, order: Array) -> None:
+        if self.gain is not None:
+            self.gain.reorder(order)
+            self.starts.reorder(order)
+            self.forgotten_noise = self.forgotten_noise[order]
+
+    def merged(self, other: "WeightedLearner", target: Target) -> "WeightedLearner":
+        """Both streams, unless one alone promises a clearly narrower interval. Either may be changed."""
+        both = copy.deepcopy(self.tally)
+        both.absorb(other.tally)
+        mine, theirs, together = (t.predicted_width(target.settings.gamma) for t in (self.tally, other.tally, both))
+        if self.gain is None or other.gain is None or together > 1.1 * min(mine, theirs):
+            kept, left = (self, other) if other.gain is None or mine < theirs else (other, self)
+            kept.n_skipped += left.n_skipped + left.tally.n_steps
+            return kept
+        basis = self.feature_map.basis_from(other.feature_map, len(self.gain.theta) - self.feature_map.dim)
+        self.gain.absorb(other.gain, basis)
+        self.starts.absorb(other.starts, basis)
+        self.second_moment = self.second_moment + basis @ other.second_moment @ basis.T
+        self.tally, self.n_skipped = both, self.n_skipped + other.n_skipped
+        self.forgotten += other.forgotten
+        self.forgotten_noise += other.forgotten_noise
+        return self
+
     def solve(self, target: Target) -> Solution:
         assert self.gain is not None
-        settings, ensemble, tally = target.settings, self.gain.ensemble(), self.tally
+        settings, ensemble, tally = target.settings, self.gain.ensemble(target.settings.device), self.tally
         value, deviations = self.starts.value(ensemble)
         n_episodes = min(tally.survival.n_episodes(settings.gamma) + 0.5, self.starts.count)
         # The fitted constant hides one episode's worth of the spread.

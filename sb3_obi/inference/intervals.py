@@ -55,12 +55,14 @@ class IntervalRule:
     """
     :param alternative: "greater" keeps only the lower end, and "less" only the upper
     :param n_steps: The length of the stream so far
+    :param local_steps: Of each round, where random scaling reads the path of Local SGD
     """
 
     kind: str = "auto"
     confidence_level: float = 0.95
     alternative: str = "two-sided"
     n_steps: int = 0
+    local_steps: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         check_choice("interval", self.kind, SCHEME_OF_KIND)
@@ -90,6 +92,8 @@ class IntervalRule:
         return Weights.from_seed(seed, n_bootstrap, self.scheme)
 
     def spread(self, deviations: Array, n_blocks: float) -> Spread:
+        if self.local_steps:
+            return Spread.of_rounds(np.atleast_2d(deviations), self.local_steps)
         return Spread.of(self.kind, np.atleast_2d(deviations), n_blocks, self.n_steps)
 
     def std_error(self, deviations: Array, n_blocks: float) -> float:

@@ -7,6 +7,8 @@ import scipy
 
 from sb3_obi.arrays import Array
 
+_SINES = np.sin((np.arange(2048) + 0.5) * np.pi / 4096)
+
 
 def scale(sums: Array, lengths: Array) -> Array:
     """``V_n / n``, from each segment's part in the average: (..., segments) gives a number or a matrix.
@@ -21,13 +23,35 @@ def scale(sums: Array, lengths: Array) -> Array:
 @lru_cache
 def critical_value(error_rate: float) -> float:
     """The two-sided quantile of ``B(1) / √∫ bridge²``, by Craig's form of the normal tail."""
-    sines = np.sin((np.arange(2048) + 0.5) * np.pi / 4096)
 
     def log_tail(q: float) -> float:
-        z = q / sines
+        z = q / _SINES
         return float(np.log(np.mean(np.sqrt(2 * z / -np.expm1(-2 * z)) * np.exp((q - z) / 2))) - q / 2)
 
     return float(scipy.optimize.brentq(lambda q: log_tail(q) - np.log(error_rate), 1e-9, 1e3))
+
+
+def scale_of_rounds(errors: Array, local_steps: Array) -> Array:
+    """``V_T`` of Local SGD (Li, Liang, Chang and Zhang, 2022), from each round's average less the mean of all."""
+    bridge = np.cumsum(errors, axis=-1) / len(local_steps)
+    return np.asarray((bridge / local_steps) @ bridge.T / (1 / local_steps).sum())
+
+
+@lru_cache
+def critical_value_of_rounds(error_rate: float, local_steps: tuple[int, ...]) -> float:
+    """For these very rounds, as the limit is reached slowly. Past a few hundred, neighbours are taken together."""
+    groups = np.array_split(1 / np.array(local_steps), min(len(local_steps), 400))
+    h = np.sqrt([group.sum() for group in groups])
+    h, elapsed = h / np.linalg.norm(h), np.cumsum([len(group) for group in groups]) / len(local_steps)
+    bridge = np.outer(h, h) * (np.tri(len(h)) - elapsed[:, None])
+    numerator, denominator = np.outer(h, h), bridge.T @ bridge
+
+    def log_tail(q: float) -> float:
+        *others, positive = np.linalg.eigvalsh(numerator - q**2 * denominator)
+        logs = -np.log1p(np.outer(np.abs(others) / positive, _SINES**-2)).sum(axis=0) / 2
+        return float(scipy.special.logsumexp(logs) - np.log(len(logs)))
+
+    return float(scipy.optimize.brentq(lambda q: log_tail(q) - np.log(error_rate), 1e-9, 1e4, rtol=1e-8))
 
 
 @lru_cache

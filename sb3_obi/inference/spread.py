@@ -25,11 +25,13 @@ class Spread:
     :param covariance: For random scaling, that of batch means: its own scale is no variance
     :param freedom: The degrees of freedom behind ``covariance``, or for random scaling behind the path
     :param scale: Random scaling's
+    :param local_steps: Of each round, where the path is that of Local SGD
     """
 
     covariance: Array
     freedom: float
     scale: Array | None = None
+    local_steps: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, kind: str, deviations: Array, n_blocks: float, n_steps: int) -> "Spread":
@@ -57,7 +59,16 @@ class Spread:
             return cls(covariance, min(n_blocks, len(shares), len(used)) - 1)
         return cls(covariance, min(n_blocks, len(used)) - 1, random_scaling.scale(sums, lengths))
 
+    @classmethod
+    def of_rounds(cls, errors: Array, local_steps: tuple[int, ...]) -> "Spread":
+        """``errors`` is (estimates, rounds): each round's average less the mean of all."""
+        sums = [batch.sum(axis=1) / len(local_steps) for batch in np.array_split(errors, N_BATCHES // 2, axis=1)]
+        scale = random_scaling.scale_of_rounds(errors, np.array(local_steps))
+        return cls(np.atleast_2d(np.cov(sums, rowvar=False)) * len(sums), len(sums) - 1, scale, local_steps)
+
     def half_width(self, tail: float) -> float:
+        if self.local_steps and self.scale is not None:
+            return random_scaling.critical_value_of_rounds(2 * tail, self.local_steps) * math.sqrt(self.scale[0, 0])
         student = -special.stdtrit(max(self.freedom, 1), tail)
         if self.scale is None:
             return float(student * np.sqrt(self.covariance[0, 0]))

@@ -15,7 +15,10 @@ MAX_DIM = 4096
 
 
 class MatrixGain:
-    """Running sums. Residuals are taken once, so feed it chunks of thousands of steps, at fixed places."""
+    """Running sums. Residuals are taken once, so feed it chunks of thousands of steps, at fixed places.
+
+    The sums stay on the CPU, where they can be saved and merged. A ``device`` does the products and the solves.
+    """
 
     def __init__(self, dim: int, weights: Weights) -> None:
         self.weights = weights
@@ -26,16 +29,16 @@ class MatrixGain:
         self.anchors: Any = 0.0
         self.lengths: Any = 0.0
 
-    def update(self, observations: Observations, blocks: Array) -> None:
-        self.matrix = np.asarray(self.matrix + observations.matrix())
+    def update(self, observations: Observations, blocks: Array, device: str = "cpu") -> None:
+        self.matrix = np.asarray(self.matrix + observations.matrix(device))
         self.vector += observations.vector()
         self.n_steps += len(observations)
         # Residuals at a stale θ inflate the interval, but a tenth more data barely moves θ.
         if self.n_steps > 1.1 * self.solved_at:
-            self.theta, self.solved_at = self.system().solve(self.vector), self.n_steps
+            self.theta, self.solved_at = self.system(device).solve(self.vector), self.n_steps
         noise = self.noise.numpy()
         for u, errors in zip(observations.u, observations.errors(self.theta), strict=True):
-            noise += self.weights.signed_sum(u, errors, blocks)
+            noise += self.weights.signed_sum(u, errors, blocks, device)
         if observations.diagonal is None and self.weights.scheme != SEGMENTS:
             return
         signs = self.weights.signed_total(np.ones(len(blocks)), blocks)
@@ -44,11 +47,23 @@ class MatrixGain:
         if self.weights.scheme == SEGMENTS:
             self.anchors, self.lengths = self.anchors + np.outer(self.theta, signs), self.lengths + signs
 
-    def system(self) -> DenseSystem:
-        return DenseSystem(self.matrix)
+    def reorder(self, order: Array) -> None:
+        self.noise = self.noise[:, order]
 
-    def ensemble(self) -> Ensemble:
-        system = self.system()
+    def absorb(self, other: "MatrixGain", basis: Array | None) -> None:
+        """Add another stream's sums. ``basis`` turns its features into these, if they are not the same."""
+        matrix, vector, noise = other.matrix, other.vector, other.noise.numpy()
+        if basis is not None:
+            matrix, vector, noise = basis @ matrix @ basis.T, basis @ vector, basis @ noise
+        self.matrix, self.vector = self.matrix + matrix, self.vector + vector
+        self.noise += torch.from_numpy(noise)
+        self.n_steps += other.n_steps
+
+    def system(self, device: str = "cpu") -> DenseSystem:
+        return DenseSystem(self.matrix, device)
+
+    def ensemble(self, device: str = "cpu") -> Ensemble:
+        system = self.system(device)
         theta = system.solve(self.vector)
         moved = (self.anchors - theta[:, None] * self.lengths) / max(self.n_steps, 1)
         return Ensemble.of(theta, system.solve(self.noise.numpy()) + moved)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from sb3_obi.arrays import Array
+from sb3_obi.arrays import Array, product
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,11 @@ class Rows:
         if self.indices is None:
             return np.asarray(self.values @ theta)
         return np.asarray((self.values * theta[self.indices]).sum(axis=1))
+
+    def total(self) -> Array:
+        if self.indices is None:
+            return np.asarray(self.values.sum(axis=0))
+        return np.bincount(self.indices.ravel(), self.values.ravel(), self.dim)
 
     def stacked(self, half: int) -> "Rows":
         """Place the rows in the first (0) or second (1) half of a vector twice as long."""
@@ -93,9 +98,9 @@ class Observations:
     def dim(self) -> int:
         return self.u[0].dim
 
-    def matrix(self) -> Any:
+    def matrix(self, device: str = "cpu") -> Any:
         """``Σ_t A_t``, sparse if the rows are."""
-        total = sum(u.matrix().T @ v.matrix() for u, v in zip(self.u, self.v, strict=True))
+        total = sum(product(u.matrix().T, v.matrix(), device) for u, v in zip(self.u, self.v, strict=True))
         return total if self.diagonal is None else total + sparse.diags_array(len(self) * self.diagonal)
 
     def vector(self) -> Array:

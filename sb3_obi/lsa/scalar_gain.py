@@ -10,6 +10,8 @@ from sb3_obi.lsa.path import IteratePath, within_segments
 from sb3_obi.lsa.step_sizes import StepSize
 from sb3_obi.lsa.weights import SEGMENTS, SIGNS, Weights, fill_signs
 
+_NO_SEED = -1
+
 
 class ScalarGain:
     """Column 0 of the state is the unweighted run, and columns 1 to B are the replicates, if there are any.
@@ -38,18 +40,9 @@ class ScalarGain:
     def _step(self, observations: Observations, blocks: Array) -> None:
         alphas = self.step_size(np.arange(self.n_steps + 1.0, self.n_steps + len(observations) + 1))
         for run, (theta, lag) in enumerate(zip(self.theta.numpy(), self.lag.numpy(), strict=True)):
-            _run(
-                theta,
-                lag,
-                *_unpack(observations.u),
-                *_unpack(observations.v),
-                read_only(observations.r.astype(np.float64, copy=False)),
-                np.zeros(0) if observations.diagonal is None else observations.diagonal,
-                2 * alphas if run else alphas,
-                self.n_steps - self.step_size.burn_in,
-                self.weights.seed,
-                read_only(blocks),
-            )
+            weighting = (np.zeros(theta.shape[1]), self.weights.seed, read_only(blocks))
+            rates, n_averaged = 2 * alphas if run else alphas, self.n_steps - self.step_size.burn_in
+            _run(theta, lag, *_arrays(observations), rates, n_averaged, *weighting)
         self.n_steps += len(observations)
 
     def _average(self) -> torch.Tensor:
@@ -63,6 +56,18 @@ class ScalarGain:
             return Ensemble(average[:, 0], average[:, 1 : n_columns + 1] - average[:, :1])
         deviations = np.zeros((len(average), n_columns)) if self.path is None else self.path.deviations(self.n_steps)
         return Ensemble(average[:, 0], torch.from_numpy(deviations))
+
+
+def take_steps(thetas: Array, observations: Observations, alphas: Array) -> None:
+    """Move each column of ``thetas`` in place, with a constant step size of its own and no bootstrap."""
+    ones, blocks = np.ones(len(observations)), read_only(np.zeros(len(observations), np.int64))
+    _run(thetas, np.zeros_like(thetas), *_arrays(observations), ones, 0, alphas - 1, _NO_SEED, blocks)
+
+
+def _arrays(observations: Observations) -> tuple[Arrays, Arrays, Arrays, Arrays, Array, Array]:
+    diagonal = np.zeros(0) if observations.diagonal is None else observations.diagonal
+    r = read_only(observations.r.astype(np.float64, copy=False))
+    return *_unpack(observations.u), *_unpack(observations.v), r, diagonal
 
 
 def _unpack(side: tuple[Rows, ...]) -> tuple[Arrays, Arrays]:
@@ -83,13 +88,14 @@ def _run(
     diagonal: Array,
     alphas: Array,
     n_averaged: int,
+    signs: Array,
     seed: int,
     blocks: Array,
 ) -> None:
     rank, columns = len(u_values), theta.shape[1]
-    signs, errors = np.zeros(columns), np.empty((rank, columns))
+    errors = np.empty((rank, columns))
     for t in range(len(r)):
-        if t == 0 or blocks[t] != blocks[t - 1]:
+        if seed != _NO_SEED and (t == 0 or blocks[t] != blocks[t - 1]):
             fill_signs(seed, blocks[t], signs[1:])
         age = float(max(n_averaged + t, 0))
 

@@ -4,10 +4,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from scipy import sparse
 from scipy.sparse import linalg
 
-from sb3_obi.arrays import Array
+from sb3_obi.arrays import Array, product
 
 _LARGEST_DIRECT_SOLVE = 1000
 
@@ -15,23 +16,32 @@ _LARGEST_DIRECT_SOLVE = 1000
 class DenseSystem:
     """A pseudo-inverse, so that constant, repeated and never-active features do no harm."""
 
-    def __init__(self, matrix: Array) -> None:
+    def __init__(self, matrix: Array, device: str = "cpu") -> None:
         size = np.sqrt(np.maximum(np.abs(np.diag(matrix)), 0))
         size = np.where(size > 0, size, np.sqrt(np.abs(matrix).max(axis=1)))
-        self._size = np.where(size > 0, size, 1.0)
+        self._size, self._device = np.where(size > 0, size, 1.0), device
         # Without this scaling, a feature in small units would be cut as rounding noise.
         self._scaled = matrix / np.outer(self._size, self._size)
-        solvable = np.isfinite(self._scaled).all()
-        self._inverse = np.linalg.pinv(self._scaled, rtol=1e-12) if solvable else matrix * np.nan
+        self._inverse, used = np.full(matrix.shape, np.nan), np.ix_(size > 0, size > 0)
+        if np.isfinite(self._scaled).all():
+            self._inverse[:] = 0
+            self._inverse[used] = _pseudo_inverse(torch.from_numpy(self._scaled[used]).to(device)).cpu().numpy()
 
     def solve(self, right: Array) -> Array:
-        return np.asarray(self._inverse / np.outer(self._size, self._size) @ right)
+        return np.asarray(product(self._inverse / np.outer(self._size, self._size), right, self._device))
 
     def determines(self, c: Array) -> bool:
         """Whether every solution has the same ``cᵀθ``."""
         scaled = c / self._size
         free = scaled - scaled @ self._inverse @ self._scaled
         return bool(np.linalg.norm(free) <= 1e-3 * np.linalg.norm(scaled))
+
+
+def _pseudo_inverse(matrix: torch.Tensor) -> torch.Tensor:
+    """A well-conditioned matrix is spared the singular value decomposition, which takes ten times as long."""
+    inverse, singular = torch.linalg.inv_ex(matrix)
+    sound = not singular and matrix.norm() * inverse.norm() < 1e10
+    return torch.as_tensor(inverse if sound else torch.linalg.pinv(matrix, rtol=1e-12))
 
 
 class SparseSystem:

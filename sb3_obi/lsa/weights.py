@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from sb3_obi.arrays import Array, compiled
+from sb3_obi.arrays import Array, compiled, product
 from sb3_obi.lsa.observations import Rows
 from sb3_obi.lsa.path import N_COLUMNS, segment_of
 
@@ -78,10 +78,10 @@ class Weights:
         _fill_table(self.seed, np.ascontiguousarray(blocks, dtype=np.int64), table)
         return table
 
-    def signed_sum(self, rows: Rows, scale: Array, blocks: Array) -> Array:
+    def signed_sum(self, rows: Rows, scale: Array, blocks: Array, device: str = "cpu") -> Array:
         """``Σ_t (W_t − 1) scale_t row_t`` for each column: (dim, n_columns)."""
         distinct, sums = _block_sums(rows, scale, blocks)
-        total = sums.T @ self.signs(distinct)
+        total = product(sums.T, self.signs(distinct), device)
         return np.asarray(total.toarray() if sparse.issparse(total) else total)
 
     def signed_total(self, scale: Array, blocks: Array) -> Array:

@@ -1,7 +1,9 @@
-"""Copy a training env, for rollouts that leave it alone."""
+"""Copy an env, for rollouts that leave it alone or run elsewhere."""
 
 import contextlib
 import copy
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -10,8 +12,10 @@ from stable_baselines3.common import vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from sb3_obi.sources.environments import WATCH_ONLY, Env, recipes
+from sb3_obi.sources.environments import WATCH_ONLY, AnyEnv, Env, recipes, vectorized
 from sb3_obi.sources.raw import wrappers
+
+EnvMaker = Callable[[], VecEnv]
 
 
 class _OneOf(gym.Wrapper[Any, Any, Any, Any]):
@@ -28,17 +32,31 @@ class _OneOf(gym.Wrapper[Any, Any, Any, Any]):
         return self.env.reset(seed=int(self.rng.integers(2**31)), options=options)
 
 
-def copy_of(training_env: VecEnv) -> VecEnv:
+def copy_of(name: str, env: VecEnv) -> EnvMaker:
+    """Something that can be pickled, and called once for a single env like these.
+
+    :param name: The argument that asked for it
+    """
     try:
-        if isinstance(training_env.unwrapped, DummyVecEnv):
-            envs = [_deep_copy(env) for env in training_env.unwrapped.envs]
+        if isinstance(env.unwrapped, DummyVecEnv):
+            envs = [_deep_copy(single) for single in env.unwrapped.envs]
         else:
-            envs = [gym.make(recipe, render_mode=None) for recipe in recipes(training_env)]
+            envs = [gym.make(recipe, render_mode=None) for recipe in recipes(env)]
         if not envs:
             raise TypeError("it runs in other processes, and is more than a registered id")
     except (TypeError, RuntimeError, copy.Error) as error:
-        raise ValueError(f"eval_env='auto' cannot copy the training env ({error}); pass an env") from error
-    return wrapped_like(training_env, DummyVecEnv([lambda: envs[0] if len(envs) == 1 else _OneOf(envs)]))
+        raise ValueError(f"{name} cannot copy the env ({error}); pass a function that makes one") from error
+    layers = _layers(name, env)
+    return lambda: _wrapped(layers, DummyVecEnv([lambda: envs[0] if len(envs) == 1 else _OneOf(envs)]))
+
+
+def maker_of(given: AnyEnv, made: VecEnv) -> EnvMaker:
+    """For other processes. ``made`` is what ``given`` gave in this one."""
+    if isinstance(given, str):
+        # The id may be registered in this process alone.
+        spec = gym.spec(made.get_attr("spec")[0].id)
+        return lambda: vectorized("env", gym.make(spec))
+    return partial(vectorized, "env", given) if callable(given) else copy_of("n_jobs or executor", made)
 
 
 def _deep_copy(env: Env) -> Env:
@@ -58,15 +76,27 @@ def _deep_copy(env: Env) -> Env:
 
 
 def wrapped_like(training_env: VecEnv, env: VecEnv) -> VecEnv:
-    """Add the VecEnv wrappers that shape observations. Policies do their own normalising."""
-    for wrapper in reversed(list(wrappers(training_env))):
-        if isinstance(wrapper, vec_env.VecFrameStack):
-            env = vec_env.VecFrameStack(env, wrapper.stacked_obs.n_stack, _stacking_order(wrapper.stacked_obs))
-        elif isinstance(wrapper, vec_env.VecTransposeImage):
-            env = vec_env.VecTransposeImage(env, wrapper.skip)
-        elif not isinstance(wrapper, WATCH_ONLY):
-            raise ValueError(f"eval_env cannot be given a {type(wrapper).__name__}; pass a VecEnv that has one")
+    return _wrapped(_layers("eval_env", training_env), env)
+
+
+def _wrapped(layers: list[Callable[[VecEnv], VecEnv]], env: VecEnv) -> VecEnv:
+    for layer in layers:
+        env = layer(env)
     return env
+
+
+def _layers(name: str, env: VecEnv) -> list[Callable[[VecEnv], VecEnv]]:
+    """The VecEnv wrappers that shape observations. Policies do their own normalising."""
+    layers: list[Callable[[VecEnv], VecEnv]] = []
+    for wrapper in reversed(list(wrappers(env))):
+        if isinstance(wrapper, vec_env.VecFrameStack):
+            stack = wrapper.stacked_obs
+            layers.append(partial(vec_env.VecFrameStack, n_stack=stack.n_stack, channels_order=_stacking_order(stack)))
+        elif isinstance(wrapper, vec_env.VecTransposeImage):
+            layers.append(partial(vec_env.VecTransposeImage, skip=wrapper.skip))
+        elif not isinstance(wrapper, WATCH_ONLY):
+            raise ValueError(f"{name} cannot add a {type(wrapper).__name__} to an env; give it a VecEnv that has one")
+    return layers
 
 
 def _stacking_order(stack: Any) -> Any:

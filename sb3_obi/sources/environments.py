@@ -2,6 +2,8 @@
 
 import dataclasses
 import re
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -15,7 +17,7 @@ from sb3_obi.envs.tables import TransitionTable
 from sb3_obi.sources.raw import wrappers
 
 Env = gym.Env[Any, Any]
-AnyEnv = str | Env | VecEnv
+AnyEnv = str | Env | VecEnv | Callable[[], Env | VecEnv]
 
 # How an env prints when only the usual wrappers are on it. The group is its id.
 _PLAIN = r"(?:<(?:Monitor|TimeLimit|OrderEnforcing|PassiveEnvChecker))*<\w+(?:<([^<>]+)| instance)>+"
@@ -30,13 +32,17 @@ def make(env_id: str) -> Env:
 
 
 def vectorized(name: str, env: AnyEnv, n_copies: int = 1) -> VecEnv:
-    """An id is made ``n_copies`` times; an env is used as it is."""
+    """An id is made ``n_copies`` times, and a function called once; an env is used as it is."""
+    if isinstance(env, str):
+        return DummyVecEnv([partial(make, env)] * n_copies)
+    env = env() if callable(env) else env
     if isinstance(env, VecEnv):
         return env
-    if isinstance(env, str):
-        return DummyVecEnv([lambda: make(env)] * n_copies)
     if not isinstance(env, gym.Env):
-        raise TypeError(f"{name} must be an env id, a Gymnasium Env or an SB3 VecEnv, got {type(env).__name__}")
+        raise TypeError(
+            f"{name} must be an env id, a Gymnasium Env, an SB3 VecEnv or a function that makes one, "
+            f"got {type(env).__name__}"
+        )
     return DummyVecEnv([lambda: env])
 
 

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,12 +26,45 @@ def _is_a(value: Any, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
+def is_path(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def _is_table(source: Any) -> bool:
+    return is_path(source) or _is_a(source, "pandas", "DataFrame")
+
+
+def open_part(source: Any, before: Any, columns: "ColumnNames | None") -> Log:
+    """One of several logs, which share their groups. An episode may run on from the table ``before``."""
+    if not _is_table(source):
+        return _required(open_log(source, columns), source)
+    from sb3_obi.sources.table import table_log
+    from sb3_obi.sources.table_seams import runs_on
+
+    log = table_log(source, columns, named_groups=True)
+    return replace(log, mid_episode=_is_table(before) and runs_on(before, source, columns or {}))
+
+
+def _required(log: Log | None, source: Any) -> Log:
+    if log is None:
+        raise TypeError(
+            f"a log must be a frame, a path, a replay buffer or a Minari dataset, got {type(source).__name__}"
+        )
+    return log
+
+
+def is_log(source: Any) -> bool:
+    """Without opening it."""
+    if isinstance(source, str):
+        return Path(source).suffix.lower() in _SUFFIXES or os.path.isfile(source)
+    return (
+        _is_table(source) or isinstance(source, ReplayBuffer | Transitions) or _is_a(source, "minari", "MinariDataset")
+    )
+
+
 def open_log(source: Any, columns: "ColumnNames | None" = None) -> Log | None:
     """None if ``source`` is no log."""
-    is_file = isinstance(source, os.PathLike) or (
-        isinstance(source, str) and (Path(source).suffix.lower() in _SUFFIXES or os.path.isfile(source))
-    )
-    if is_file or _is_a(source, "pandas", "DataFrame"):
+    if is_log(source) and _is_table(source):
         # Importing pandas takes a while, and training has no use for it.
         from sb3_obi.sources.table import table_log
 
@@ -52,8 +86,4 @@ def read_log(
     A replay buffer that has wrapped around begins in mid-episode: call ``restart(mid_episode=True)`` first.
     """
     log = open_log(Path(source) if isinstance(source, str) else source, columns)
-    if log is None:
-        raise TypeError(
-            f"source must be a frame, a path, a replay buffer or a Minari dataset, got {type(source).__name__}"
-        )
-    return log.batches(observation_space, action_space)
+    return _required(log, source).batches(observation_space, action_space)

@@ -15,6 +15,8 @@ from sb3_obi.sb3_internals import EnvStep
 from sb3_obi.sources.raw import wrappers
 from sb3_obi.sources.recorder import Recorder
 
+_LONGEST_FINISH = 10_000
+
 
 def longest_useful_episode(settings: Settings) -> float:
     """Past this, a step adds almost nothing to the value from the start, and a new start is worth more."""
@@ -45,31 +47,39 @@ def roll_out(
     scored: bool,
     masked: bool,
     batch_size: int = 4096,
+    whole_episodes: bool = False,
 ) -> Generator[Transitions, None, None]:
     """Exactly ``n_steps`` transitions, in batches.
 
     :param scored: Give the policy's log-probabilities
     :param masked: Ask the env for its action masks before each step
+    :param whole_episodes: In a single env, go on past ``n_steps`` to the end of the episode, if it has one
     """
     horizon, longest = settings.return_horizon, longest_useful_episode(settings)
     envs = np.arange(env.num_envs)
     acting_memory: dict[int, Any] = {}
     scoring_memory: dict[int, Any] = {}
     env.seed(int(rng.integers(2**31 - env.num_envs)))
+    overdue, n_done, starts = True, 0, [np.ones(env.num_envs, bool)]
+
+    def wants_more(n_taken: int) -> bool:
+        return n_taken < n_steps or (
+            whole_episodes and n_taken < 2 * n_steps + _LONGEST_FINISH and not (overdue or starts[-1][0])
+        )
+
     with _statistics_frozen(env):
-        overdue, n_done = True, 0
-        while n_done < n_steps:
+        while wants_more(n_done):
             if overdue:
                 recorder, starts = Recorder(env, env.reset(), horizon), [np.ones(env.num_envs, bool)]
-            n_wanted = min(n_steps - n_done, batch_size - n_done % batch_size)
-            overdue = False
-            while len(recorder.steps) * env.num_envs < n_wanted and not (overdue or recorder.full):
+            overdue, n_taken, batch_end = False, n_done, n_done + batch_size - n_done % batch_size
+            while n_taken < batch_end and wants_more(n_taken) and not (overdue or recorder.full):
                 masks = np.stack(env.env_method("action_masks")).reshape(len(envs), -1) if masked else None
                 actions = policy.sample(recorder.observations[-1], rng, Context(masks, envs, starts[-1], acting_memory))
                 step = EnvStep(actions, *env.step(actions), masks)
                 recorder.record(step)
                 starts.append(step.dones.copy())
-                overdue = recorder.n_steps - recorder.began_at.min() >= longest
+                n_taken += env.num_envs
+                overdue = recorder.n_steps >= longest and recorder.n_steps - recorder.began_at.min() >= longest
 
             batch = recorder.take()
             if overdue:
@@ -79,6 +89,6 @@ def roll_out(
                 context = Context(allowed, np.asarray(batch.env_indices), np.concatenate(starts[:-1]), scoring_memory)
                 log_probs = policy.log_prob(batch.observations, np.asarray(batch.actions), context)
                 batch = replace(batch, behavior_log_probs=np.ma.masked_invalid(log_probs))
-            batch, starts = batch[: n_steps - n_done], starts[-1:]
+            batch, starts = batch if whole_episodes else batch[: n_steps - n_done], starts[-1:]
             n_done += len(batch)
             yield batch

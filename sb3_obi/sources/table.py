@@ -2,7 +2,6 @@
 
 import bisect
 import math
-import os
 from collections.abc import Iterator
 from functools import partial
 
@@ -13,18 +12,19 @@ from sb3_obi.arrays import Array
 from sb3_obi.evaluation.transitions import Transitions, log_of_probabilities
 from sb3_obi.sources.log import BATCH_ROWS, Log
 from sb3_obi.sources.table_columns import LABELS, ColumnNames, Columns
-from sb3_obi.sources.table_files import open_table
+from sb3_obi.sources.table_files import TableSource, open_table
 from sb3_obi.spaces import Space
 
 Rows = dict[str, Array]
 
 
-def table_log(source: pd.DataFrame | str | os.PathLike[str], renamed: ColumnNames | None) -> Log:
+def table_log(source: TableSource, renamed: ColumnNames | None, named_groups: bool = False) -> Log:
+    """:param named_groups: Keep the groups' own names, so that they mean the same in other tables"""
     columns = Columns(open_table(source), renamed or {})
-    return Log(partial(_batches, columns), n_rows=columns.table.n_rows)
+    return Log(partial(_batches, columns, named_groups), n_rows=columns.table.n_rows)
 
 
-def _pieces(columns: Columns) -> Iterator[pd.DataFrame]:
+def filled_pieces(columns: Columns) -> Iterator[pd.DataFrame]:
     for piece in columns.table.pieces(columns.label_positions):
         if piece[columns.positions["reward"][0]].isna().any():
             piece = piece.dropna(how="all")
@@ -43,21 +43,22 @@ def _episode_keys(columns: Columns, piece: pd.DataFrame) -> Array:
 def _episode_by_episode(columns: Columns) -> Iterator[pd.DataFrame]:
     """Stream the table if each episode's rows are together. Otherwise it has to be sorted, in memory."""
     runs = [np.zeros(0, np.uint64)]
-    for piece in _pieces(columns) if columns.label_positions else ():
+    for piece in filled_pieces(columns) if columns.label_positions else ():
         keys = _episode_keys(columns, piece)
         runs.append(keys[np.append(not len(runs[-1]) or keys[0] != runs[-1][-1], keys[1:] != keys[:-1])])
         runs = [run for run in runs if len(run)]
     if pd.Index(np.concatenate(runs)).is_unique:
-        yield from _pieces(columns)
+        yield from filled_pieces(columns)
         return
     used = sorted({position for positions in columns.positions.values() for position in positions})
-    whole = pd.concat(piece[used] for piece in _pieces(columns))
+    whole = pd.concat(piece[used] for piece in filled_pieces(columns))
     order = np.argsort(pd.factorize(_episode_keys(columns, whole))[0], kind="stable")
     for first in range(0, len(order), BATCH_ROWS):
         yield whole.iloc[order[first : first + BATCH_ROWS]]
 
 
-def _read(columns: Columns, piece: pd.DataFrame, groups: dict[str, int]) -> Rows:
+def read_rows(columns: Columns, piece: pd.DataFrame, groups: dict[str, int] | None) -> Rows:
+    """:param groups: The numbers given so far; None to keep their names"""
     rows = {"row": piece.index.to_numpy(), "key": _episode_keys(columns, piece)}
     for name in ("observation", "action", "reward", "terminated", "truncated"):
         rows[name] = columns.numbers(piece, name) if name in columns.positions else np.zeros(len(piece))
@@ -68,13 +69,16 @@ def _read(columns: Columns, piece: pd.DataFrame, groups: dict[str, int]) -> Rows
     if "group" in columns.positions:
         # Numbered as they appear, so that how they are spelled cannot affect the bootstrap.
         codes, distinct = pd.factorize(columns.labels(piece, "group"))
-        rows["group"] = np.array([groups.setdefault(label, len(groups)) for label in distinct])[codes]
+        named = [label if groups is None else groups.setdefault(label, len(groups)) for label in distinct]
+        rows["group"] = np.array(named)[codes]
     return rows
 
 
-def _batches(columns: Columns, observation_space: Space, action_space: Space) -> Iterator[Transitions]:
-    groups: dict[str, int] = {}
-    pieces = (_read(columns, piece, groups) for piece in _episode_by_episode(columns))
+def _batches(
+    columns: Columns, named_groups: bool, observation_space: Space, action_space: Space
+) -> Iterator[Transitions]:
+    groups: dict[str, int] | None = None if named_groups else {}
+    pieces = (read_rows(columns, piece, groups) for piece in _episode_by_episode(columns))
     rows = next(pieces, None)
     if rows is None:
         raise ValueError(f"{columns.table.name} has no rows")

@@ -13,6 +13,8 @@ import pandas as pd
 from sb3_obi import extras
 from sb3_obi.sources.log import BATCH_ROWS
 
+TableSource = pd.DataFrame | str | os.PathLike[str]
+
 # Bytes that are not UTF-8 can only be in names, which need only be told apart.
 _TEXT = {"encoding": "utf-8-sig", "errors": "backslashreplace"}
 
@@ -31,7 +33,7 @@ class Table:
     delimiter: str = ","
 
 
-def open_table(source: pd.DataFrame | str | os.PathLike[str]) -> Table:
+def open_table(source: TableSource) -> Table:
     if isinstance(source, pd.DataFrame):
         return _frame(source)
     path = Path(source)

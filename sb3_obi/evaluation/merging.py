@@ -1,0 +1,80 @@
+"""Summaries: memories that hold sums but no transitions, and so can be sent elsewhere and added up."""
+
+import copy
+from typing import Any
+
+import numpy as np
+
+from sb3_obi.evaluation.estimators import Snapshot
+from sb3_obi.evaluation.memory import OPTIMAL, TABULAR, WEIGHTED, Memory
+from sb3_obi.evaluation.probe import Probe
+from sb3_obi.evaluation.settings import Settings
+from sb3_obi.evaluation.target import Target
+from sb3_obi.evaluation.window import Window
+from sb3_obi.lsa.weights import SEGMENTS
+
+
+def check_mergeable(settings: Settings) -> None:
+    if settings.step_size is not None:
+        raise ValueError(
+            "scalar steps follow one stream in order, so they cannot be split up or merged; "
+            "leave step_size out, or use evaluate_federated"
+        )
+    if settings.scheme == SEGMENTS:
+        raise ValueError(
+            f"interval={settings.interval!r} reads one stream in order, so it cannot be split up or merged; "
+            "use 'plugin' or the default"
+        )
+
+
+def summarize(memory: Memory, targets: list[Target], keep_groups: bool = False) -> Memory:
+    """For the targets as they are now. It shares nothing with ``memory``.
+
+    :param keep_groups: Other summaries may hold more of the same groups
+    """
+    check_mergeable(targets[0].settings)
+    snapshot, summary = Snapshot(memory), copy.copy(memory)
+    summary.window = Window(memory.window.chunk_length, memory.window.max_bytes)
+    summary.episodes, summary.counts = copy.deepcopy((memory.episodes, memory.counts))
+    summary.episodes.detach(keep_groups)
+    summary.merged = memory.merged + [memory.episodes.digest] * (len(memory.window) > 0)
+    summary.trained_names = [target.name for target in targets if memory.trained(target)]
+    summary.first_stamps = {target.name: target.stamp() for target in targets}
+    summary.probes, summary.learners = {target.name: Probe.of(target) for target in targets}, {}
+    with np.errstate(all="ignore"):
+        if summary.counts is not None:
+            summary.counts.trim()
+            summary.evidence = snapshot.evidence(targets[0])
+        for target in targets:
+            # Counts may turn out to hide state, and with no episodes kept, only the weighted sums can stand in then.
+            kinds = {WEIGHTED if kind == TABULAR else kind for kind in memory.estimators(target)} - {OPTIMAL}
+            summary.learners[target.name] = {kind: snapshot.learner(kind, target) for kind in sorted(kinds)}
+            for learner in summary.learners[target.name].values():
+                learner.detach()
+    return summary
+
+
+def absorb(memory: Memory, summary: Memory, targets: list[Target], same_groups: bool = False) -> None:
+    """Add a summary, which is used up, to an empty memory or to another summary.
+
+    :param same_groups: Both have the same seed, and a group's steps may be in both, so it must keep its weights
+    """
+    if not summary.episodes.n_steps:
+        return
+    # Streams with one seed give their n-th episodes the same weights. Shuffling the replicates makes them independent.
+    order = np.arange(targets[0].weights.n_columns)
+    if not (same_groups and len(summary.episodes.groups)):
+        np.random.default_rng([summary.episodes.digest, len(memory.merged)]).shuffle(order)
+    with np.errstate(all="ignore"):
+        if memory.counts is not None and summary.counts is not None:
+            memory.counts.absorb(summary.counts, order)
+        for target in targets:
+            learners: dict[str, Any] = memory.learners[target.name]
+            for kind, theirs in summary.learners[target.name].items():
+                theirs.reorder(order)
+                learners[kind] = learners[kind].merged(theirs, target) if kind in learners else theirs
+    memory.episodes.absorb(summary.episodes)
+    memory.merged += summary.merged
+    memory.evidence = memory.evidence + summary.evidence if memory.evidence and summary.evidence else summary.evidence
+    memory.trained_names = sorted({*memory.trained_names, *summary.trained_names})
+    memory.lacks_probabilities |= summary.lacks_probabilities

@@ -1,0 +1,1 @@
+"""Local SGD: clients take steps on their own data, and only parameters are averaged."""

@@ -1,0 +1,176 @@
+"""The rounds of Local SGD, and the interval from their path (Li, Liang, Chang and Zhang, 2022).
+
+Three runs see the same data. The first gives the estimate. The *twin* starts elsewhere, so its gap from the first shows
+how much of the start is still remembered. The third takes half the step, so its gap shows the bias of a finite step.
+"""
+
+import math
+import pickle
+import uuid
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from sb3_obi.arrays import Array, check_count, check_real, distributions, finite
+from sb3_obi.evaluation.guards import Fit, Guard, Pad, Unbounded
+from sb3_obi.lsa.step_sizes import StepSize
+from sb3_obi.workers import Workers, packed
+
+MAIN, TWIN, HALF = range(3)
+STEP_SHARES = np.array([1.0, 1.0, 0.5])
+_FEWEST_AVERAGED, _MOST_ROUNDS, _MOST_STORED = 20, 1_000_000, 10**8
+_MOST_REMEMBERED = 0.25
+_DIVERGED = "The iterates diverged; use a smaller step size."
+
+
+@dataclass(frozen=True)
+class Round:
+    """:param first_step: How many local steps each client has taken before it"""
+
+    number: int
+    first_step: int
+    n_steps: int
+    alpha: float
+
+
+class Client(Protocol):
+    def train(self, thetas: Array, turn: Round) -> tuple[Array, Array]:
+        """From the three runs' parameters, (d, 3): new ones, and a few numbers to report.
+
+        The result must depend on nothing else, since any worker may be asked, and more than once.
+        """
+
+
+class Schedule:
+    """Round m has ``E_m = ⌈local_steps · m^growth⌉`` steps, each of size ``step_size(m) · E_1 / E_m``."""
+
+    def __init__(self, n_rounds: int, local_steps: int, growth: float, step_size: StepSize) -> None:
+        check_count("n_rounds", n_rounds, 1, _MOST_ROUNDS)
+        check_count("local_steps", local_steps, 1)
+        check_real("growth", growth, lambda x: 0 <= x < 1, "from 0 to below 1")
+        if not isinstance(step_size, StepSize):
+            raise TypeError(f"step_size must be Polynomial(...) or Constant(...), got {step_size!r}")
+        if step_size.extrapolate:
+            raise ValueError("step_size: extrapolate does not apply to rounds, whose interval allows for the bias")
+        self.step_size, self.burn_in = step_size, step_size.burn_in or n_rounds // 5
+        if n_rounds - self.burn_in < _FEWEST_AVERAGED:
+            raise ValueError(
+                f"n_rounds must leave {_FEWEST_AVERAGED} after the burn-in of {self.burn_in}, got {n_rounds}"
+            )
+        numbers = np.arange(1.0, n_rounds + 1)
+        self.local_steps = np.ceil(local_steps * numbers**growth - 1e-9).astype(np.int64)
+        self.alphas = step_size(numbers) * local_steps / self.local_steps
+
+    @property
+    def averaged_steps(self) -> tuple[int, ...]:
+        return tuple(self.local_steps[self.burn_in :].tolist())
+
+    def rounds(self) -> list[Round]:
+        firsts = np.cumsum(self.local_steps) - self.local_steps
+        columns = zip(firsts.tolist(), self.local_steps.tolist(), self.alphas.tolist(), strict=True)
+        return [Round(number, *row) for number, row in enumerate(columns)]
+
+
+def shares(client_weights: ArrayLike | None, n_clients: int) -> Array:
+    if not n_clients:
+        raise ValueError("there must be at least one client")
+    weights = np.ones(n_clients) if client_weights is None else finite("client_weights", client_weights)
+    if weights.shape != (n_clients,) or not (weights > 0).all():
+        raise ValueError(f"client_weights must be {n_clients} positive numbers, one for each client")
+    return distributions("client_weights", weights / weights.sum())
+
+
+def scattered(start: Array) -> Array:
+    """An offset for the twin that is unlikely to miss a slow direction."""
+    draws = np.random.default_rng(0).normal(size=len(start))
+    return np.asarray(0.1 * (draws + np.sign(draws)) * (1 + np.abs(start).max()))
+
+
+@lru_cache(maxsize=256)
+def _client(job: bytes) -> Client:
+    """A worker keeps its clients between rounds, so that they need not find their place in the data again."""
+    client: Client = pickle.loads(job)[0]
+    return client
+
+
+def _train(client: Client | bytes, thetas: Array, turn: Round) -> tuple[Array, Array]:
+    with np.errstate(all="ignore"):
+        return (_client(client) if isinstance(client, bytes) else client).train(np.array(thetas), turn)
+
+
+@dataclass(frozen=True)
+class Path:
+    """What the rounds after the burn-in gave.
+
+    :param thetas: The first run's averaged parameters, (rounds, d)
+    :param means: Each run's mean over those rounds, (d, 3)
+    :param reports: (rounds, clients, numbers)
+    :param offset: The twin's start less the others'
+    """
+
+    thetas: Array
+    means: Array
+    reports: Array
+    start: Array
+    offset: Array
+
+    @classmethod
+    def run(
+        cls,
+        clients: Sequence[Client],
+        weights: Array,
+        start: Array,
+        offset: Array,
+        schedule: Schedule,
+        workers: Workers,
+    ) -> "Path":
+        if len(schedule.alphas) * len(start) > _MOST_STORED:
+            raise ValueError(f"n_rounds times the number of parameters must be at most {_MOST_STORED:,}")
+        thetas, total, path, reports = np.column_stack([start, start + offset, start]), 0.0, [], []
+        with closing(workers), np.errstate(all="ignore"):
+            sent = [packed((client, uuid.uuid4())) if workers.elsewhere else client for client in clients]
+            try:
+                for turn in schedule.rounds():
+                    local, reported = zip(*workers.in_order(_train, [(c, thetas, turn) for c in sent]), strict=True)
+                    thetas = np.tensordot(weights, local, 1)
+                    if turn.number >= schedule.burn_in:
+                        total += thetas
+                        path.append(thetas[:, MAIN].copy())
+                        reports.append(reported)
+            finally:
+                _client.cache_clear()
+        return cls(np.array(path), np.asarray(total) / len(path), np.array(reports), start, offset)
+
+    def remembered(self, c: Array | None = None) -> float:
+        """About the most that is left of the start's error, as a share of it.
+
+        Parameters that never moved are left out, unless ``c`` reads them.
+        """
+        left = (self.means[:, TWIN] - self.means[:, MAIN]) / self.offset
+        counts = (self.means[:, MAIN] != self.start) | (np.abs(left - 1) > 1e-9) | (False if c is None else c != 0)
+        return float(np.linalg.norm(left[counts]))
+
+    def fit(self, path: Array, at_half_step: float, remembered: float, distance: float) -> Fit:
+        """
+        :param path: The estimate of each round
+        :param distance: How far the iterates have come, in the estimate's units
+        """
+        value = float(path.mean())
+        to_go = distance * remembered / max(1 - remembered, 1e-9)
+        # A bias in proportion to the step is twice what halving the step takes away.
+        bias = 2 * (value - at_half_step)
+        arrival = f"The iterates have not arrived: {min(remembered, 1):.2%} of their start is still remembered."
+        guards: tuple[Guard, ...] = (
+            Pad(to_go, to_go, f"{arrival} Widened for that."),
+            Pad(bias, -bias, "Widened because the estimate still depends on the step size."),
+        )
+        if not math.isfinite(value + bias + remembered) or remembered > 10 * math.sqrt(len(self.start)):
+            guards = (Unbounded(_DIVERGED),)
+        elif remembered > _MOST_REMEMBERED:
+            guards = (Unbounded(f"{arrival} Use more rounds, more local steps or a larger step size."),)
+        return Fit(value, path - value, len(path), guards, {"start_remembered": remembered, "step_bias": bias})

@@ -1,0 +1,147 @@
+"""Federated TD: evaluate a policy on data that stay with their owners."""
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import closing, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from sb3_obi import spaces, targets
+from sb3_obi.arrays import Array
+from sb3_obi.evaluation.counts import can_count
+from sb3_obi.evaluation.estimate import Estimate
+from sb3_obi.evaluation.fixed_point import FixedPointLearner
+from sb3_obi.evaluation.guards import NO_VARIATION, Fit, Pad, Unbounded
+from sb3_obi.evaluation.target import Target
+from sb3_obi.evaluator import Evaluator
+from sb3_obi.federated.rounds import HALF, MAIN, TWIN, Path, Schedule, scattered, shares
+from sb3_obi.federated.td_clients import LARGEST_REWARD, N_STARTS, RATIOS, SQUARED_RATIOS, EnvClient, LogClient
+from sb3_obi.lsa.step_sizes import Polynomial, StepSize
+from sb3_obi.policies.stand_ins import StandIn
+from sb3_obi.sources import copying, environments
+from sb3_obi.sources.logs import is_log, is_path
+from sb3_obi.spaces import Batch, Space
+from sb3_obi.targets import PolicyLike
+from sb3_obi.workers import Workers
+
+_DEFAULT_STEP = Polynomial(0.5)
+_CAVEAT = "Federated TD assumes that the observations are Markov, and cannot test it."
+
+
+def evaluate_federated(
+    target: PolicyLike,
+    clients: Sequence[Any],
+    behavior: PolicyLike | Mapping[int, PolicyLike] = None,
+    *,
+    n_rounds: int = 200,
+    local_steps: int = 200,
+    growth: float = 0.0,
+    step_size: StepSize = _DEFAULT_STEP,
+    client_weights: ArrayLike | None = None,
+    gamma: float | None = None,
+    features: Callable[[Batch], Any] | None = None,
+    confidence_level: float = 0.95,
+    seed: int | None = 0,
+    n_jobs: int | None = None,
+    executor: Executor | None = None,
+    columns: Mapping[str, str | Sequence[str]] | None = None,
+    observation_space: Space | None = None,
+    action_space: Space | None = None,
+) -> Estimate:
+    """In each round every client takes TD steps from the shared parameters, which are then averaged.
+
+    :param clients: For each, an env or a log, as for ``evaluate``
+    :param behavior: The policy that acts in the envs, or a dict of them by client number. By default the target
+    :param local_steps: Of each client in the first round
+    :param growth: Round m has ``m ** growth`` times as many
+    :param step_size: Of a local step in round m, where they do not grow; it shrinks as they do. Its burn-in counts
+        rounds, and is a fifth of them unless given
+    :param client_weights: In the average; equal by default
+    :param features: Needed unless the spaces are finite. The estimate is then of TD's fixed point
+    :param n_jobs: With ``executor``, where the clients run, as for ``evaluate``. By default, in this process
+    """
+    if not isinstance(clients, list | tuple):
+        raise TypeError(f"clients must be a list of envs or logs, got {type(clients).__name__}")
+    schedule, weights = Schedule(n_rounds, local_steps, growth, step_size), shares(client_weights, len(clients))
+    workers, entropy = Workers(n_jobs, executor), np.random.SeedSequence(seed).entropy
+    envs = {number: _described(given) for number, given in enumerate(clients) if not is_log(given)}
+    acting = dict(behavior) if isinstance(behavior, Mapping) else dict.fromkeys(envs, behavior)
+    if acting.keys() - envs.keys() or (behavior is not None and not envs):
+        raise ValueError(f"behavior applies only to the clients that are envs, which are numbers {list(envs)}")
+    if isinstance(target, Mapping) and len(target) > 1:
+        raise ValueError("target must be one policy")
+    ((name, policy),) = ((name, targets.as_policy("target", given)) for name, given in targets.named(target).items())
+    known: list[Any] = [found for _, found in envs.values()] or [policy.spaces or (None, None)]
+    both = tuple(
+        own if given is None else given for given, own in zip((observation_space, action_space), known[0], strict=True)
+    )
+    if None in both or any(found != both for _, found in envs.values()):
+        raise ValueError("the clients must share their spaces; for logs, pass observation_space= and action_space=")
+    if isinstance(policy, StandIn) or not policy.markov or gamma == 1 or not (features or can_count(*both)):
+        raise ValueError("federated TD needs a policy without memory, gamma below 1, and finite spaces or features=")
+    settings: dict[str, Any] = {
+        "gamma": gamma,
+        "features": features,
+        "confidence_level": confidence_level,
+        "step_size": step_size,
+    }
+    settings |= {"interval": "random_scaling", "estimand": "fixed_point" if features else "value"}
+    evaluated = Evaluator(both[0], both[1], {name: policy}, **settings).targets[name]
+
+    def client(number: int, given: Any) -> EnvClient | LogClient:
+        if number not in envs:
+            return LogClient(
+                f"client {number}", evaluated, os.path.abspath(given) if is_path(given) else given, columns
+            )
+        actor = acting.get(number)
+        actor = None if actor is None else targets.bound("behavior", targets.as_policy("behavior", actor), *both)
+        return EnvClient(f"client {number}", evaluated, envs[number][0], actor, [entropy, 3, number])
+
+    dim = FixedPointLearner(evaluated, scalar=True).features(evaluated, spaces.examples(both[0], 2)).dim
+    start, members = step_size.first_iterate(dim), [client(*numbered) for numbered in enumerate(clients)]
+    try:
+        path = Path.run(members, weights, start, scattered(start) if features else np.ones(dim), schedule, workers)
+    finally:
+        for member in members:
+            member.close()
+    with np.errstate(all="ignore"):
+        fit, n_steps = _fit(path, weights, schedule, evaluated), len(clients) * int(schedule.local_steps.sum())
+        return Estimate.of(
+            fit, name, evaluated.settings, n_steps, None if features else _CAVEAT, schedule.averaged_steps
+        )
+
+
+def _described(given: Any) -> tuple[copying.EnvMaker, tuple[Space, Space]]:
+    env = environments.vectorized("a client", given)
+    with closing(env) if isinstance(given, str) or callable(given) else nullcontext():
+        return copying.maker_of(given, env), (env.observation_space, env.action_space)
+
+
+def _fit(path: Path, weights: Array, schedule: Schedule, target: Target) -> Fit:
+    """Start states are data too, so their noise is part of each round's estimate."""
+    per_step = path.reports / np.array(schedule.averaged_steps)[:, None, None]
+    start_rates = per_step[:, :, N_STARTS].mean(axis=0)
+    if not start_rates.all():
+        return Fit.unbounded("A client saw no episode start after the burn-in.", len(per_step), math.nan)
+    values = per_step[:, :, :N_STARTS].mean(axis=0) / start_rates[:, None]
+    errors = (per_step[:, :, MAIN] - per_step[:, :, N_STARTS] * values[:, MAIN]) / start_rates
+    by_run, moved = weights @ values, np.abs(path.means[:, MAIN] - path.start)
+    largest_reward = float(path.reports[:, :, LARGEST_REWARD].max())
+    # In a table each value is an average of others, so a twin that starts 1 higher bounds what any start leaves.
+    remembered, distance = abs(by_run[TWIN] - by_run[MAIN]), max(float(moved.max()), largest_reward)
+    if target.settings.features is not None:
+        remembered, distance = path.remembered(), max(float(np.abs(values[:, MAIN]).max()), largest_reward)
+    fit = path.fit(by_run[MAIN] + errors @ weights, by_run[HALF], remembered, distance)
+    if not largest_reward:
+        return replace(fit, guards=(Unbounded(NO_VARIATION),))
+
+    n_steps = sum(schedule.averaged_steps)
+    ratio, squared = (path.reports[:, :, column].sum(axis=0) / n_steps for column in (RATIOS, SQUARED_RATIOS))
+    shortfall = 1 - weights @ ratio - 3 * np.sqrt(weights**2 @ np.maximum(squared - ratio**2, 0) / n_steps)
+    unseen = 2 * distance * min(shortfall * target.settings.time_scale, 1)
+    return fit.guarded(Pad(unseen, unseen, "Widened for actions that the target takes and the data never do."))
