@@ -22,6 +22,7 @@ from gymnasium import spaces
 from sb3_obi.arrays import Array
 from sb3_obi.evaluation.approximation import Tally
 from sb3_obi.evaluation.counts import Counts
+from sb3_obi.evaluation.doubly_robust import WeightedCounts
 from sb3_obi.evaluation.episodes import Episodes
 from sb3_obi.evaluation.estimate import Estimate
 from sb3_obi.evaluation.features import FeatureMap
@@ -51,20 +52,9 @@ FORMAT = 1
 
 _PLAIN_DATA = (
     *(Memory, Episodes, Counts, Window, Steps, FixedPointLearner, WeightedLearner, Starts, Survival, Tally, FeatureMap),
-    *(
-        MatrixGain,
-        ScalarGain,
-        Rows,
-        Weights,
-        Polynomial,
-        Constant,
-        IteratePath,
-        LoggedBehavior,
-        Optimal,
-        Evidence,
-        Probe,
-    ),
+    *(MatrixGain, ScalarGain, Rows, Weights, Polynomial, Constant, IteratePath, LoggedBehavior, Optimal),
     *(Estimate, Fit, Cover, Include, Pad, RareOutcomes, Reach, Remark, Unbounded, Interval),
+    *(Evidence, Probe, WeightedCounts),
 )
 # These are rebuilt by their constructors, from the attributes of the same names.
 _CONSTRUCTED: dict[type, tuple[str, ...]] = {

@@ -162,17 +162,21 @@ def test_a_site_far_from_the_target_does_not_spoil_the_rest():
     assert not merge([fed(drift_evaluator(Coin(1.0)), drift_data(200, 0.05, 0))]).estimate().bounded
 
 
-def test_hidden_state_is_found_across_sites():
-    env, policy = gym.make(SEPSIS, p_diabetes=0.2), EpsilonGreedy(optimal_q_table(SEPSIS), 0.25)
-    simulator, truth = Simulator(env), exact_value(env, policy)
+@pytest.mark.parametrize(("epsilon", "gamma"), [(0.25, 0.99), (0, 0.99), (0.25, 1)])
+def test_hidden_state_is_found_across_sites(epsilon, gamma):
+    env, q = gym.make(SEPSIS, p_diabetes=0.2), optimal_q_table(SEPSIS)
+    policy, behavior = EpsilonGreedy(q, epsilon), EpsilonGreedy(q, 0.25).source.probabilities
+    simulator, truth, settings = Simulator(env), exact_value(env, policy, gamma), {"gamma": gamma, "horizon": 200}
 
     def merged(seed, **changes):
-        parts = [simulator.sample(policy.source.probabilities, 10_000, 10 * seed + k) for k in range(5)]
+        parts = [simulator.sample(behavior, 10_000, 10 * seed + k) for k in range(5)]
         parts = [type(part)(**vars(part) | changes) for part in parts]
-        return merge([fed(Evaluator(env.observation_space, env.action_space, policy, seed=0), p) for p in parts])
+        return merge(
+            [fed(Evaluator(env.observation_space, env.action_space, policy, seed=0, **settings), p) for p in parts]
+        )
 
     estimates = [merged(seed).estimate() for seed in range(10)]
-    assert all(estimate.bounded and "hide" in estimate.note for estimate in estimates)
+    assert all(estimate.width < 0.5 and "hide" in estimate.note for estimate in estimates)
     assert_covers(truth in estimate for estimate in estimates)
     assert "Without behavior_log_probs" in merged(0, behavior_log_probs=None).estimate().note
 

@@ -78,8 +78,13 @@ class Counts:
         """Give up the room for more rows."""
         self._resize(max(self.n_rows, 1), len(self.reward_signs) > 0)
 
-    def absorb(self, other: "Counts", order: Array) -> None:
-        """Add another table, whose replicates are taken in this order."""
+    def reorder(self, order: Array) -> None:
+        """Put the replicates in another order."""
+        self.signs, self.reward_signs = (
+            torch.from_numpy(x.numpy().take(order, 1)) for x in (self.signs, self.reward_signs)
+        )
+
+    def absorb(self, other: "Counts") -> None:
         keys, totals = other.keys[: other.n_rows], other.totals[: other.n_rows].copy()
         rows = _rows_of(self.slots, self.keys, keys)
         new, n_rows = rows < 0, self.n_rows + int((rows < 0).sum())
@@ -96,10 +101,10 @@ class Counts:
         totals[:, _EXCESS] += shift * totals[:, _COUNT]
         totals[~new, _FIRST_REWARD] = 0
         self.totals[rows] += totals
-        signs = other.signs.numpy()[: len(keys)].take(order, axis=1)
+        signs = other.signs.numpy()[: len(keys)]
         self.signs.numpy()[rows] += signs
         if with_rewards:
-            own = other.reward_signs.numpy()[: len(keys), order] if len(other.reward_signs) else 0
+            own = other.reward_signs.numpy()[: len(keys)] if len(other.reward_signs) else 0
             self.reward_signs.numpy()[rows] += own + shift[:, None] * signs
         self._note_masks(other.masks.items())
         self.masks_follow_states &= other.masks_follow_states

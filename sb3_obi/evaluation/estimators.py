@@ -10,6 +10,7 @@ import numpy as np
 
 from sb3_obi.evaluation import mismatch
 from sb3_obi.evaluation.approximation import TOO_FAR
+from sb3_obi.evaluation.doubly_robust import WeightedCounts
 from sb3_obi.evaluation.fitted_model import FittedModel
 from sb3_obi.evaluation.fixed_point import NO_RATIO, FixedPointLearner
 from sb3_obi.evaluation.guards import NUMERICAL_TROUBLE, Cover, Fit, Unbounded
@@ -139,6 +140,14 @@ class Snapshot:
         recent = self._recent_steps(target).evidence
         return earlier + recent if earlier else recent
 
+    def weighted_counts(self, target: Target) -> WeightedCounts | None:
+        """Likewise; the caller may keep them."""
+        earlier = copy.deepcopy(self.memory.weighted_counts.get(target.name))
+        if not len(self.window):
+            return earlier
+        recent = WeightedCounts.of(self.window.last(len(self.window)), self._model.counts, target)
+        return earlier.merged(recent) if earlier and recent else earlier or recent
+
     def gaps(self, target: Target) -> Gaps:
         counted = self.memory.episodes.n_steps and TABULAR in self.memory.estimators(target)
         return Gaps.of(solution) if counted and (solution := self._on_counts(target)) else Gaps()
@@ -163,13 +172,15 @@ class Snapshot:
 
         @cache
         def opinion() -> SecondOpinion:
-            # Products of ratios need whole episodes, and for a trained policy they would pick out the lucky ones.
-            if not (trained or self.memory.merged):
-                return SecondOpinion.doubly_robust(markov(), solution, self._recent_steps(target))
-            sums = None if trained else self._stream(WEIGHTED, target)
-            if isinstance(sums, WeightedLearner) and sums.on_policy:
-                return SecondOpinion.testing(sums.solve(target).fit(None), markov(), solution, on_policy=True)
-            return SecondOpinion(lambda: self._weighted(target).fit(None), suffices=trained)
+            if trained:
+                # Products of ratios would pick out the lucky episodes.
+                return SecondOpinion(lambda: self._weighted(target).fit(None))
+            if not self.memory.merged:
+                return SecondOpinion.of_window(markov(), solution, self._recent_steps(target))
+            sums = self.weighted_counts(target)
+            return SecondOpinion.testing(
+                sums.fit(solution) if sums else None, markov(), solution, bool(sums and sums.on_policy)
+            )
 
         def fit(start: Start | None) -> Fit:
             result = markov() if start is None else solution.fit(start)

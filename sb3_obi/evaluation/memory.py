@@ -5,6 +5,7 @@ import warnings
 import numpy as np
 
 from sb3_obi.evaluation.counts import Counts
+from sb3_obi.evaluation.doubly_robust import WeightedCounts
 from sb3_obi.evaluation.episodes import Episodes
 from sb3_obi.evaluation.fixed_point import FixedPointLearner
 from sb3_obi.evaluation.hidden_state import Evidence
@@ -62,9 +63,10 @@ class Memory:
         self.first_stamps = {target.name: target.stamp() for target in targets}
         self.lacks_probabilities = False
         self.probes = {target.name: Probe.of(target) for target in targets}
-        # For a summary: the digests of its streams, what they showed of hidden state, and who had learnt from them.
+        # For a summary: the digests of its streams, what to do if they hide state, and who had learnt from them.
         self.merged: list[int] = []
         self.evidence: Evidence | None = None
+        self.weighted_counts: dict[str, WeightedCounts] = {}
         self.trained_names: list[str] = []
 
     def trained(self, target: Target) -> bool:

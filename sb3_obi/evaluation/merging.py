@@ -41,13 +41,19 @@ def summarize(memory: Memory, targets: list[Target], keep_groups: bool = False) 
     summary.trained_names = [target.name for target in targets if memory.trained(target)]
     summary.first_stamps = {target.name: target.stamp() for target in targets}
     summary.probes, summary.learners = {target.name: Probe.of(target) for target in targets}, {}
+    summary.weighted_counts = {}
     with np.errstate(all="ignore"):
         if summary.counts is not None:
             summary.counts.trim()
             summary.evidence = snapshot.evidence(targets[0])
         for target in targets:
-            # Counts may turn out to hide state, and with no episodes kept, only the weighted sums can stand in then.
-            kinds = {WEIGHTED if kind == TABULAR else kind for kind in memory.estimators(target)} - {OPTIMAL}
+            # Counts may turn out to hide state. What stands in for them then is what would on the window.
+            kinds = set(memory.estimators(target))
+            if TABULAR in kinds and memory.trained(target):
+                kinds.add(WEIGHTED)
+            elif TABULAR in kinds and (sums := snapshot.weighted_counts(target)):
+                summary.weighted_counts[target.name] = sums
+            kinds -= {TABULAR, OPTIMAL}
             summary.learners[target.name] = {kind: snapshot.learner(kind, target) for kind in sorted(kinds)}
             for learner in summary.learners[target.name].values():
                 learner.detach()
@@ -67,7 +73,13 @@ def absorb(memory: Memory, summary: Memory, targets: list[Target], same_groups: 
         np.random.default_rng([summary.episodes.digest, len(memory.merged)]).shuffle(order)
     with np.errstate(all="ignore"):
         if memory.counts is not None and summary.counts is not None:
-            memory.counts.absorb(summary.counts, order)
+            summary.counts.reorder(order)
+            memory.counts.absorb(summary.counts)
+        for name, sums in summary.weighted_counts.items():
+            sums.reorder(order)
+            memory.weighted_counts[name] = (
+                memory.weighted_counts[name].merged(sums) if name in memory.weighted_counts else sums
+            )
         for target in targets:
             learners: dict[str, Any] = memory.learners[target.name]
             for kind, theirs in summary.learners[target.name].items():
