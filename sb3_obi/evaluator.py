@@ -21,6 +21,7 @@ from sb3_obi.evaluation.fixed_point import check_sizes
 from sb3_obi.evaluation.guards import Fit
 from sb3_obi.evaluation.memory import Memory
 from sb3_obi.evaluation.merging import summarize
+from sb3_obi.evaluation.optimal import check_plannable
 from sb3_obi.evaluation.settings import Settings
 from sb3_obi.evaluation.solution import Start
 from sb3_obi.evaluation.target import Target
@@ -73,9 +74,8 @@ class Evaluator:
         counts = None
         if can_count(observation_space, action_space):
             counts = Counts(int(spaces.size(observation_space)), int(spaces.size(action_space)), weights)
-        plain = weights.scheme == SIGNS and self.settings.gamma < 1
-        if any(isinstance(policy, Optimal) for policy in policies.values()) and not (counts and plain):
-            raise ValueError("the target 'optimal' needs finite spaces, gamma below 1 and a bootstrap interval")
+        if any(isinstance(policy, Optimal) for policy in policies.values()):
+            check_plannable(self.settings, counts is not None)
         self.memory = Memory(list(self.targets.values()), counts)
 
     @property

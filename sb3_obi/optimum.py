@@ -50,15 +50,20 @@ def optimal_value(
     :param method: "model" solves the fitted model; it samples all pairs equally if the env has a table ``P``, and
         otherwise explores. "synchronous" and "trajectory" are averaged Q-learning with random scaling, on samples of
         the table and along the episodes of a uniformly random policy
-    :param step_size: For Q-learning, by each pair's own visits. By default ``Polynomial(1, 0.6)``
+    :param step_size: For Q-learning, by each pair's own visits; its burn-in counts all steps. By default
+        ``Polynomial(1, 0.6)``
+    :param n_bootstrap: For the fitted model, which every method needs
     """
     check_count("n_steps", n_steps, 1)
     check_real("gamma", gamma, lambda x: 0 <= x < 1, "at least 0 and below 1")
     check_choice("method", method, ("model", "synchronous", "trajectory"))
     if step_size is not None and (method == "model" or not isinstance(step_size, StepSize) or step_size.extrapolate):
         raise ValueError("step_size must be a plain Polynomial or Constant, with method 'synchronous' or 'trajectory'")
+    if step_size is not None and (step_size(np.ones(1))[0] > 1 or step_size.burn_in >= n_steps):
+        raise ValueError("step_size must not exceed 1 for Q-learning, and its burn_in must be below n_steps")
+    check_count("n_bootstrap", n_bootstrap, 2)
     vec_env = environments.vectorized("env", env)
-    table = environments.table_of(vec_env) if method != "trajectory" else None
+    table = environments.table_of(vec_env, np.random.default_rng(seed)) if method != "trajectory" else None
     if table is None and method == "synchronous":
         raise ValueError("method='synchronous' needs a table `P` of what the agent observes; try method='trajectory'")
     both_spaces, rng = (vec_env.observation_space, vec_env.action_space), np.random.default_rng(seed)
@@ -107,8 +112,9 @@ def _result(
     snapshot, target = Snapshot(evaluator.memory), evaluator.targets["optimal"]
     solution = snapshot.optimal(target)
     start = evaluator.start(None, None if table is None else table.start)
+    caveat = None if table is None else "From samples of the env's table `P`."
     with np.errstate(all="ignore"):
-        whole = replace(evaluator.describe("optimal", snapshot.solve(target).fit(start)), method=method, caveat=None)
+        whole = replace(evaluator.describe("optimal", snapshot.solve(target).fit(start)), method=method, caveat=caveat)
     n_states, n_actions = solution.model.counts.n_states, solution.model.counts.n_actions
     ensemble = None if learner is None else learner.ensemble()
 
@@ -117,7 +123,8 @@ def _result(
             return of_model
         value, deviations = ensemble.project(weights.ravel())
         guard = Include(Interval(of_model.lower, of_model.upper), _NOT_ARRIVED)
-        diagnostics = of_model.diagnostics | {"distance_to_go": of_model.value - value}
+        progress = {"distance_to_go": of_model.value - value, **solution.objectives(ensemble.theta.numpy())}
+        diagnostics = of_model.diagnostics | progress
         fit = Fit(
             value, deviations, np.inf, (guard if of_model.bounded else Unbounded(str(of_model.note)),), diagnostics
         )

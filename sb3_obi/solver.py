@@ -76,6 +76,7 @@ class LinearSolver:
             self._gains.append(MatrixGain(dim, draws))
         self._pending: list[tuple[Array, ...]] = []
         self._blocks_seen: set[int] = set()
+        self._turns: dict[int, int] = {}
         self.n_steps = 0
 
     def update(self, u: ArrayLike, v: ArrayLike, r: ArrayLike, blocks: ArrayLike | None = None) -> None:
@@ -96,6 +97,10 @@ class LinearSolver:
         numbers = np.sqrt(t).astype(np.int64) if blocks is None else whole_numbers("blocks", blocks, -(2**62), 2**62)
         if numbers.shape != r.shape:
             raise ValueError(f"blocks must have shape {r.shape}, got {numbers.shape}")
+        if blocks is not None and self.rule.scheme == SEGMENTS:
+            raise ValueError("blocks have no place in a path's time order; use interval='plugin' or the default")
+        if blocks is not None and self.rule.scheme == CLUSTERS:
+            numbers = self._in_turn(numbers)
         numbers = t if self.weights == "step" or self.rule.scheme == SEGMENTS else numbers
         # Past a few thousand, their number no longer affects the interval.
         if len(self._blocks_seen) < 5000:
@@ -108,6 +113,13 @@ class LinearSolver:
         if first < len(r):
             self._pending.append(tuple(column[first:].copy() for column in columns))
         self.n_steps += len(r)
+
+    def _in_turn(self, blocks: Array) -> Array:
+        """Number them as they first appear. Their own numbers, such as timestamps, could all fall in one cluster."""
+        distinct, first, position = np.unique(blocks, return_index=True, return_inverse=True)
+        for block in distinct[np.argsort(first)].tolist():
+            self._turns.setdefault(block, len(self._turns))
+        return np.array([self._turns[block] for block in distinct.tolist()], np.int64)[position]
 
     def _factors(self, name: str, given: ArrayLike, n: int) -> Array:
         array = finite(name, given)
@@ -145,13 +157,15 @@ class LinearSolver:
         )
         value, deviations = ensemble.project(vector)
         interval = rule(value, deviations, n_blocks)
-        if not (math.isfinite(interval.width) and deviations.any() and determines(vector)):
+        if not (math.isfinite(interval.width) and interval.width > 0 and determines(vector)):
             interval = UNBOUNDED
         spread = rule.std_error(deviations, n_blocks)
         return LinearEstimate(value, interval.lower, interval.upper, spread, rule.replicates(value, deviations))
 
     def test(self, restrictions: ArrayLike, c: ArrayLike) -> HypothesisTest:
         """A Wald test of ``Rθ = c``, for R of shape (k, dim), at one look."""
+        if self.rule.kind == "anytime":
+            raise ValueError("the test holds at one look, not at any time; use another kind of interval")
         matrix, values = (
             np.atleast_2d(finite("restrictions", restrictions)).astype(np.float64),
             np.ravel(finite("c", c)),

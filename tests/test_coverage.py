@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
+from benchmarks import other_envs
 from benchmarks.finite_coverage import CASES
 from benchmarks.simulate import Simulator
 from sb3_obi import EpsilonGreedy, Evaluator, Policy, Polynomial, Transitions, exact_value, optimal_q_table
@@ -157,3 +158,16 @@ def test_a_contextual_bandit_is_as_narrow_as_importance_sampling():
             yield fed(drift_evaluator(Coin(1), seed=seed), data).estimate()
 
     assert_covers(1 in estimate and estimate.width < 1.3 * 3.92 / np.sqrt(1000) for estimate in estimates())
+
+
+@pytest.mark.parametrize("name", ["Taxi, rainy", "CliffWalking, slippery"])
+def test_targets_that_loop_through_thinly_sampled_pairs(name):
+    results = [other_envs.run(other_envs.ENVS[name], other_envs.SETTINGS["From uniform"], seed) for seed in range(40)]
+    assert all(estimate.bounded for _, estimate in results)
+    assert_covers(truth in estimate for truth, estimate in results)
+
+
+def test_blackjack():
+    results = [other_envs.blackjack(other_envs.SETTINGS["Greedy"], seed) for seed in range(20)]
+    assert max(estimate.width for _, estimate in results) < 0.2
+    assert_covers(truth in estimate for truth, estimate in results)

@@ -228,3 +228,33 @@ def test_the_objectives_are_those_of_the_fitted_system(method):
     assert estimate.diagnostics["mspbe"] == pytest.approx(update**2 / np.mean(phi**2), rel=1e-4)
     for default in (fed(drift_evaluator(method=method), data), fed(lake_evaluator(method=method), lake_data(500))):
         assert 0 <= default.estimate().diagnostics["neu"] < 1e-2
+
+
+def test_blocks_may_have_any_numbers():
+    ones, noise = np.ones((5000, 1)), np.random.default_rng(0).normal(size=5000)
+
+    def std_error(blocks, interval="plugin"):
+        solver = LinearSolver(1, interval=interval)
+        solver.update(ones, ones, noise, blocks)
+        return solver.estimate([1]).std_error
+
+    days = np.arange(5000) // 50
+    assert std_error(86_400 * days) == std_error(days) == pytest.approx(5000**-0.5, rel=0.25)
+    with pytest.raises(ValueError, match="no place in a path"):
+        std_error(days, "batch_means")
+
+
+def test_a_path_of_one_segment_has_no_interval():
+    solver = LinearSolver(1, interval="random_scaling")
+    solver.update(*two_state_chain(0, 40))
+    assert solver.estimate([1]).upper == np.inf
+
+
+def test_random_scaling_covers_when_the_behaviour_changes():
+    def estimate(seed):
+        evaluator = fed(lake_evaluator(interval="random_scaling"), lake_data(10_000, 0, seed))
+        evaluator.restart()
+        return fed(evaluator, lake_data(30_000, 1, 999 + seed)).estimate()
+
+    truth = exact_value(LAKE, optimal_q_table(LAKE))
+    assert_covers((truth in estimate(seed) for seed in range(150)), level=0.92)

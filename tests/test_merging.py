@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -35,8 +37,7 @@ def pooled(evaluator, parts):
 
 
 def noisy(data, seed):
-    rewards = data.rewards + np.random.default_rng(seed).normal(size=len(data))
-    return type(data)(**vars(data) | {"rewards": rewards})
+    return replace(data, rewards=data.rewards + np.random.default_rng(seed).normal(size=len(data)))
 
 
 LAKES = [lake_data(6000, epsilon, seed) for seed, epsilon in enumerate((0.1, 0.3, 0.5, 0.7))]
@@ -168,17 +169,19 @@ def test_hidden_state_is_found_across_sites(epsilon, gamma):
     policy, behavior = EpsilonGreedy(q, epsilon), EpsilonGreedy(q, 0.25).source.probabilities
     simulator, truth, settings = Simulator(env), exact_value(env, policy, gamma), {"gamma": gamma, "horizon": 200}
 
-    def merged(seed, **changes):
-        parts = [simulator.sample(behavior, 10_000, 10 * seed + k) for k in range(5)]
-        parts = [type(part)(**vars(part) | changes) for part in parts]
-        return merge(
-            [fed(Evaluator(env.observation_space, env.action_space, policy, seed=0, **settings), p) for p in parts]
-        )
+    def make():
+        return Evaluator(env.observation_space, env.action_space, policy, seed=0, **settings)
 
-    estimates = [merged(seed).estimate() for seed in range(10)]
-    assert all(estimate.width < 0.5 and "hide" in estimate.note for estimate in estimates)
+    data = [[simulator.sample(behavior, 10_000, 10 * seed + k) for k in range(5)] for seed in range(10)]
+    estimates = [merge([fed(make(), part) for part in parts]).estimate() for parts in data]
+    ratios = [
+        estimate.width / pooled(make(), parts).estimate().width for estimate, parts in zip(estimates, data, strict=True)
+    ]
+    assert all("hide" in estimate.note for estimate in estimates)
+    assert np.median(ratios) == pytest.approx(1, abs=0.2)
     assert_covers(truth in estimate for estimate in estimates)
-    assert "Without behavior_log_probs" in merged(0, behavior_log_probs=None).estimate().note
+    blind = merge([fed(make(), replace(part, behavior_log_probs=None)) for part in data[0]]).estimate()
+    assert "Without behavior_log_probs" in blind.note
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

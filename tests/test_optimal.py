@@ -6,15 +6,17 @@ from benchmarks.optimal import CASES
 from benchmarks.simulate import random_mdp
 from sb3_obi import (
     Constant,
+    Evaluator,
     ModelPolicy,
     PolicyEvaluationCallback,
     Polynomial,
+    Transitions,
     exact_value,
     optimal_q_table,
     optimal_value,
 )
 from sb3_obi.evaluation.averaged_q import AveragedQ
-from tests.helpers import LAKE, SEPSIS, assert_covers, events
+from tests.helpers import LAKE, SEPSIS, assert_covers, events, fed, lake_evaluator
 from tests.test_callback import quick_ppo
 
 
@@ -115,3 +117,39 @@ def test_the_callback_logs_the_distance_from_optimal(tmp_path):
 def test_bad_arguments(arguments, message):
     with pytest.raises(ValueError, match=message):
         optimal_value(**{"env": LAKE} | arguments)
+
+
+def test_few_samples_of_each_pair_give_a_wide_interval():
+    estimates = [optimal_value("obi/Sepsis-v0", n_steps=10_000, seed=seed, n_bootstrap=30) for seed in range(5)]
+    assert all(estimate.value > 0.6 and 0.4486 in estimate for estimate in estimates)
+
+
+@pytest.mark.parametrize("n_tries", [1, 5])
+def test_a_better_action_that_was_seldom_tried_is_not_ruled_out(n_tries):
+    def estimate(seed):
+        zeros, actions = np.zeros(2000, int), np.arange(2000) < n_tries
+        rewards = np.random.default_rng(seed).random(2000) < 0.2 + 0.2 * actions
+        evaluator = Evaluator(gym.spaces.Discrete(1), gym.spaces.Discrete(2), "optimal", n_bootstrap=30, seed=seed)
+        return fed(evaluator, Transitions(zeros, actions, rewards, zeros, zeros == 0, zeros != 0)).estimate()
+
+    assert_covers(0.4 in estimate(seed) for seed in range(60))
+
+
+def test_a_table_that_the_env_does_not_follow_is_not_used():
+    assert "table" in optimal_value(gym.make("Taxi-v4"), n_steps=3000, n_bootstrap=2).caveat
+    assert optimal_value(gym.make("Taxi-v4", fickle_passenger=True), n_steps=3000, n_bootstrap=2).caveat is None
+
+
+def test_the_optimal_target_refuses_settings_that_it_would_ignore():
+    with pytest.raises(ValueError, match="step_size has no part"):
+        lake_evaluator("optimal", step_size=Polynomial())
+
+
+def test_q_learning_reports_its_own_start_and_error():
+    def estimate(**keywords):
+        return optimal_value(LAKE, n_steps=5000, method="synchronous", step_size=Polynomial(1, 0.6, **keywords))
+
+    assert estimate(theta0=np.ones(64)).value > 0.8 > 0.3 > estimate().value
+    assert estimate().diagnostics["mspbe"] > 1e-6
+    with pytest.raises(ValueError, match="burn_in must be below"):
+        estimate(burn_in=5000)

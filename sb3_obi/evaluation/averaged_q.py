@@ -18,12 +18,14 @@ class AveragedQ:
     def __init__(self, n_states: int, n_actions: int, gamma: float, step_size: StepSize, round_length: int) -> None:
         self.gamma, self.step_size, self.round_length, self.n_steps = gamma, step_size, round_length, 0
         self.table, self.lag = np.zeros((2, n_states, n_actions + 1))
+        self.table[:, :-1] = step_size.first_iterate(n_states * n_actions).reshape(n_states, n_actions)
+        self.table[:, -1] = self.table[:, :-1].max(axis=1)
         self.frozen, self.visits = np.zeros(n_states), np.zeros(n_states * n_actions)
         self.path = IteratePath(self.table.size, step_size.burn_in)
 
     def update(self, states: Array, actions: Array, rewards: Array, next_states: Array, terminated: Array) -> None:
         pairs = states * (self.table.shape[1] - 1) + actions
-        alphas = np.minimum(self.step_size(_visit_numbers(self.visits, read_only(pairs))), 1)
+        alphas = self.step_size(_visit_numbers(self.visits, read_only(pairs)))
         columns = (states, actions, rewards, next_states, self.gamma * ~terminated, alphas)
         for part in within_segments(self.n_steps, len(states)):
             batch = tuple(read_only(column[part]) for column in columns)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -104,7 +105,9 @@ def _follow(
     times, blocks = results
     # Blocks are numbered in turn, or given ``n_before``, by where in the stream they begin.
     block_length, n_blocks, n_before = numbering
-    breaks, low, high, reward_bits = 0, np.inf, -np.inf, rewards.view(np.int64)
+    breaks, low, high, reward_bits = 0, np.inf, -np.inf, rewards.view(np.uint64)
+    # Only unsigned numbers may overflow.
+    mixed: Any = np.uint64(digest)
     for i in range(len(rewards)):
         e = env_of_step[i]
         status = envs[e, _STATUS]
@@ -131,8 +134,8 @@ def _follow(
         envs[e, _TIME] += envs[e, _TIME] >= 0
         envs[e, _BLOCK_AGE] += 1
         envs[e, _ID], envs[e, _EXPECTED] = ids[i], there[i]
-        digest = (digest * 6364136223846793005 + 1 + there[i] + (reward_bits[i] >> 20)) & (2**63 - 1)
-    return n_blocks, breaks, low, high, digest
+        mixed = mixed * np.uint64(6364136223846793005) + np.uint64(there[i] + 1) + (reward_bits[i] >> np.uint64(20))
+    return n_blocks, breaks, low, high, int(mixed & np.uint64(2**63 - 1))
 
 
 @compiled

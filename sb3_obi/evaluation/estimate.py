@@ -50,7 +50,7 @@ class Estimate:
     alternative: str
     fit: Fit = field(repr=False)
     missing_pairs: tuple[MissingPair, ...] = ()
-    local_steps: tuple[int, ...] = field(default=(), repr=False)
+    local_steps: tuple[int, ...] = ()
 
     @classmethod
     def of(

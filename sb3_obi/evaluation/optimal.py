@@ -9,14 +9,25 @@ from sb3_obi.arrays import Array, Arrays, compiled
 from sb3_obi.evaluation.episodes import Episodes
 from sb3_obi.evaluation.fitted_model import FittedModel
 from sb3_obi.evaluation.guards import Fit, Include, Pad, RareOutcomes, Unbounded
+from sb3_obi.evaluation.loops import novelty
+from sb3_obi.evaluation.settings import Settings
 from sb3_obi.evaluation.solution import Start
 from sb3_obi.evaluation.tabular import TabularSolution
 from sb3_obi.evaluation.target import Target
 from sb3_obi.inference.intervals import Interval
 from sb3_obi.lsa.ensemble import Ensemble
+from sb3_obi.lsa.weights import SIGNS
 
 _MAXIMUM = "Widened because the best of several noisy actions looks better than it is."
-_UNTRIED = "Widened because an action that was never tried may be the best."
+_UNTRIED = "Widened because actions that were seldom or never tried may be better, or worse, than they look."
+
+
+def check_plannable(settings: Settings, countable: bool) -> None:
+    if not (countable and settings.scheme == SIGNS and settings.gamma < 1):
+        raise ValueError("the target 'optimal' needs finite spaces, gamma below 1 and a bootstrap interval")
+    for name in ("method", "step_size", "features", "trace_decay", "estimand"):
+        if getattr(settings, name) != getattr(Settings, name):
+            raise ValueError(f"the target 'optimal' solves the fitted model, where {name} has no part; leave it out")
 
 
 class Planner:
@@ -59,8 +70,23 @@ class OptimalSolution:
             model.counts.masks[s].sum() if s in model.counts.masks else model.counts.n_actions for s in model.states
         ]
         untried = model.by_state(np.ones(len(self.q))) < allowed
-        self.hopeful = self.planner.best(model.reward, np.where(untried, 2 * high - low, -np.inf))
-        self.wary = self.planner.best(model.reward, np.where(model.visits > 0, -np.inf, low))
+        # The bootstrap speaks for each state's most-tried action. Any other is given the doubt that it has beyond that.
+        n, most = model.pair_count, np.zeros(len(model.states))
+        np.maximum.at(most, model.pair_state, n)
+        most = most[model.pair_state]
+        unseen, noise = 3 / (n + 3) - 3 / (most + 3), 2 * np.sqrt(self.greedy.variances) * (n**-0.5 - most**-0.5)
+        stuck = np.where(model.visits > 0, -np.inf, low)
+        self.hopeful = self._doubting(unseen, high, noise, np.where(untried, 2 * high - low, -np.inf))
+        self.wary = self._doubting(unseen, low, -noise, stuck)
+        # Among thinly sampled pairs, the best are those that have shown no bad outcome, and so no spread either.
+        self.unlucky = self._doubting(novelty(model) / (3 * n + 3), low, 0 * n, stuck)
+
+    def _doubting(self, unseen: Array, extreme: float, bonus: Array, elsewhere: Array) -> tuple[Array, Array]:
+        """The optimum if each pair has an ``unseen`` chance of an ``extreme`` return, and a ``bonus`` besides."""
+        model, seen = self.model, (1 - unseen)[self.model.pair]
+        reward = model.reward + (unseen * extreme + bonus)[model.pair] / seen
+        tolerance = 1e-9 * max(np.abs(reward).max(), 1e-300)
+        return self.planner.q_values(model.chance * seen, reward, elsewhere, self.values, tolerance)
 
     @cached_property
     def _replicates(self) -> tuple[Array, Array]:
@@ -88,7 +114,8 @@ class OptimalSolution:
             replicates += self.model.signed_sums(0 * self.model.pair, nothing, nothing, errors)[0]
         guards = tuple(guard for guard in fixed.guards if isinstance(guard, RareOutcomes | Unbounded))
         low, high = self.greedy.lowest, 2 * self.greedy.highest - self.greedy.lowest
-        extremes = Interval(c @ self.wary[1] + never_met * low, c @ self.hopeful[1] + never_met * high)
+        wary, unlucky = (c @ values + never_met * low for _, values in (self.wary, self.unlucky))
+        extremes = (wary, unlucky, c @ self.hopeful[1] + never_met * high)
         return self._guarded(float(c @ self.values), replicates, extremes, fixed).guarded(*guards)
 
     def q_fit(self, state: int, action: int) -> Fit:
@@ -97,7 +124,7 @@ class OptimalSolution:
         if not len(pairs):
             return Fit.unbounded("This action was never tried in this state.", n_columns)
         pair, low, high = pairs[0], self.greedy.lowest, self.greedy.highest
-        value, extremes = float(self.q[pair]), Interval(self.wary[0][pair], self.hopeful[0][pair])
+        value, extremes = float(self.q[pair]), tuple(q[pair] for q, _ in (self.wary, self.unlucky, self.hopeful))
         after = self.greedy.fit(
             Start(spaces.from_indices(self.greedy.target.observation_space, np.array([state])), np.ones(1))
         )
@@ -106,16 +133,23 @@ class OptimalSolution:
         return fit.guarded(*refusals, RareOutcomes.worst(value, model.pair_count[pair], 1, value - low, high - value))
 
     @staticmethod
-    def _guarded(value: float, replicates: Array, extremes: Interval, fixed: Fit) -> Fit:
+    def _guarded(value: float, replicates: Array, extremes: tuple[float, ...], fixed: Fit) -> Fit:
         """Where actions tie, the bootstrap finds only √2 − 1 of the bias, so the lower end allows 2.5 times as much."""
-        bias = max(float(replicates.mean()) - value, 0)
+        bias, (wary, unlucky, hopeful) = max(float(replicates.mean()) - value, 0), extremes
         guards = (
             Pad(1.5 * bias, bias, _MAXIMUM),
-            Pad(value - extremes.lower, 0, _UNTRIED),
-            Include(extremes, _UNTRIED),
+            Pad(value - wary - 1.5 * bias, 0, _UNTRIED),
+            Include(Interval(unlucky, hopeful), _UNTRIED),
         )
         diagnostics = fixed.diagnostics | {"maximization_bias": bias}
         return Fit(value - bias, replicates - replicates.mean(), fixed.n_blocks, guards, diagnostics)
+
+    def objectives(self, table: Array) -> dict[str, float]:
+        """The MSPBE and NEU of a flat Q-table whose rows end with their maximum."""
+        model, rows = self.model, table.reshape(self.model.counts.n_states, -1)[self.model.states]
+        errors = model.by_pair(self.greedy.outcomes(rows[:, -1])) - rows[model.pair_state, model.pair_action]
+        frequencies = model.pair_count / model.pair_count.sum()
+        return {"mspbe": float(frequencies @ errors**2), "neu": float(frequencies**2 @ errors**2)}
 
     def ensemble(self) -> Ensemble:
         theta = np.zeros(self.model.counts.n_states + 1)

@@ -9,6 +9,7 @@ from sb3_obi.arrays import Array
 from sb3_obi.evaluation.episodes import Episodes
 from sb3_obi.evaluation.fitted_model import Chain, FittedModel
 from sb3_obi.evaluation.guards import NO_START, NO_VARIATION, Fit, Guard, Include, Pad, RareOutcomes, Unbounded
+from sb3_obi.evaluation.loops import chances_of_surprise
 from sb3_obi.evaluation.solution import Start
 from sb3_obi.evaluation.target import Target
 from sb3_obi.inference.intervals import Interval
@@ -133,6 +134,7 @@ class TabularSolution:
         unseen = float(c @ self.literal_chain.leaked[0] + never_met)
         guards = self._untried_guards(value, c, never_met, unseen, visits)
         guards += self._rare_outcomes(value, exposure, model.by_pair(total_outcomes) * self.share)
+        guards.append(self._loops(c, float(deviations.std())))
         if start is None:
             met = self.values[0, model.visits > 0]
             guards.append(RareOutcomes.worst(value, n_starts, 1.0, value - met.min(), met.max() - value))
@@ -181,6 +183,14 @@ class TabularSolution:
             Include(Interval(value + part * worst, value + part * best), gaps),
         ]
 
+    def _loops(self, c: Array, std_error: float) -> Guard:
+        """A surprise may be as good or as bad as any outcome. Half a standard error of it does no harm."""
+        chances = chances_of_surprise(self.model, self.share, c, self.target.settings)
+        outcomes, values = self.outcomes(self.next_values), self.values[0, self.model.pair_state]
+        losses, gains = chances * (values - outcomes.min()), chances * (outcomes.max() - values)
+        note = f"Widened for a {chances.sum():.2%} chance of looping through actions that were seldom tried."
+        return Pad(losses.sum() - std_error / 2, gains.sum() - std_error / 2, note)
+
     def _rare_outcomes(self, value: float, exposure: Array, total_q: Array) -> list[Guard]:
         """A surprise as large as any return, anywhere; or one of the usual size where the data are thinnest."""
         model = self.model
@@ -199,10 +209,11 @@ class TabularSolution:
 
         stays = model.by_state(self.share * model.by_pair(self.discount * (model.source == model.successor)))
         repeats = np.minimum(self.share * (1 / np.maximum(1 - stays, 1e-12) - 1)[model.pair_state], exposure)
+        n_used = max(model.pair_count @ (self.share > 0), 1)
         sizes = usual_size(-1, q - self.lowest), usual_size(1, self.highest - q)
         return [
             RareOutcomes.worst(value, model.pair_count, exposure, *sizes, repeats),
-            RareOutcomes.worst(value, model.count.sum(), exposure.sum(), value - self.lowest, self.highest - value),
+            RareOutcomes.worst(value, n_used, exposure.sum(), value - self.lowest, self.highest - value),
         ]
 
     def ensemble(self) -> Ensemble:

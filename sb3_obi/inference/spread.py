@@ -56,8 +56,10 @@ class Spread:
         errors = sums @ members - np.outer(sums.sum(axis=1), shares)
         covariance = (errors / shares) @ errors.T / max(len(shares) - 1, 1)
         if kind == "batch_means":
-            return cls(covariance, min(n_blocks, len(shares), len(used)) - 1)
-        return cls(covariance, min(n_blocks, len(used)) - 1, random_scaling.scale(sums, lengths))
+            return cls(covariance, min(n_blocks, len(shares), len(used), _evenness(sums, lengths)) - 1)
+        return cls(
+            covariance, min(n_blocks, len(used), 2 * _evenness(sums, lengths)) - 1, random_scaling.scale(sums, lengths)
+        )
 
     @classmethod
     def of_rounds(cls, errors: Array, local_steps: tuple[int, ...]) -> "Spread":
@@ -89,3 +91,9 @@ class Spread:
         # Hotelling's T².
         rest = self.freedom - k + 1
         return statistic, float(special.fdtrc(k, rest, statistic * rest / (k * self.freedom)))
+
+
+def _evenness(sums: Array, lengths: Array) -> float:
+    """How many batches the noise is really spread over; fewer than all if the behaviour has changed on the way."""
+    noise = np.convolve(sums[0] ** 2, np.ones(9), "full")[4:-4] / np.convolve(lengths, np.ones(9), "full")[4:-4]
+    return float(2 * N_BATCHES * (noise @ lengths) ** 2 / (noise**2 @ lengths * lengths.sum() + 1e-300))

@@ -45,7 +45,7 @@ def copy_of(name: str, env: VecEnv) -> EnvMaker:
         if not envs:
             raise TypeError("it runs in other processes, and is more than a registered id")
     except (TypeError, RuntimeError, copy.Error) as error:
-        raise ValueError(f"{name} cannot copy the env ({error}); pass a function that makes one") from error
+        raise ValueError(f"{name} cannot copy the env ({error}); pass an env as a function") from error
     layers = _layers(name, env)
     return lambda: _wrapped(layers, DummyVecEnv([lambda: envs[0] if len(envs) == 1 else _OneOf(envs)]))
 

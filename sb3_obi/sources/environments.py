@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.atari_wrappers import ClipRewardEnv, EpisodicLifeEnv
@@ -21,6 +22,7 @@ AnyEnv = str | Env | VecEnv | Callable[[], Env | VecEnv]
 
 # How an env prints when only the usual wrappers are on it. The group is its id.
 _PLAIN = r"(?:<(?:Monitor|TimeLimit|OrderEnforcing|PassiveEnvChecker))*<\w+(?:<([^<>]+)| instance)>+"
+_TRIAL_STEPS = 1000
 WATCH_ONLY = (vec_env.VecNormalize, vec_env.VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder)
 
 
@@ -59,13 +61,29 @@ def time_limit(env: VecEnv) -> int | None:
     return int(max(limits)) if limits else None
 
 
-def table_of(env: VecEnv) -> TransitionTable | None:
-    """Only if the table describes what the agent sees: nothing hidden, and no wrapper that could change it."""
-    if not isinstance(env, DummyVecEnv) or not re.fullmatch(_PLAIN, str(env.envs[0])):
+def table_of(env: VecEnv, rng: np.random.Generator) -> TransitionTable | None:
+    """Only if the table describes what the agent sees: nothing hidden, no wrapper, and no step that it lacks."""
+    if not isinstance(env, DummyVecEnv) or not all(re.fullmatch(_PLAIN, str(single)) for single in env.envs):
         return None
-    core = env.envs[0].unwrapped
-    table = TransitionTable.of(core) if hasattr(core, "P") and hasattr(core, "initial_state_distrib") else None
-    return None if table is None or table.hides_state else table
+    core, *others = (single.unwrapped for single in env.envs)
+    if not (hasattr(core, "P") and hasattr(core, "initial_state_distrib")):
+        return None
+    table = TransitionTable.of(core)
+    alike = all(getattr(other, "P", None) == core.P for other in others)
+    return table if alike and not table.hides_state and _follows(env.envs[0], table, rng) else None
+
+
+def _follows(env: Env, table: TransitionTable, rng: np.random.Generator) -> bool:
+    """Some envs do more in ``step`` than their table says. Half of these steps are good ones, to get far enough."""
+    known = set(zip(table.pair.tolist(), table.next_state.tolist(), table.reward.tolist(), strict=True))
+    greedy, (state, _) = table.optimal_q(0.95).argmax(axis=1), env.reset(seed=int(rng.integers(2**31)))
+    for draw in rng.integers(2 * table.n_actions, size=_TRIAL_STEPS).tolist():
+        action = draw if draw < table.n_actions else int(greedy[state])
+        next_state, reward, terminated, truncated, _ = env.step(action)
+        if (state * table.n_actions + action, next_state, float(reward)) not in known:
+            return False
+        state = env.reset()[0] if terminated or truncated else next_state
+    return True
 
 
 def recipes(env: VecEnv) -> list[EnvSpec]:
