@@ -64,7 +64,7 @@ PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) 
 def test_snippets_run_in_order(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    exec(re.sub(r"\.learn\([\d_]+", ".learn(2048", code), {})
+    exec(re.sub(r"\.learn\([\d_]+", ".learn(2048", code), {"__name__": "__main__"})
     assert re.search(r"\d\.\d", capsys.readouterr().out)
 
 

@@ -56,12 +56,8 @@ def threads():
 
 @pytest.fixture(scope="module")
 def dask():
-    options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard": False}}
-    options["scheduler_kwargs"]["dashboard_address"] = options["worker_dashboard_address"] = "127.0.0.1:0"
-    with (
-        LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **options) as cluster,
-        Client(cluster) as client,
-    ):
+    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with LocalCluster(processes=True, **options) as cluster, Client(cluster) as client:
         yield client.get_executor()
 
 
@@ -242,3 +238,9 @@ def test_the_command_line_takes_several_logs(tmp_path, capsys):
     assert "4,000 transitions" in capsys.readouterr().out
     assert main(["evaluate", str(tmp_path / "q.npy"), "--log", first, "--log", first]) == 1
     assert "no file twice" in capsys.readouterr().err
+
+
+def test_the_cluster_listens_on_loopback_alone(dask):
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    running = [process for process in processes if process.status() != psutil.STATUS_ZOMBIE]
+    assert {c.laddr.ip for p in running for c in p.net_connections() if c.status == "LISTEN"} == {"127.0.0.1"}
