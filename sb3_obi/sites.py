@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from sb3_obi.evaluation.merging import absorb
+from sb3_obi.evaluation.merging import absorb, repeats
 from sb3_obi.evaluator import Evaluator
 from sb3_obi.policies.loading import AnyPath
 from sb3_obi.targets import PolicyLike
@@ -32,7 +32,7 @@ def merge(evaluators: Iterable[Evaluator | AnyPath], target: PolicyLike = None, 
         for subject in _disagreements(merged, site):
             raise ValueError(f"{name} cannot be merged: it disagrees on {subject}")
         summary = site.summary().memory
-        if set(summary.merged) & set(merged.memory.merged):
+        if repeats(merged.memory, summary):
             raise ValueError(f"{name} cannot be merged: it repeats data that an earlier one holds")
         absorb(merged.memory, summary, list(merged.targets.values()))
     if merged is None:
@@ -65,4 +65,4 @@ def _disagreements(merged: Evaluator, site: Evaluator) -> Iterable[str]:
         if "features" in differences:
             yield "features"
         if own.stamp() != target.stamp() or (not len(site.memory.window) if changed else "target" in differences):
-            yield f"the target {name!r}"
+            yield f"the target {name!r}; a model counts as the same only in the same form, such as deterministic"

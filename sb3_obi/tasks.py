@@ -25,7 +25,7 @@ from sb3_obi.targets import PolicyLike
 from sb3_obi.workers import Workers, packed
 
 _FEWEST_STEPS, _MOST_STEPS, _FEWEST_EPISODES, _AMPLE_TASKS = 2048, 65_536, 8, 256
-_FEWEST_BYTES = 2**18
+_FEWEST_BYTES, _ROW_BYTES = 2**18, 32
 
 
 def count_tasks(n_steps: int, least_steps: float) -> int:
@@ -75,26 +75,29 @@ class LogTasks(LogFeed):
 
     def __init__(self, parts: Sequence[Any], columns: Any, spaces: tuple[Any, Any], workers: Workers) -> None:
         self.parts = [os.path.abspath(part) if is_path(part) else part for part in parts]
-        paths = [part for part in self.parts if is_path(part)]
-        if not parts or len(set(paths)) < len(paths):
-            raise ValueError("a list of logs must hold at least one, and no file twice")
+        if not parts or len({part if is_path(part) else id(part) for part in self.parts}) < len(parts):
+            raise ValueError("a list of logs must hold at least one, and none twice")
         logs = [open_part(part, None, columns) for part in self.parts]
         super().__init__(logs[0], None, spaces)
         self.n_rows = None if any(log.n_rows is None for log in logs) else sum(log.n_rows or 0 for log in logs)
         self.caveat = " ".join(dict.fromkeys(log.caveat for log in logs if log.caveat)) or None
         self.columns, self.workers = columns, workers
+        self.sizes = [
+            os.path.getsize(part) if is_path(part) else _ROW_BYTES * (log.n_rows or math.inf)
+            for part, log in zip(self.parts, logs, strict=True)
+        ]
 
     def run(self, evaluator: Evaluator) -> Generator[None, None, None]:
         check_mergeable(evaluator.settings)
         # Each run of parts begins with the one before it, if an episode could run on from there.
         runs: list[list[Any]] = []
         n_bytes = math.inf
-        for before, part in zip([None, *self.parts], self.parts, strict=False):
+        for before, part, size in zip([None, *self.parts], self.parts, self.sizes, strict=False):
             if n_bytes >= _FEWEST_BYTES:
                 runs.append([before])
                 n_bytes = 0
             runs[-1].append(part)
-            n_bytes += os.path.getsize(part) if is_path(part) else math.inf
+            n_bytes += size
         job = packed((evaluator, self.columns))
         return _add_up(evaluator, self.workers.in_order(read, ((job, run) for run in runs)))
 

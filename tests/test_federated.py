@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks import federated
+from benchmarks.simulate import as_frame
 from sb3_obi import (
     Constant,
     EpsilonGreedy,
@@ -36,7 +37,15 @@ def test_the_scale_weighs_rounds_by_their_steps():
 
 
 def test_rounds_match_a_plain_transcription():
-    logs, weights = [lake_data(3000, 0.3, seed) for seed in range(2)], np.array([0.25, 0.75])
+    """Each log is one episode over and over, so that shuffling leaves it alone."""
+    episodes = [lake_data(3000, 0.1, seed) for seed in range(2)]
+    ends = [np.flatnonzero(data.terminated | data.truncated) for data in episodes]
+    won = [np.flatnonzero(data.rewards[end[1:]])[0] for data, end in zip(episodes, ends, strict=True)]
+    rows = [
+        np.resize(np.arange(end[k], end[k + 1]) + 1, 60 * (end[k + 1] - end[k]) * 10)
+        for end, k in zip(ends, won, strict=True)
+    ]
+    logs, weights = [data[kept] for data, kept in zip(episodes, rows, strict=True)], np.array([0.25, 0.75])
     theta, path, first = np.zeros(16), [], 0
     for m in range(1, 31):
         n_steps, local = math.ceil(20 * m**0.5 - 1e-9), []
@@ -117,14 +126,24 @@ def test_local_sgd_says_why_it_has_no_interval(alpha, cause):
         ({"clients": []}, "at least one client"),
         ({"clients": [LAKE, "obi/Sepsis-v0"]}, "share their spaces"),
         ({"clients": [LAKE, lake_data(100)]}, "client 1 ran out of data"),
+        ({"clients": [lake_data(900)[np.random.default_rng(0).permutation(900)]]}, "time order"),
+        ({"clients": [as_frame(lake_data(900)).assign(group=1)]}, "groups have no place"),
         ({"client_weights": [1, -1]}, "client_weights"),
         ({"behavior": {5: Q}}, "behavior applies only"),
         ({"n_rounds": 10}, "n_rounds must leave"),
         ({"growth": 1}, "growth"),
         ({"gamma": 1}, "gamma below 1"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_bad_requests_are_refused(keywords, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         evaluate_federated(Q, **{"clients": [LAKE, LAKE]} | keywords)
+
+
+def test_a_log_sorted_by_outcome_is_read_fairly():
+    frame = as_frame(lake_data(120_000, 0.1))
+    frame = frame.assign(won=frame.groupby("episode").reward.transform("sum")).sort_values("won", kind="stable")
+    estimate = evaluate_federated(Q, [frame], gamma=0.9, n_rounds=100, local_steps=600)
+    assert estimate.width < 0.1
+    assert exact_value(LAKE, Q, 0.9) in estimate

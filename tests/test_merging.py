@@ -71,7 +71,9 @@ def test_saved_summaries_with_one_seed_merge_into_the_pooled_estimate(name, tmp_
 
 def test_sites_whose_data_are_nearly_alike_still_get_independent_weights():
     data = lake_data(8000)
-    merged = merge([fed(lake_evaluator(n_bootstrap=1000), data[: 8000 - n]) for n in range(4)]).estimate()
+    merged = merge(
+        [fed(lake_evaluator(n_bootstrap=1000), replace(data, rewards=data.rewards + 1e-9 * n)) for n in range(4)]
+    ).estimate()
     alone = fed(lake_evaluator(n_bootstrap=1000), data).estimate()
     assert merged.std_error == pytest.approx(alone.std_error / 2, rel=0.12)
 
@@ -120,7 +122,7 @@ def test_merged_targets_stay_paired():
         (lambda: lake_evaluator(interval="plugin"), "interval"),
         (lambda: lake_evaluator(step_size=Polynomial()), "scalar steps"),
         (lambda: Evaluator(spaces.MultiDiscrete([4, 4]), spaces.Discrete(4), Q), "observation_space"),
-        (lambda: fed(lake_evaluator(seed=1), LAKES[0]), "repeats data"),
+        (lambda: fed(lake_evaluator(seed=1), LAKES[0][:5000]), "repeats data"),
     ],
     ids=range(9),
 )
@@ -194,3 +196,22 @@ def test_a_gpu_agrees_with_the_cpu():
 def test_a_missing_gpu_is_named():
     with pytest.raises(ValueError, match="no such GPU"):
         drift_evaluator(device="cuda:99")
+
+
+def test_a_site_whose_episodes_begin_elsewhere_is_never_just_dropped():
+    def site(chance, shift):
+        data = drift_data(300, chance, seed=shift)
+        moved = replace(data, observations=data.observations + shift, next_observations=data.next_observations + shift)
+        return fed(drift_evaluator(Coin(0.9)), replace(moved, rewards=data.rewards + shift))
+
+    home, truth = site(0.9, 0), Drift.value(0.9, 0.99) + 5 / (1 - 0.99 * 0.95) / 2
+    assert truth not in home.estimate()
+    assert truth in merge([home, site(0.7, 5)]).estimate()
+    assert "begin elsewhere" in merge([home, site(0.05, 5)]).estimate().note
+
+
+def test_sites_too_small_to_test_are_not_taken_to_be_markov():
+    data = replace(lake_data(4000), behavior_log_probs=None)
+    parts = np.split(np.arange(4000), np.flatnonzero(data.terminated)[:-1] + 1)
+    sites = [fed(lake_evaluator(n_bootstrap=20), data[rows[:12]]) for rows in parts]
+    assert "too small to show" in merge(sites).estimate().note

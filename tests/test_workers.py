@@ -219,7 +219,7 @@ def test_a_log_cut_anywhere_into_files_is_the_same_log(n_files, dropped, tmp_pat
 def test_a_group_keeps_its_weight_across_files():
     frame = as_frame(lake_data(10_000))
     frame = frame[frame.episode < frame.episode.max()].assign(group=lambda f: "patient " + f.episode.astype(str))
-    once, twice = (evaluate(Q, [frame] * n, n_bootstrap=1000) for n in (1, 2))
+    once, twice = (evaluate(Q, [frame.copy() for _ in range(n)], n_bootstrap=1000) for n in (1, 2))
     assert twice.std_error == pytest.approx(once.std_error, rel=0.05)
 
 
@@ -237,7 +237,7 @@ def test_the_command_line_takes_several_logs(tmp_path, capsys):
     assert main(["evaluate", str(tmp_path / "q.npy"), "--log", first, "--log", second]) == 0
     assert "4,000 transitions" in capsys.readouterr().out
     assert main(["evaluate", str(tmp_path / "q.npy"), "--log", first, "--log", first]) == 1
-    assert "no file twice" in capsys.readouterr().err
+    assert "none twice" in capsys.readouterr().err
 
 
 def test_the_cluster_listens_on_loopback_alone(dask):

@@ -1,8 +1,8 @@
 """Follow each env's episodes through a stream of steps."""
 
 import math
+import zlib
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +12,11 @@ from sb3_obi.evaluation.transitions import GROUPED, Steps
 from sb3_obi.lsa.weights import SEGMENTS
 
 _BETWEEN_EPISODES, _RUNNING, _START_UNSEEN = 0, 1, 2
+OUT_OF_ORDER = (
+    "Many steps do not begin where the one before ended, so the episodes' starts are unknown. "
+    "Give the rows in time order, with env_indices if several envs are interleaved."
+)
+_DIGESTED_STEPS = 4096
 _STATUS, _TIME, _ID, _EXPECTED, _BLOCK, _BLOCK_AGE = range(6)
 
 
@@ -26,7 +31,7 @@ class Episodes:
         self.lowest_return, self.highest_return = math.inf, -math.inf
         self.groups: Array = np.zeros(0, np.int64)
         self.group_sizes: Array = np.zeros(0)
-        # The first ignores the order of the steps. The second does not, and tells any two streams apart.
+        # The first ignores the order of the steps. The second tells streams apart by how they began.
         self.checksum = self.digest = 0
 
     @property
@@ -34,6 +39,10 @@ class Episodes:
         """Groups of unequal size count for fewer."""
         grouped = self.n_steps**2 / (self.group_sizes @ self.group_sizes) if len(self.groups) else math.inf
         return float(min(grouped, self.n_blocks))
+
+    @property
+    def out_of_order(self) -> bool:
+        return self.n_breaks > max(0.02 * self.n_steps, 2 * len(self.envs))
 
     def restart(self, mid_episode: bool) -> None:
         self.status_of_new_envs = self.envs[:, _STATUS] = _START_UNSEEN if mid_episode else _BETWEEN_EPISODES
@@ -49,9 +58,13 @@ class Episodes:
         columns = (steps.envs, steps.episode_ids, *links, steps.rewards, steps.terminated, steps.truncated)
         columns_in, columns_out = tuple(map(read_only, columns)), (times, blocks)
         numbering = (settings.block_length, self.n_blocks, self.n_steps if settings.scheme == SEGMENTS else -1)
-        self.n_blocks, breaks, low, high, self.digest = _follow(
-            self.envs, self.returns, columns_in, columns_out, float(settings.gamma), numbering, self.digest
+        self.n_blocks, breaks, low, high = _follow(
+            self.envs, self.returns, columns_in, columns_out, float(settings.gamma), numbering
         )
+        if self.n_steps < _DIGESTED_STEPS:
+            parts = (*links, _checksums(steps.actions), steps.rewards.view(np.int64))
+            rows = np.column_stack([part[: _DIGESTED_STEPS - self.n_steps] for part in parts])
+            self.digest = zlib.crc32(rows.tobytes(), self.digest)
         self.n_steps += len(steps)
         self.n_breaks += breaks
         self.lowest_return, self.highest_return = min(self.lowest_return, low), max(self.highest_return, high)
@@ -79,7 +92,7 @@ class Episodes:
         self.n_breaks += other.n_breaks
         self.lowest_return = min(self.lowest_return, other.lowest_return)
         self.highest_return = max(self.highest_return, other.highest_return)
-        self.checksum, self.digest = (self.checksum + other.checksum) % 2**64, (self.digest + other.digest) % 2**63
+        self.checksum, self.digest = (self.checksum + other.checksum) % 2**64, self.digest ^ other.digest
         if len(other.groups):
             self._count_groups(other.groups, other.group_sizes)
 
@@ -93,21 +106,13 @@ def _checksums(packed: Array) -> Array:
 
 @compiled
 def _follow(
-    envs: Array,
-    returns: Array,
-    columns: Arrays,
-    results: Arrays,
-    gamma: float,
-    numbering: tuple[int, int, int],
-    digest: int,
-) -> tuple[int, int, float, float, int]:
+    envs: Array, returns: Array, columns: Arrays, results: Arrays, gamma: float, numbering: tuple[int, int, int]
+) -> tuple[int, int, float, float]:
     env_of_step, ids, here, there, rewards, terminated, truncated = columns
     times, blocks = results
     # Blocks are numbered in turn, or given ``n_before``, by where in the stream they begin.
     block_length, n_blocks, n_before = numbering
-    breaks, low, high, reward_bits = 0, np.inf, -np.inf, rewards.view(np.uint64)
-    # Only unsigned numbers may overflow.
-    mixed: Any = np.uint64(digest)
+    breaks, low, high = 0, np.inf, -np.inf
     for i in range(len(rewards)):
         e = env_of_step[i]
         status = envs[e, _STATUS]
@@ -134,8 +139,7 @@ def _follow(
         envs[e, _TIME] += envs[e, _TIME] >= 0
         envs[e, _BLOCK_AGE] += 1
         envs[e, _ID], envs[e, _EXPECTED] = ids[i], there[i]
-        mixed = mixed * np.uint64(6364136223846793005) + np.uint64(there[i] + 1) + (reward_bits[i] >> np.uint64(20))
-    return n_blocks, breaks, low, high, int(mixed & np.uint64(2**63 - 1))
+    return n_blocks, breaks, low, high
 
 
 @compiled

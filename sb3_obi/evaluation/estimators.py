@@ -11,6 +11,7 @@ import numpy as np
 from sb3_obi.evaluation import mismatch
 from sb3_obi.evaluation.approximation import TOO_FAR
 from sb3_obi.evaluation.doubly_robust import WeightedCounts
+from sb3_obi.evaluation.episodes import OUT_OF_ORDER
 from sb3_obi.evaluation.fitted_model import FittedModel
 from sb3_obi.evaluation.fixed_point import NO_RATIO, FixedPointLearner
 from sb3_obi.evaluation.guards import NUMERICAL_TROUBLE, Cover, Fit, Unbounded
@@ -79,8 +80,8 @@ class Snapshot:
             if len(episodes.groups) and n_blocks > 1:
                 # The fit absorbs one group's worth of the spread.
                 result = replace(result, deviations=result.deviations * math.sqrt(n_blocks / (n_blocks - 1)))
-            if start is None and episodes.n_breaks > max(0.02 * episodes.n_steps, 2 * len(episodes.envs)):
-                return result.guarded(Unbounded(_OUT_OF_ORDER))
+            if start is None and episodes.out_of_order:
+                return result.guarded(Unbounded(OUT_OF_ORDER))
             return result
 
         return Solution(fit, solution.ensemble)
@@ -136,7 +137,7 @@ class Snapshot:
         """Of hidden state, in the window and in any streams that were merged."""
         earlier = self.memory.evidence
         if not len(self.window) or self._model.counts.n_skipped:
-            return earlier or Evidence(np.zeros((2, 2)), 0.0, False)
+            return earlier or Evidence(np.zeros((2, 2)), 0.0, False, 0.0)
         recent = self._recent_steps(target).evidence
         return earlier + recent if earlier else recent
 
@@ -187,7 +188,9 @@ class Snapshot:
             result = guard_optimism(result, start, solution) if trained else result
             if self._model.counts.n_skipped:
                 return result
-            return guard_hidden_state(result, start, self.evidence(target), opinion())
+            evidence = self.evidence(target)
+            untested = bool(self.memory.merged) and evidence.is_scant(self._model)
+            return guard_hidden_state(result, start, evidence, opinion(), untested)
 
         return Solution(fit, solution.ensemble, solution.objectives)
 
@@ -215,6 +218,8 @@ class Snapshot:
             return stream, None
         if math.isfinite(suffix.predicted_width):
             replay.use(target, steps[suffix.first :], ratios[suffix.first :])
+            if stream is not None:
+                replay.left_out = stream.used + stream.left_out - replay.used
             return replay, None
         if not (np.isnan(ratios[-1]) or suffix.out_of_reach):
             replay.add(target, steps)
@@ -233,12 +238,6 @@ class Snapshot:
             return Solution.unbounded(note, target.weights.n_columns, 0.0 if len(self.window) else math.nan)
         guess = sums.solve(target)
         return replace(guess, fit=_refusing(guess.fit, note))
-
-
-_OUT_OF_ORDER = (
-    "Many steps do not begin where the one before ended, so the episodes' starts are unknown. "
-    "Give the rows in time order, with env_indices if several envs are interleaved."
-)
 
 
 def _refusing(fit: Callable[[Start | None], Fit], note: str) -> Callable[[Start | None], Fit]:

@@ -17,8 +17,9 @@ from sb3_obi.evaluation.transitions import GROUPED, Steps
 
 # Centring within a pair makes errors look slightly anticorrelated, so that side needs more evidence.
 _MEMORY_LIMITS, _DISAGREEMENT_LIMIT = (-6.0, 3.5), 4.0
-_FEWEST_EPISODES = 20
+_FEWEST_EPISODES, _ENOUGH_TRIES, _AMPLE_STEPS = 20, 5, 20_000
 _FINDING = "The observations appear to hide part of the state"
+_UNTESTED = "The merged parts are each too small to show whether the observations hide part of the state"
 
 
 @dataclass(frozen=True)
@@ -29,15 +30,21 @@ class Evidence:
         over the root of the second is standard normal if the state is Markov
     :param lowest: The least of any one stream's scores. Small streams all lean that way, so those do not add up
     :param lacks_probabilities: Whether any action's probability is unknown
+    :param n_tested: The steps whose pair was tried often enough, in their own stream, for a surprise to show
     """
 
     sums: Array
     lowest: float
     lacks_probabilities: bool
+    n_tested: float
 
     def __add__(self, other: "Evidence") -> "Evidence":
         lacks = self.lacks_probabilities or other.lacks_probabilities
-        return Evidence(self.sums + other.sums, min(self.lowest, other.lowest), lacks)
+        return Evidence(self.sums + other.sums, min(self.lowest, other.lowest), lacks, self.n_tested + other.n_tested)
+
+    def is_scant(self, model: FittedModel) -> bool:
+        """Whether one stream with all of the model's steps would have been tested far better."""
+        return bool(self.n_tested < min(model.pair_count[model.pair_count >= _ENOUGH_TRIES].sum() / 3, _AMPLE_STEPS))
 
     @property
     def highest(self) -> float:
@@ -66,7 +73,8 @@ class RecentSteps:
             errors.append(steps.rewards - model.by_pair(model.reward)[self.pairs])
         sums = np.zeros((2, 2))
         sums[: len(errors)] = [self._persistence(series) for series in errors]
-        self.evidence = Evidence(sums, float(_scores(sums).min()), bool(np.isnan(steps.log_probs).any()))
+        n_tested = float(np.count_nonzero((model.pair_count >= _ENOUGH_TRIES)[self.pairs]))
+        self.evidence = Evidence(sums, float(_scores(sums).min()), bool(np.isnan(steps.log_probs).any()), n_tested)
 
     def _persistence(self, errors: Array) -> tuple[float, float]:
         """Whether a block's past errors predict its next."""
@@ -109,20 +117,24 @@ class SecondOpinion:
         )
 
 
-def guard_hidden_state(fit: Fit, start: Start | None, evidence: Evidence, opinion: SecondOpinion) -> Fit:
+def guard_hidden_state(
+    fit: Fit, start: Start | None, evidence: Evidence, opinion: SecondOpinion, untested: bool
+) -> Fit:
     score = max(evidence.lowest, evidence.highest, opinion.disagreement, key=abs)
     fit = replace(fit, diagnostics=fit.diagnostics | {"hidden_state_score": score})
-    if not (evidence.shows_memory or opinion.disagreement > _DISAGREEMENT_LIMIT):
+    found = evidence.shows_memory or opinion.disagreement > _DISAGREEMENT_LIMIT
+    if not (found or untested):
         return fit
+    finding = _FINDING if found else _UNTESTED
     robust = None if start is not None else opinion.fit()
     if start is None and evidence.lacks_probabilities:
         reason = "the logged actions may depend on it. Without behavior_log_probs nothing corrects for that."
         guess = robust if robust is not None and np.isfinite(robust.value) else fit
-        return replace(guess, guards=(Unbounded(f"{_FINDING}, and {reason}"),), diagnostics=fit.diagnostics)
+        return replace(guess, guards=(Unbounded(f"{finding}, and {reason}"),), diagnostics=fit.diagnostics)
     if robust is None:
-        return fit.guarded(Unbounded(f"{_FINDING}, so only whole episodes from their start can be evaluated."))
+        return fit.guarded(Unbounded(f"{finding}, so only whole episodes from their start can be evaluated."))
     robust = replace(robust, diagnostics=fit.diagnostics | robust.diagnostics)
-    robust = robust.guarded(Remark(f"{_FINDING}, so this estimate does not assume that they are Markov."))
+    robust = robust.guarded(Remark(f"{finding}, so this estimate does not assume that they are Markov."))
     return robust if opinion.suffices else robust.guarded(Cover(fit, "Widened to hold the one that does."))
 
 

@@ -60,6 +60,11 @@ def summarize(memory: Memory, targets: list[Target], keep_groups: bool = False) 
     return summary
 
 
+def repeats(memory: Memory, summary: Memory) -> bool:
+    """Whether a stream in each began alike. Two very short ones may do so by chance."""
+    return summary.episodes.n_steps > 100 * len(summary.merged) and not set(summary.merged).isdisjoint(memory.merged)
+
+
 def absorb(memory: Memory, summary: Memory, targets: list[Target], same_groups: bool = False) -> None:
     """Add a summary, which is used up, to an empty memory or to another summary.
 

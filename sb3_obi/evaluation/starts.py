@@ -1,5 +1,7 @@
 """The features of episodes' first states. They are data too, so they share their episodes' weights."""
 
+from typing import Any
+
 import numpy as np
 
 from sb3_obi.arrays import Array
@@ -49,3 +51,20 @@ class Starts:
         value, deviations = ensemble.project(self.mean)
         resampled = ensemble.theta.numpy() @ self.signed_total + self.settled - value * self.signed_count
         return value, deviations + resampled / max(self.count, 1)
+
+
+def moments(inputs: Array) -> Array:
+    """The count, sum and sum of squares of each column."""
+    return np.array([(inputs.astype(np.float64) ** power).sum(axis=0) for power in range(3)])
+
+
+def begin_apart(first: Any, second: Any) -> bool:
+    """From the ``moments`` of two sets of starts, whether they clearly differ. 0 stands for an empty set."""
+    if not (np.any(first) and np.any(second)) or min(first[0, 0], second[0, 0]) < 1:
+        return False
+    count, total, squares = first + second
+    variance = np.maximum(squares / count - (total / count) ** 2, 1e-10 * squares / count)
+    gaps = first[1] / first[0] - second[1] / second[0]
+    # A code that is seldom on is far from normal, so one odd start is no evidence.
+    noise = np.sqrt(variance * (1 / first[0] + 1 / second[0]))
+    return bool((np.abs(gaps) > 5 * noise + np.sqrt(variance) / 2).any())

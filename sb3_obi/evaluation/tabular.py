@@ -170,6 +170,8 @@ class TabularSolution:
             return [Unbounded("The target soon reaches states where the data hold none of its actions.")]
         if high - low <= 1e-9 * max(abs(low), abs(high)) or not self.model.reward.any():
             return [Unbounded(NO_VARIATION)]
+        if not self.model.continues.all():
+            low, high = min(low, 0), max(high, 0)
         # Give every untried action the lowest return, then the highest, as far as no other stands in for it.
         untried = visits @ (1 - self.tried)
         part = float(np.clip(visits @ (1 - self.represented) / untried, 0, 1)) if untried > 1e-12 else 1.0

@@ -20,7 +20,7 @@ from sb3_obi.evaluation.guards import Cover, Fit, Unbounded
 from sb3_obi.evaluation.methods import Sample, td
 from sb3_obi.evaluation.settings import Settings
 from sb3_obi.evaluation.solution import Solution, Start, objectives
-from sb3_obi.evaluation.starts import Starts
+from sb3_obi.evaluation.starts import Starts, begin_apart, moments
 from sb3_obi.evaluation.target import Target
 from sb3_obi.evaluation.transitions import Steps
 from sb3_obi.lsa.matrix_gain import MatrixGain
@@ -31,6 +31,7 @@ _NEGLIGIBLE = 1e-9
 _DECAYS = np.array([0.03, 0.1, 0.3])
 _DISAGREEMENT_LIMIT = 2.5
 _DELAYED = "Widened because actions seem to have later effects that the features miss."
+_OTHER_STARTS = "Some episodes are too far from the target to be used, and they begin elsewhere than the rest."
 _CHOSEN_STATE = "Approximate features give no interval for a chosen state's true value; see estimand='fixed_point'."
 
 
@@ -50,6 +51,9 @@ class WeightedLearner:
         self.tally, self.n_skipped = Tally(), 0
         self.traces = np.zeros((0, 2))
         self.second_moment: Any = 0.0
+        # The moments of the start states that were used, and of those that were left out.
+        self.used: Any = 0.0
+        self.left_out: Any = 0.0
         self.memory: dict[int, Any] = {}
         # What whole products of ratios would add to the residuals' sum, and its bootstrap noise.
         self.forgotten, self.forgotten_noise = 0.0, np.zeros(target.weights.n_columns)
@@ -68,6 +72,8 @@ class WeightedLearner:
         else:
             self.n_skipped += len(steps)
             self.traces[:] = np.nan
+            if (steps.times == 0).any():
+                self.left_out += moments(FeatureMap.inputs(target, steps.observations[steps.times == 0]))
 
     def _length(self, target: Target, steps: Steps) -> float:
         gamma = float(target.settings.gamma)
@@ -126,6 +132,7 @@ class WeightedLearner:
         self.second_moment = self.second_moment + 16 * phi.values[sample].T @ plain.u[0].values[sample]
         first = np.flatnonzero(steps.times == 0)
         self.starts.add(phi[first], steps.blocks[first])
+        self.used += moments(inputs[first])
         return phi @ self.gain.theta, steps.rewards + discounts * (next_phi @ self.gain.theta)
 
     def detach(self) -> None:
@@ -145,15 +152,21 @@ class WeightedLearner:
         both = copy.deepcopy(self.tally)
         both.absorb(other.tally)
         mine, theirs, together = (t.predicted_width(target.settings.gamma) for t in (self.tally, other.tally, both))
-        if self.gain is None or other.gain is None or together > 1.1 * min(mine, theirs):
+        if (
+            self.gain is None
+            or other.gain is None
+            or (together > 1.1 * min(mine, theirs) and not begin_apart(self.used, other.used))
+        ):
             kept, left = (self, other) if other.gain is None or mine < theirs else (other, self)
             kept.n_skipped += left.n_skipped + left.tally.n_steps
+            kept.left_out += left.left_out + left.used
             return kept
         basis = self.feature_map.basis_from(other.feature_map, len(self.gain.theta) - self.feature_map.dim)
         self.gain.absorb(other.gain, basis)
         self.starts.absorb(other.starts, basis)
         self.second_moment = self.second_moment + basis @ other.second_moment @ basis.T
         self.tally, self.n_skipped = both, self.n_skipped + other.n_skipped
+        self.used, self.left_out = self.used + other.used, self.left_out + other.left_out
         self.forgotten += other.forgotten
         self.forgotten_noise += other.forgotten_noise
         return self
@@ -169,6 +182,8 @@ class WeightedLearner:
         if abs(self.forgotten) > _DISAGREEMENT_LIMIT * np.std(self.forgotten_noise):
             shift, noise = self.forgotten / self.starts.count, self.forgotten_noise / self.starts.count
             guards += (Cover(Fit(value + shift, deviations + noise, n_episodes), _DELAYED),)
+        if begin_apart(self.used, self.left_out):
+            guards += (Unbounded(_OTHER_STARTS),)
         # An unstable fit is still to give a guess that some policy could earn.
         guess = float(np.clip(value, *tally.possible_values(settings)))
         update = (self.gain.vector - self.gain.matrix @ ensemble.theta.numpy()) / max(tally.weight, 1e-300)

@@ -36,6 +36,7 @@ class Round:
     first_step: int
     n_steps: int
     alpha: float
+    is_last: bool
 
 
 class Client(Protocol):
@@ -73,7 +74,7 @@ class Schedule:
     def rounds(self) -> list[Round]:
         firsts = np.cumsum(self.local_steps) - self.local_steps
         columns = zip(firsts.tolist(), self.local_steps.tolist(), self.alphas.tolist(), strict=True)
-        return [Round(number, *row) for number, row in enumerate(columns)]
+        return [Round(number, *row, number == len(firsts) - 1) for number, row in enumerate(columns)]
 
 
 def shares(client_weights: ArrayLike | None, n_clients: int) -> Array:
@@ -99,8 +100,11 @@ def _client(job: bytes) -> Client:
 
 
 def _train(client: Client | bytes, thetas: Array, turn: Round) -> tuple[Array, Array]:
+    client = _client(client) if isinstance(client, bytes) else client
+    if turn.is_last:
+        _client.cache_clear()
     with np.errstate(all="ignore"):
-        return (_client(client) if isinstance(client, bytes) else client).train(np.array(thetas), turn)
+        return client.train(np.array(thetas), turn)
 
 
 @dataclass(frozen=True)
@@ -134,16 +138,13 @@ class Path:
         thetas, total, path, reports = np.column_stack([start, start + offset, start]), 0.0, [], []
         with closing(workers), np.errstate(all="ignore"):
             sent = [packed((client, uuid.uuid4())) if workers.elsewhere else client for client in clients]
-            try:
-                for turn in schedule.rounds():
-                    local, reported = zip(*workers.in_order(_train, [(c, thetas, turn) for c in sent]), strict=True)
-                    thetas = np.tensordot(weights, local, 1)
-                    if turn.number >= schedule.burn_in:
-                        total += thetas
-                        path.append(thetas[:, MAIN].copy())
-                        reports.append(reported)
-            finally:
-                _client.cache_clear()
+            for turn in schedule.rounds():
+                local, reported = zip(*workers.in_order(_train, [(c, thetas, turn) for c in sent]), strict=True)
+                thetas = np.tensordot(weights, local, 1)
+                if turn.number >= schedule.burn_in:
+                    total += thetas
+                    path.append(thetas[:, MAIN].copy())
+                    reports.append(reported)
         return cls(np.array(path), np.asarray(total) / len(path), np.array(reports), start, offset)
 
     def remembered(self, c: Array | None = None) -> float:

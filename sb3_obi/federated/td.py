@@ -5,11 +5,12 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from stable_baselines3.common.vec_env import VecNormalize, unwrap_vec_normalize
 
 from sb3_obi import spaces, targets
 from sb3_obi.arrays import Array
@@ -20,7 +21,7 @@ from sb3_obi.evaluation.guards import NO_VARIATION, Fit, Pad, Unbounded
 from sb3_obi.evaluation.target import Target
 from sb3_obi.evaluator import Evaluator
 from sb3_obi.federated.rounds import HALF, MAIN, TWIN, Path, Schedule, scattered, shares
-from sb3_obi.federated.td_clients import LARGEST_REWARD, N_STARTS, RATIOS, SQUARED_RATIOS, EnvClient, LogClient
+from sb3_obi.federated.td_clients import LARGEST_REWARD, N_STARTS, SHORTFALL, SQUARED_SHORTFALL, EnvClient, LogClient
 from sb3_obi.lsa.step_sizes import Polynomial, StepSize
 from sb3_obi.policies.stand_ins import StandIn
 from sb3_obi.sources import copying, environments
@@ -63,63 +64,66 @@ def evaluate_federated(
         rounds, and is a fifth of them unless given
     :param client_weights: In the average; equal by default
     :param features: Needed unless the spaces are finite. The estimate is then of TD's fixed point
+    :param seed: Seeds the envs, the actions, and the order of a log's episodes
     :param n_jobs: With ``executor``, where the clients run, as for ``evaluate``. By default, in this process
     """
     if not isinstance(clients, list | tuple):
         raise TypeError(f"clients must be a list of envs or logs, got {type(clients).__name__}")
     schedule, weights = Schedule(n_rounds, local_steps, growth, step_size), shares(client_weights, len(clients))
     workers, entropy = Workers(n_jobs, executor), np.random.SeedSequence(seed).entropy
-    envs = {number: _described(given) for number, given in enumerate(clients) if not is_log(given)}
+    envs = {number: _Env.of(given) for number, given in enumerate(clients) if not is_log(given)}
     acting = dict(behavior) if isinstance(behavior, Mapping) else dict.fromkeys(envs, behavior)
     if acting.keys() - envs.keys() or (behavior is not None and not envs):
         raise ValueError(f"behavior applies only to the clients that are envs, which are numbers {list(envs)}")
-    if isinstance(target, Mapping) and len(target) > 1:
-        raise ValueError("target must be one policy")
-    ((name, policy),) = ((name, targets.as_policy("target", given)) for name, given in targets.named(target).items())
-    known: list[Any] = [found for _, found in envs.values()] or [policy.spaces or (None, None)]
-    both = tuple(
-        own if given is None else given for given, own in zip((observation_space, action_space), known[0], strict=True)
-    )
-    if None in both or any(found != both for _, found in envs.values()):
-        raise ValueError("the clients must share their spaces; for logs, pass observation_space= and action_space=")
-    if isinstance(policy, StandIn) or not policy.markov or gamma == 1 or not (features or can_count(*both)):
-        raise ValueError("federated TD needs a policy without memory, gamma below 1, and finite spaces or features=")
-    settings: dict[str, Any] = {
-        "gamma": gamma,
-        "features": features,
-        "confidence_level": confidence_level,
-        "step_size": step_size,
-    }
-    settings |= {"interval": "random_scaling", "estimand": "fixed_point" if features else "value"}
-    evaluated = Evaluator(both[0], both[1], {name: policy}, **settings).targets[name]
+    settings = {"gamma": gamma, "features": features, "confidence_level": confidence_level, "step_size": step_size}
+    evaluated = _target(target, list(envs.values()), (observation_space, action_space), settings)
+    both = evaluated.observation_space, evaluated.action_space
 
     def client(number: int, given: Any) -> EnvClient | LogClient:
+        identity = f"client {number}", evaluated, [entropy, 3, number]
         if number not in envs:
-            return LogClient(
-                f"client {number}", evaluated, os.path.abspath(given) if is_path(given) else given, columns
-            )
+            return LogClient(*identity, os.path.abspath(given) if is_path(given) else given, columns)
         actor = acting.get(number)
-        actor = None if actor is None else targets.bound("behavior", targets.as_policy("behavior", actor), *both)
-        return EnvClient(f"client {number}", evaluated, envs[number][0], actor, [entropy, 3, number])
+        if actor is not None:
+            actor = targets.bound("behavior", targets.as_policy("behavior", actor, envs[number].statistics), *both)
+        return EnvClient(*identity, envs[number].make, actor)
 
     dim = FixedPointLearner(evaluated, scalar=True).features(evaluated, spaces.examples(both[0], 2)).dim
     start, members = step_size.first_iterate(dim), [client(*numbered) for numbered in enumerate(clients)]
-    try:
-        path = Path.run(members, weights, start, scattered(start) if features else np.ones(dim), schedule, workers)
-    finally:
-        for member in members:
-            member.close()
+    path = Path.run(members, weights, start, scattered(start) if features else np.ones(dim), schedule, workers)
+    n_steps, caveat = len(clients) * int(schedule.local_steps.sum()), None if features else _CAVEAT
     with np.errstate(all="ignore"):
-        fit, n_steps = _fit(path, weights, schedule, evaluated), len(clients) * int(schedule.local_steps.sum())
-        return Estimate.of(
-            fit, name, evaluated.settings, n_steps, None if features else _CAVEAT, schedule.averaged_steps
-        )
+        fit = _fit(path, weights, schedule, evaluated)
+        return Estimate.of(fit, evaluated.name, evaluated.settings, n_steps, caveat, schedule.averaged_steps)
 
 
-def _described(given: Any) -> tuple[copying.EnvMaker, tuple[Space, Space]]:
-    env = environments.vectorized("a client", given)
-    with closing(env) if isinstance(given, str) or callable(given) else nullcontext():
-        return copying.maker_of(given, env), (env.observation_space, env.action_space)
+@dataclass(frozen=True)
+class _Env:
+    make: copying.EnvMaker
+    spaces: tuple[Space, Space]
+    statistics: VecNormalize | None
+
+    @classmethod
+    def of(cls, given: Any) -> "_Env":
+        env = environments.vectorized("a client", given)
+        with closing(env) if isinstance(given, str) or callable(given) else nullcontext():
+            both = env.observation_space, env.action_space
+            return cls(copying.maker_of(given, env), both, unwrap_vec_normalize(env))
+
+
+def _target(target: PolicyLike, envs: list[_Env], given: tuple[Any, Any], settings: dict[str, Any]) -> Target:
+    (name, policy), *others = targets.named(target).items()
+    if others:
+        raise ValueError("target must be one policy")
+    policy, features = targets.as_policy("target", policy, envs[0].statistics if envs else None), settings["features"]
+    known = envs[0].spaces if envs else policy.spaces or (None, None)
+    both: Any = tuple(own if space is None else space for space, own in zip(given, known, strict=True))
+    if None in both or any(env.spaces != both for env in envs):
+        raise ValueError("the clients must share their spaces; for logs, pass observation_space= and action_space=")
+    if isinstance(policy, StandIn) or not policy.markov or settings["gamma"] == 1 or not (features or can_count(*both)):
+        raise ValueError("federated TD needs a policy without memory, gamma below 1, and finite spaces or features=")
+    settings |= {"interval": "random_scaling", "estimand": "fixed_point" if features else "value"}
+    return Evaluator(both[0], both[1], {name: policy}, **settings).targets[name]
 
 
 def _fit(path: Path, weights: Array, schedule: Schedule, target: Target) -> Fit:
@@ -140,8 +144,9 @@ def _fit(path: Path, weights: Array, schedule: Schedule, target: Target) -> Fit:
     if not largest_reward:
         return replace(fit, guards=(Unbounded(NO_VARIATION),))
 
-    n_steps = sum(schedule.averaged_steps)
-    ratio, squared = (path.reports[:, :, column].sum(axis=0) / n_steps for column in (RATIOS, SQUARED_RATIOS))
-    shortfall = 1 - weights @ ratio - 3 * np.sqrt(weights**2 @ np.maximum(squared - ratio**2, 0) / n_steps)
-    unseen = 2 * distance * min(shortfall * target.settings.time_scale, 1)
+    # Ratios that average clearly under one mean that the target has actions which the behaviour lacks.
+    totals = path.reports.sum(axis=0)
+    by_start = weights / totals[:, N_STARTS]
+    shortfall = by_start @ totals[:, SHORTFALL] - 3 * np.sqrt(by_start**2 @ totals[:, SQUARED_SHORTFALL])
+    unseen = 2 * distance * min(shortfall, 1)
     return fit.guarded(Pad(unseen, unseen, "Widened for actions that the target takes and the data never do."))

@@ -1,20 +1,19 @@
 """Clients that take TD steps on an env or a log of their own."""
 
-import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_obi.arrays import Array
-from sb3_obi.evaluation.episodes import Episodes
+from sb3_obi.evaluation.episodes import OUT_OF_ORDER, Episodes, episode_numbers
 from sb3_obi.evaluation.fixed_point import FixedPointLearner
 from sb3_obi.evaluation.methods import Sample, td
 from sb3_obi.evaluation.target import Target
-from sb3_obi.evaluation.transitions import Transitions
+from sb3_obi.evaluation.transitions import Steps, Transitions
 from sb3_obi.federated.rounds import STEP_SHARES, Round
 from sb3_obi.lsa.observations import Observations
 from sb3_obi.lsa.scalar_gain import take_steps
@@ -23,8 +22,8 @@ from sb3_obi.sources.copying import EnvMaker
 from sb3_obi.sources.logs import open_part
 from sb3_obi.sources.rollout import roll_out
 
-# A report holds the sum of the start states' values under each run, then these.
-N_STARTS, RATIOS, SQUARED_RATIOS, LARGEST_REWARD = range(3, 7)
+# A report holds the sum of the start states' values under each run, then these. The shortfall is ``γ^t (1 − ρ)``.
+N_STARTS, SHORTFALL, SQUARED_SHORTFALL, LARGEST_REWARD = range(3, 7)
 _STRETCH = 2048
 
 
@@ -36,98 +35,84 @@ class _Batch:
     sample: Sample
     observations: Observations
     starts: Array
-
-    @property
-    def end(self) -> int:
-        return self.first + len(self.starts)
+    shortfalls: Array
 
 
 class TDClient(ABC):
     """Its stream of data is the same wherever it is read, and each round takes the next stretch of it."""
 
-    def __init__(self, name: str, target: Target) -> None:
-        self.name, self.target = name, target
+    def __init__(self, name: str, target: Target, seed: list[Any]) -> None:
+        self.name, self.target, self.seed = name, target, seed
         self._batch: _Batch | None = None
-        self._stream: Iterator[_Batch] = iter(())
 
     @abstractmethod
-    def _open(self, wanted: int) -> Iterator[_Batch]:
-        """The stream, from no later than this step."""
+    def _batch_at(self, step: int) -> _Batch: ...
 
-    def _prepared(self, batches: Iterator[Transitions], first: int, own: bool, mid_episode: bool) -> Iterator[_Batch]:
-        """:param own: The target itself acted"""
-        target, learner, episodes = self.target, FixedPointLearner(self.target, scalar=True), Episodes()
+    def _followed(self, batches: Iterable[Transitions], mid_episode: bool) -> Steps:
+        target, episodes = self.target, Episodes()
         episodes.restart(mid_episode)
-        for transitions in batches:
-            steps = episodes.follow(transitions.checked(target.observation_space, target.action_space), target.settings)
-            usable = learner.sample(target, replace(steps, actors=np.full(len(steps), learner.stamp)) if own else steps)
-            if usable is None or len(usable[0]) < len(steps):
-                raise ValueError(f"{self.name}: some steps have no valid importance ratio for the target")
-            yield _Batch(first, usable[1], td(usable[1]), steps.times == 0)
-            first += len(steps)
+        checked = (transitions.checked(target.observation_space, target.action_space) for transitions in batches)
+        parts = [episodes.follow(steps, target.settings) for steps in checked if len(steps)]
+        if not parts or episodes.out_of_order:
+            raise ValueError(f"{self.name}: {OUT_OF_ORDER if parts else 'the log has no rows'}")
+        if len(episodes.groups):
+            raise ValueError(f"{self.name}: groups have no place in a path's time order; use merge")
+        return Steps.join(parts)
 
-    def _batch_at(self, step: int) -> _Batch:
-        if self._batch is None or step < self._batch.first or self._can_skip_to(step - self._batch.end):
-            self._stream, self._batch = self._open(step), None
-        while self._batch is None or self._batch.end <= step:
-            self._batch = next(self._stream, None)
-            if self._batch is None:
-                raise ValueError(f"{self.name} ran out of data at step {step:,}; lower n_rounds or local_steps")
-        return self._batch
-
-    def _can_skip_to(self, n_ahead: int) -> bool:
-        return False
-
-    def close(self) -> None:
-        self._stream = iter(())
+    def _prepared(self, steps: Steps, first: int) -> _Batch:
+        usable = FixedPointLearner(self.target, scalar=True).sample(self.target, steps)
+        if usable is None or len(usable[0]) < len(steps):
+            raise ValueError(f"{self.name}: some steps have no valid importance ratio for the target")
+        decay = float(self.target.settings.gamma) ** np.abs(steps.times) * (steps.times >= 0)
+        return _Batch(first, usable[1], td(usable[1]), steps.times == 0, decay * (1 - usable[1].ratio))
 
     def train(self, thetas: Array, turn: Round) -> tuple[Array, Array]:
         received, report = thetas.copy(), np.zeros(LARGEST_REWARD + 1)
         step, end = turn.first_step, turn.first_step + turn.n_steps
         while step < end:
-            batch = self._batch_at(step)
+            if self._batch is None or not 0 <= step - self._batch.first < len(self._batch.starts):
+                self._batch = self._batch_at(step)
+            batch = self._batch
             rows = slice(step - batch.first, end - batch.first)
             take_steps(thetas, batch.observations[rows], turn.alpha * STEP_SHARES)
-            starts, ratios = batch.sample.phi[rows][batch.starts[rows]], batch.sample.ratio[rows]
+            starts, shortfalls = batch.sample.phi[rows][batch.starts[rows]], batch.shortfalls[rows]
             report[:N_STARTS] += starts.total() @ received
-            report[N_STARTS:LARGEST_REWARD] += [len(starts), ratios.sum(), float(ratios @ ratios)]
+            report[N_STARTS:LARGEST_REWARD] += [len(starts), shortfalls.sum(), float(shortfalls @ shortfalls)]
             report[LARGEST_REWARD] = max(report[LARGEST_REWARD], np.abs(batch.sample.reward[rows]).max())
-            step += len(ratios)
+            step += len(shortfalls)
         return thetas, report
 
 
 class EnvClient(TDClient):
-    """Each stretch of steps has a seed of its own, so that a worker can begin at any."""
+    """Each stretch of steps has an env and a seed of its own, so that a worker can begin at any."""
 
-    def __init__(self, name: str, target: Target, make_env: EnvMaker, behavior: Policy | None, seed: list[Any]) -> None:
-        super().__init__(name, target)
-        self.make_env, self.behavior, self.seed = make_env, behavior, seed
-        self.env: VecEnv | None = None
+    def __init__(self, name: str, target: Target, seed: list[Any], make_env: EnvMaker, behavior: Policy | None) -> None:
+        super().__init__(name, target, seed)
+        self.make_env, self.behavior = make_env, behavior
 
-    def _can_skip_to(self, n_ahead: int) -> bool:
-        return n_ahead >= _STRETCH
-
-    def close(self) -> None:
-        if self.env is not None:
-            self.env.close()
-
-    def _open(self, wanted: int) -> Iterator[_Batch]:
-        env, own, policy = self.env or self.make_env(), self.behavior is None, self.behavior or self.target.policy
-        self.env, masked = env, (policy.uses_masks or self.target.policy.uses_masks) and env.has_attr("action_masks")
-        for number in itertools.count(wanted // _STRETCH):
-            rng = np.random.default_rng([*self.seed, number])
-            batches = list(roll_out(policy, env, _STRETCH, self.target.settings, rng, scored=not own, masked=masked))
-            yield from self._prepared(iter(batches), number * _STRETCH, own, mid_episode=False)
+    def _batch_at(self, step: int) -> _Batch:
+        target, own, rng = self.target, self.behavior is None, np.random.default_rng([*self.seed, step // _STRETCH])
+        policy = self.behavior or target.policy
+        with closing(self.make_env()) as env:
+            masked = (policy.uses_masks or target.policy.uses_masks) and env.has_attr("action_masks")
+            batches = roll_out(policy, env, _STRETCH, target.settings, rng, scored=not own, masked=masked)
+            steps = self._followed(batches, mid_episode=False)
+        steps = replace(steps, actors=np.full(len(steps), target.stamp())) if own else steps
+        return self._prepared(steps, step - step % _STRETCH)
 
 
 class LogClient(TDClient):
-    """The log is opened where the client runs."""
+    """The log is opened where the client runs. Its episodes are shuffled, as it may be sorted, or only partly read."""
 
-    def __init__(self, name: str, target: Target, source: Any, columns: Any) -> None:
-        super().__init__(name, target)
+    def __init__(self, name: str, target: Target, seed: list[Any], source: Any, columns: Any) -> None:
+        super().__init__(name, target, seed)
         self.source, self.columns = source, columns
 
-    def _open(self, wanted: int) -> Iterator[_Batch]:
-        log = open_part(self.source, None, self.columns)
-        batches = log.batches(self.target.observation_space, self.target.action_space)
-        return self._prepared(batches, 0, own=False, mid_episode=log.mid_episode)
+    def _batch_at(self, step: int) -> _Batch:
+        log, target = open_part(self.source, None, self.columns), self.target
+        steps = self._followed(log.batches(target.observation_space, target.action_space), log.mid_episode)
+        if step >= len(steps):
+            raise ValueError(f"{self.name} ran out of data after {len(steps):,} steps; lower n_rounds or local_steps")
+        episodes = episode_numbers(steps.envs, steps.times)
+        turns = np.random.default_rng(self.seed).permutation(episodes.max() + 2)
+        return self._prepared(steps[np.argsort(turns[episodes], kind="stable")], 0)

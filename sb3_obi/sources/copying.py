@@ -33,7 +33,7 @@ class _OneOf(gym.Wrapper[Any, Any, Any, Any]):
 
 
 def copy_of(name: str, env: VecEnv) -> EnvMaker:
-    """Something that can be pickled, and called once for a single env like these.
+    """Something that can be pickled, and that makes a single env like these.
 
     :param name: The argument that asked for it
     """
@@ -47,7 +47,11 @@ def copy_of(name: str, env: VecEnv) -> EnvMaker:
     except (TypeError, RuntimeError, copy.Error) as error:
         raise ValueError(f"{name} cannot copy the env ({error}); pass an env as a function") from error
     layers = _layers(name, env)
-    return lambda: _wrapped(layers, DummyVecEnv([lambda: envs[0] if len(envs) == 1 else _OneOf(envs)]))
+
+    def make() -> Env:
+        return _deep_copy(envs[0]) if len(envs) == 1 else _OneOf([_deep_copy(single) for single in envs])
+
+    return lambda: _wrapped(layers, DummyVecEnv([make]))
 
 
 def maker_of(given: AnyEnv, made: VecEnv) -> EnvMaker:

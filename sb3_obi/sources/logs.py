@@ -41,7 +41,7 @@ def open_part(source: Any, before: Any, columns: "ColumnNames | None") -> Log:
     from sb3_obi.sources.table import table_log
     from sb3_obi.sources.table_seams import runs_on
 
-    log = table_log(source, columns, named_groups=True)
+    log = table_log(source, columns, is_part=True)
     return replace(log, mid_episode=_is_table(before) and runs_on(before, source, columns or {}))
 
 

@@ -15,13 +15,13 @@ from sb3_obi.sb3_internals import EnvStep
 from sb3_obi.sources.raw import wrappers
 from sb3_obi.sources.recorder import Recorder
 
-_LONGEST_FINISH = 10_000
-
 
 def longest_useful_episode(settings: Settings) -> float:
     """Past this, a step adds almost nothing to the value from the start, and a new start is worth more."""
-    if settings.estimand == "fixed_point":
-        return np.inf
+    return np.inf if settings.estimand == "fixed_point" else _worthwhile(settings)
+
+
+def _worthwhile(settings: Settings) -> int:
     return settings.return_horizon or max(100, round(6 * settings.time_scale))
 
 
@@ -64,7 +64,7 @@ def roll_out(
 
     def wants_more(n_taken: int) -> bool:
         return n_taken < n_steps or (
-            whole_episodes and n_taken < 2 * n_steps + _LONGEST_FINISH and not (overdue or starts[-1][0])
+            whole_episodes and n_taken < n_steps + _worthwhile(settings) and not (overdue or starts[-1][0])
         )
 
     with _statistics_frozen(env):

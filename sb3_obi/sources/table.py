@@ -18,10 +18,10 @@ from sb3_obi.spaces import Space
 Rows = dict[str, Array]
 
 
-def table_log(source: TableSource, renamed: ColumnNames | None, named_groups: bool = False) -> Log:
-    """:param named_groups: Keep the groups' own names, so that they mean the same in other tables"""
+def table_log(source: TableSource, renamed: ColumnNames | None, is_part: bool = False) -> Log:
+    """:param is_part: Of a log in several tables. It may be empty, and its groups keep their own names"""
     columns = Columns(open_table(source), renamed or {})
-    return Log(partial(_batches, columns, named_groups), n_rows=columns.table.n_rows)
+    return Log(partial(_batches, columns, is_part), n_rows=columns.table.n_rows)
 
 
 def filled_pieces(columns: Columns) -> Iterator[pd.DataFrame]:
@@ -74,13 +74,11 @@ def read_rows(columns: Columns, piece: pd.DataFrame, groups: dict[str, int] | No
     return rows
 
 
-def _batches(
-    columns: Columns, named_groups: bool, observation_space: Space, action_space: Space
-) -> Iterator[Transitions]:
-    groups: dict[str, int] | None = None if named_groups else {}
+def _batches(columns: Columns, is_part: bool, observation_space: Space, action_space: Space) -> Iterator[Transitions]:
+    groups: dict[str, int] | None = None if is_part else {}
     pieces = (read_rows(columns, piece, groups) for piece in _episode_by_episode(columns))
     rows = next(pieces, None)
-    if rows is None:
+    if rows is None and not is_part:
         raise ValueError(f"{columns.table.name} has no rows")
     while rows is not None:
         following = next(pieces, None)
