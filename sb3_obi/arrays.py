@@ -18,13 +18,17 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def compiled(function: Function) -> Function:
     """Compile a loop with Numba, keeping its type annotations."""
-    return cast(Function, numba.njit(cache=True, error_model="numpy")(function))
+    try:
+        return cast(Function, numba.njit(cache=True, error_model="numpy")(function))
+    except RuntimeError:
+        # Neither the install nor the user's cache folder can be written.
+        return cast(Function, numba.njit(error_model="numpy")(function))
 
 
 def read_only(array: Array) -> Array:
     """Give an array the one type for which a loop is compiled, so that it is not compiled again."""
     view = np.ascontiguousarray(array).view()
-    view.flags.writeable = False
+    view.setflags(write=False)
     return view
 
 
@@ -66,7 +70,7 @@ def whole_numbers(name: str, value: Any, low: Any, high: Any) -> Array:
     array = finite(name, value)
     if array.dtype.kind == "f" and (array != np.round(array)).any():
         raise ValueError(f"{name} must hold whole numbers, got {array[array != np.round(array)][0]}")
-    if array.size and np.any((array.min(axis=0) < low) | (array.max(axis=0) > high)):
+    if array.size and np.count_nonzero((array.min(axis=0) < low) | (array.max(axis=0) > high)):
         outside = array[(array < low) | (array > high)][0]
         raise ValueError(f"{name} must lie between {low} and {high}, got {outside}")
     return array.astype(np.int64, copy=False)

@@ -220,7 +220,7 @@ class PolicyEvaluationCallback(BaseCallback):
     def _on_rollout_end(self) -> None:
         if self._actor:
             self._updated()
-        elif self._source is not None and self._trouble is None:
+        elif self._source is not None and self._source.unscored and self._trouble is None:
             self._without_stopping(self._source.score)
 
     def _on_training_end(self) -> None:

@@ -41,7 +41,8 @@ def env_step(local_variables: dict[str, Any], on_policy: bool) -> EnvStep:
 
 def sampled_log_probs(local_variables: dict[str, Any]) -> list[float]:
     """An on-policy algorithm's own log-probabilities, which ignore clipping."""
-    return list(local_variables["log_probs"].tolist())
+    log_probs: list[float] = local_variables["log_probs"].tolist()
+    return log_probs
 
 
 def last_observations(model: BaseAlgorithm) -> Batch:

@@ -121,6 +121,11 @@ def unpack(space: Space, packed: Array) -> Batch:
     return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
 
 
+def empty(space: Space, shape: tuple[int, ...]) -> Batch:
+    """Room for an array of elements."""
+    return unpack(space, np.empty(shape, _dtype(space)))
+
+
 def examples(space: Space, n: int) -> Array:
     """A packed batch of arbitrary elements. The space's own generator is left alone."""
     batched = batch_space(copy.deepcopy(space), n)

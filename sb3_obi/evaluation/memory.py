@@ -1,6 +1,8 @@
 """What an evaluator remembers, and which estimators each target needs."""
 
 import warnings
+from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from sb3_obi.evaluation.window import Window
 from sb3_obi.policies.stand_ins import Optimal
 
 SCALAR, FIXED_POINT, WEIGHTED, TABULAR, OPTIMAL = "scalar", "fixed point", "weighted", "tabular", "optimal"
+_PART = 2**15
 Learner = FixedPointLearner | WeightedLearner
 
 
@@ -80,11 +83,6 @@ class Memory:
         )
 
     def add(self, steps: Steps, targets: list[Target]) -> None:
-        settings = targets[0].settings
-        steps = self.episodes.follow(steps, settings)
-        if self.counts is not None:
-            self.counts.add(steps, targets[0].observation_space, targets[0].action_space)
-            self.lacks_probabilities |= bool(steps.actors[0] < 0 and np.isnan(steps.log_probs.min()))
         streams: list[tuple[Target, Learner]] | None = None
 
         def feed(chunk: Steps) -> None:
@@ -100,7 +98,17 @@ class Memory:
                     self.learners[target.name].clear()
                     warnings.warn(f"Target {target.name!r} now uses only recent steps: {error!r}", stacklevel=2)
 
-        self.window.add(steps, feed)
+        self.window.add(self._counted(steps, targets[0]), feed)
+
+    def _counted(self, steps: Steps, target: Target) -> Iterator[Steps]:
+        """In parts that stay in the cache, and end where the window's chunks do."""
+        cuts = range(_PART - self.window.n_pending, len(steps), _PART)
+        for first, last in pairwise([0, *cuts, len(steps)]):
+            part = self.episodes.follow(steps[first:last] if cuts else steps, target.settings)
+            if self.counts is not None:
+                self.counts.add(part, target.observation_space, target.action_space)
+                self.lacks_probabilities |= bool(part.actors[0] < 0 and np.isnan(part.log_probs.min()))
+            yield part
 
     def _unchanged(self, target: Target) -> dict[str, Learner]:
         learners = self.learners[target.name]

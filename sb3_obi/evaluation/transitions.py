@@ -102,7 +102,8 @@ class Transitions:
 
 
 def _constant(value: float, n: int) -> Array:
-    return np.broadcast_to(value, n)
+    # Broadcasting saves memory, but is slow to set up.
+    return np.broadcast_to(value, n) if n > 1024 else np.array([value]).repeat(n)
 
 
 def mask_width(action_space: Space) -> int:
@@ -176,7 +177,8 @@ class Steps:
         return len(self.rewards)
 
     def __getitem__(self, rows: Array | slice) -> "Steps":
-        return replace(self, **{name: array[rows] for name, array in vars(self).items() if array is not None})
+        columns: dict[str, Any] = {name: None if array is None else array[rows] for name, array in vars(self).items()}
+        return Steps(**columns)
 
     def indices(self, observation_space: Space, action_space: Space) -> Arrays:
         """For finite spaces: state, action, next state and whether the episode ended."""
@@ -198,9 +200,13 @@ class Steps:
     def join(parts: Sequence["Steps"]) -> "Steps":
         """A copy, which shares no memory with the parts."""
         names = vars(parts[0]).keys() - {"masks"}
-        columns = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names}
+        columns = {name: _joined([getattr(part, name) for part in parts]) for name in names}
         width = next((part.masks.shape[1] for part in parts if part.masks is not None), None)
         if width is None:
             return Steps(**columns, masks=None)
         masks = [np.ones((len(part), width), bool) if part.masks is None else part.masks for part in parts]
         return Steps(**columns, masks=np.concatenate(masks))
+
+
+def _joined(arrays: list[Array]) -> Array:
+    return np.concatenate(arrays) if len(arrays) > 1 else arrays[0].copy()

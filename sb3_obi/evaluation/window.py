@@ -1,6 +1,6 @@
 """The most recent steps, in chunks whose boundaries do not depend on how they arrived."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from sb3_obi.evaluation.transitions import Steps
 
@@ -22,12 +22,17 @@ class Window:
     def nbytes(self) -> int:
         return sum(len(part) * part.row_bytes for part in self.chunks + self.pending)
 
-    def add(self, steps: Steps, on_chunk: Callable[[Steps], None]) -> None:
+    def add(self, parts: Iterable[Steps], on_chunk: Callable[[Steps], None]) -> None:
         """Keep a copy of what fits, and pass on each chunk that the steps complete."""
-        fitting = max(self.max_bytes // steps.row_bytes, 2)
+        n_borrowed = sum(self._borrow(steps, on_chunk) for steps in parts)
+        if n_borrowed:
+            self.chunks[-n_borrowed:] = [Steps.join([chunk]) for chunk in self.chunks[-n_borrowed:]]
+
+    def _borrow(self, steps: Steps, on_chunk: Callable[[Steps], None]) -> int:
+        """Returns the number of new chunks. They may share the caller's memory, as most will soon be dropped."""
         if not len(self):
-            self.chunk_length = max(1, min(self.chunk_length, fitting // 8))
-        first, n_borrowed = 0, 0
+            self.chunk_length = max(1, min(self.chunk_length, self.max_bytes // steps.row_bytes // 8))
+        first, n_chunks = 0, 0
         while len(steps) - first + self.n_pending >= self.chunk_length:
             last = first + self.chunk_length - self.n_pending
             chunk = Steps.join([*self.pending, steps[first:last]]) if self.pending else steps[first:last]
@@ -35,15 +40,14 @@ class Window:
             self.chunks.append(chunk)
             self.n_envs = max(self.n_envs, int(chunk.envs.max()) + 1)
             # One chunk's room is left for the steps that are pending.
-            room = min(max(_STEPS, _STEPS_PER_ENV * self.n_envs), fitting - self.chunk_length)
+            room = min(max(_STEPS, _STEPS_PER_ENV * self.n_envs), self.max_bytes // chunk.row_bytes - self.chunk_length)
             del self.chunks[: -max(room // self.chunk_length, 1)]
-            n_borrowed += 1
+            n_chunks += 1
             on_chunk(chunk)
-        if n_borrowed:
-            self.chunks[-n_borrowed:] = [Steps.join([chunk]) for chunk in self.chunks[-n_borrowed:]]
         if first < len(steps):
-            self.pending.append(Steps.join([steps[first:]]))
+            self.pending.append(Steps.join([steps[first:] if first else steps]))
             self.n_pending += len(steps) - first
+        return n_chunks
 
     def unchunked(self) -> list[Steps]:
         """The steps after the last whole chunk, as one batch or none."""

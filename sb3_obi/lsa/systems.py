@@ -57,7 +57,9 @@ class SparseSystem:
     def solve(self, right: Array, transposed: bool = False) -> Array:
         if len(right) > _LARGEST_DIRECT_SOLVE and right.ndim == 1:
             matrix = self._matrix.T if transposed else self._matrix
-            solution, failed = linalg.lgmres(matrix, right, rtol=1e-11, maxiter=200)
-            if not failed:
-                return np.asarray(solution)
+            # The first is several times as fast, but can break down.
+            for method, most in ((linalg.bicgstab, 1000), (linalg.lgmres, 200)):
+                solution = method(matrix, right, rtol=1e-11, maxiter=most)[0]
+                if np.linalg.norm(matrix @ solution - right) <= 1e-10 * np.linalg.norm(right):
+                    return np.asarray(solution)
         return np.asarray(self._factors.solve(right, "T" if transposed else "N"))

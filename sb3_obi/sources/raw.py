@@ -19,7 +19,7 @@ def wrappers(env: VecEnv) -> Iterator[VecEnvWrapper]:
 
 
 class RawView:
-    """Each method returns copies. A frame stack outside VecNormalize is rebuilt from raw frames."""
+    """A frame stack outside VecNormalize is rebuilt from raw frames."""
 
     def __init__(self, env: VecEnv) -> None:
         self.normalizers = [wrapper for wrapper in wrappers(env) if isinstance(wrapper, VecNormalize)]
@@ -36,12 +36,12 @@ class RawView:
                 )
 
     def rewards(self, seen: Array) -> Array:
-        return self.normalizers[-1].get_original_reward() if self.normalizers else seen.copy()
+        return self.normalizers[-1].get_original_reward() if self.normalizers else seen
 
     def first(self, seen: Batch) -> Batch:
         """The observations that the env last returned, with nothing known of earlier ones."""
         if not self.keys:
-            return map_batch(np.array, seen)
+            return seen
         statistics, originals = (Normalizer.of(self.normalizers[0]).statistics, self.normalizers[0].get_original_obs())
 
         def unstacked(key: str | None) -> Array:
@@ -55,7 +55,7 @@ class RawView:
     def following(self, before: Batch, seen: Batch, dones: Array) -> Batch:
         """The observations that a step returned."""
         if not self.keys:
-            return map_batch(np.array, seen)
+            return seen
         originals = self.normalizers[0].get_original_obs()
         stacks = {key: _pushed(part(before, key), part(originals, key)) for key in self.keys}
         for key, stack in stacks.items():

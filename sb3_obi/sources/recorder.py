@@ -25,8 +25,9 @@ _ALIASED = (
 )
 
 
-def join(batches: list[Batch]) -> Batch:
-    return map_batch(lambda *parts: np.concatenate(parts), *batches)
+def _rows(by_step: Array) -> Array:
+    """A copy, with a row for each step and env."""
+    return by_step.reshape(-1, *by_step.shape[2:]).copy()
 
 
 class Recorder:
@@ -37,34 +38,55 @@ class Recorder:
 
     def __init__(self, env: VecEnv, seen: Batch, horizon: int | None) -> None:
         self.view, self.n_envs, self.horizon = RawView(env), env.num_envs, horizon
-        self.action_space = env.action_space
-        self.observations = [self.view.first(seen)]
-        self.steps: list[tuple[Array, Array, Array | None]] = []
-        self.endings: list[tuple[int, Batch, bool]] = []
-        self.n_steps, self.began_at = 0, np.zeros(self.n_envs, np.int64)
-        self.warned: set[str] = set()
         row_bytes = spaces.row_bytes(env.observation_space)
-        self.batch_steps = max(1, min(_BATCH_ROWS, _BATCH_BYTES // row_bytes) // self.n_envs)
+        self.capacity = max(1, min(_BATCH_ROWS, _BATCH_BYTES // row_bytes) // self.n_envs)
+        # By step and env. A step's observations are in its own place, and those that followed in the next.
+        self.observations = spaces.empty(env.observation_space, (self.capacity + 1, self.n_envs))
+        actions_are_real = isinstance(env.action_space, Box) and env.action_space.dtype.kind == "f"
+        shape = (self.capacity, self.n_envs, *(env.action_space.shape or ()))
+        self.actions = np.empty(shape, np.float64 if actions_are_real else np.int64)
+        self.rewards = np.empty((self.capacity, self.n_envs))
+        self.masks: list[Array] = []
+        self.endings: list[tuple[int, Batch, bool]] = []
+        self.n_held = self.n_steps = 0
+        self.began_at = np.zeros(self.n_envs, np.int64)
+        self.warned: set[str] = set()
+        # Most envs need nothing done, and ``record`` runs at every step of training.
+        self.plain = isinstance(self.observations, np.ndarray) and not self.view.normalizers
+        self._put(0, self.view.first(seen))
 
     @property
     def full(self) -> bool:
-        return len(self.steps) >= self.batch_steps
+        return self.n_held == self.capacity
+
+    def seen_at(self, place: Any) -> Batch:
+        return map_batch(lambda column: column[place], self.observations)
+
+    def _put(self, place: int, batch: Batch) -> None:
+        map_batch(lambda column, part: column.__setitem__(place, part), self.observations, batch)
 
     def record(self, step: EnvStep) -> None:
-        before = self.observations[-1]
-        self.observations.append(self.view.following(before, step.new_observations, step.dones))
+        place = self.n_held
+        if self.plain:
+            self.observations[place + 1], self.rewards[place] = step.new_observations, step.rewards
+        else:
+            self._put(place + 1, self.view.following(self.seen_at(place), step.new_observations, step.dones))
+            self.rewards[place] = self.view.rewards(step.rewards)
+        self.actions[place] = step.actions
         self.n_steps += 1
-        for env in step.dones.nonzero()[0].tolist():
-            self._end_episode(env, before, step.infos[env])
-        masks = None if step.action_masks is None else np.array(step.action_masks, bool).reshape(self.n_envs, -1)
-        self.steps.append((step.actions.copy(), self.view.rewards(step.rewards), masks))
+        if True in step.dones.tolist():
+            for env in step.dones.nonzero()[0].tolist():
+                self._end_episode(env, self.seen_at(place), step.infos[env])
+        if step.action_masks is not None:
+            self.masks.append(np.array(step.action_masks, bool).reshape(self.n_envs, -1))
+        self.n_held = place + 1
 
     def _end_episode(self, env: int, before: Batch, info: dict[str, Any]) -> None:
         truncated = bool(info.get("TimeLimit.truncated", False))
         if self.horizon is not None and self.n_steps - self.began_at[env] < self.horizon:
             truncated = False
         self.began_at[env] = self.n_steps
-        reset = map_batch(lambda part: part[env], self.observations[-1])
+        reset = self.seen_at((self.n_held + 1, env))
         if "terminal_observation" not in info and not truncated:
             last, clipped = reset, False
         else:
@@ -74,7 +96,7 @@ class Recorder:
         continuous = isinstance(self.view.space, Box) and self.view.space.dtype.kind == "f"
         if truncated and continuous and np.array_equal(last, reset) and not np.array_equal(last, before[env]):
             self._warn(_ALIASED)
-        self.endings.append((len(self.steps) * self.n_envs + env, last, truncated))
+        self.endings.append((self.n_held * self.n_envs + env, last, truncated))
 
     def _warn(self, message: str) -> None:
         if message not in self.warned:
@@ -83,14 +105,12 @@ class Recorder:
 
     def take(self) -> Transitions:
         """The steps since the last call, which must be at least one."""
-        actions, rewards, masks = zip(*self.steps, strict=True)
-        n = len(self.steps) * self.n_envs
-        next_observations = join(self.observations[1:])
+        n, next_observations = self.n_held * self.n_envs, map_batch(_rows, self.seen_at(slice(1, self.n_held + 1)))
         terminated, truncated = np.zeros((2, n), bool)
         for row, last, cut in self.endings:
             map_batch(lambda column, value, row=row: column.__setitem__(row, value), next_observations, last)
             (truncated if cut else terminated)[row] = True
-        observations = join(self.observations[:-1])
+        observations = map_batch(_rows, self.seen_at(slice(self.n_held)))
         try:
             spaces.pack("last", self.view.space, map_batch(lambda column: column[terminated], next_observations))
         except ValueError:
@@ -100,13 +120,14 @@ class Recorder:
             )
         transitions = Transitions(
             observations=observations,
-            actions=np.concatenate(actions).reshape(n, *self.action_space.shape or ()),
-            rewards=np.concatenate(rewards),
+            actions=_rows(self.actions[: self.n_held]),
+            rewards=_rows(self.rewards[: self.n_held]),
             next_observations=next_observations,
             terminated=terminated,
             truncated=truncated,
             env_indices=np.arange(n) % self.n_envs,
-            action_masks=None if masks[0] is None else np.concatenate(masks),
+            action_masks=np.concatenate(self.masks) if self.masks else None,
         )
-        self.observations, self.steps, self.endings = self.observations[-1:], [], []
+        self._put(0, self.seen_at(self.n_held))
+        self.n_held, self.masks, self.endings = 0, [], []
         return transitions

@@ -14,6 +14,7 @@ from sb3_obi.policies.base import Context, Policy
 from sb3_obi.sb3_internals import EnvStep
 from sb3_obi.sources.raw import wrappers
 from sb3_obi.sources.recorder import Recorder
+from sb3_obi.spaces import map_batch
 
 
 def longest_useful_episode(settings: Settings) -> float:
@@ -74,7 +75,8 @@ def roll_out(
             overdue, n_taken, batch_end = False, n_done, n_done + batch_size - n_done % batch_size
             while n_taken < batch_end and wants_more(n_taken) and not (overdue or recorder.full):
                 masks = np.stack(env.env_method("action_masks")).reshape(len(envs), -1) if masked else None
-                actions = policy.sample(recorder.observations[-1], rng, Context(masks, envs, starts[-1], acting_memory))
+                seen = map_batch(np.array, recorder.seen_at(recorder.n_held))
+                actions = policy.sample(seen, rng, Context(masks, envs, starts[-1], acting_memory))
                 step = EnvStep(actions, *env.step(actions), masks)
                 recorder.record(step)
                 starts.append(step.dones.copy())

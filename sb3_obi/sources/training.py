@@ -19,8 +19,7 @@ from sb3_obi.evaluation.transitions import Transitions
 from sb3_obi.policies import networks
 from sb3_obi.policies.acting import ActingPolicy
 from sb3_obi.policies.base import NO_CONTEXT, Context
-from sb3_obi.policies.distributions import Categorical, epsilon_greedy
-from sb3_obi.sources.recorder import Recorder, join
+from sb3_obi.sources.recorder import Recorder
 from sb3_obi.spaces import Batch, map_batch
 
 _left_off: MutableMapping[BaseAlgorithm, tuple[tuple[Any, ...], Any]] = WeakKeyDictionary()
@@ -49,8 +48,13 @@ class TrainingSource:
         self.doubts_next_step = self.resumed and not self.undisturbed
         if self.resumed:
             self.recorder.began_at -= ages if self.undisturbed else 2**40
-        self.log_probs: list[list[float]] = []
-        self.unscored: list[tuple[int, Batch, float]] = []
+        self.log_probs = np.empty((self.recorder.capacity, self.model.n_envs))
+        # The steps whose probabilities need the network: their places, epsilons, and any normalised observations.
+        self.unscored: list[int] = []
+        self.epsilons: list[float] = []
+        self.normalized: list[Batch] = []
+        self.n_actions = 0 if self.on_policy or self.continuous else int(self.model.action_space.n)
+        self.recurrent = networks.is_recurrent(self.model.policy)
         self.exploration_mark: Any = None
         self.lstm_memory: dict[int, Any] = {}
         self.episode_starts: list[Array] = []
@@ -64,24 +68,24 @@ class TrainingSource:
             self.doubts_next_step = False
             recorder.take()
             return
+        place = recorder.n_held - 1
         if self.on_policy and not self.continuous:
-            self.log_probs.append(sb3_internals.sampled_log_probs(local_variables))
+            self.log_probs[place] = sb3_internals.sampled_log_probs(local_variables)
             return
-        warm_up = self.acting.warms_up(model.num_timesteps - model.n_envs)
-        epsilon = 1.0 if warm_up else getattr(model, "exploration_rate", 0.0)
+        warm_up = not self.on_policy and self.acting.warms_up(model.num_timesteps - model.n_envs)
+        epsilon = 1.0 if warm_up else 0.0 if self.continuous else model.exploration_rate
         if not self.continuous:
             mark, self.exploration_mark = self.exploration_mark, sb3_internals.exploration_mark(model)
             # Only a step that explored needs the network, to tell whether it hit the greedy action by chance.
             if warm_up or mark == self.exploration_mark:
-                self.log_probs.append([math.log(1 - epsilon + epsilon / model.action_space.n)] * model.n_envs)
+                self.log_probs[place] = math.log(1 - epsilon + epsilon / self.n_actions)
                 return
-        if self.on_policy and networks.is_recurrent(model.policy):
+        if self.recurrent:
             self._note_lstm_state()
-        seen = recorder.observations[-2]
         if recorder.view.keys:
-            seen = map_batch(np.array, sb3_internals.last_observations(model))
-        self.unscored.append((len(self.log_probs), seen, epsilon))
-        self.log_probs.append([])
+            self.normalized.append(map_batch(np.array, sb3_internals.last_observations(model)))
+        self.unscored.append(place)
+        self.epsilons.append(epsilon)
 
     def finish(self) -> None:
         """Note where training left off, unless it was stopped before the model took in its last step."""
@@ -98,17 +102,19 @@ class TrainingSource:
     def score(self) -> None:
         if not self.unscored:
             return
-        places, seen, epsilons = zip(*self.unscored, strict=True)
-        observations, epsilon = join(list(seen)), np.repeat(epsilons, self.model.n_envs)
-        actions = np.concatenate([self.recorder.steps[place][0] for place in places]).reshape(len(epsilon), -1)
+        places, epsilon = np.array(self.unscored), np.array(self.epsilons).repeat(self.model.n_envs)
+        if self.normalized:
+            observations = map_batch(lambda *parts: np.concatenate(parts), *self.normalized)
+        else:
+            observations = map_batch(lambda part: part.reshape(-1, *part.shape[2:]), self.recorder.seen_at(places))
+        actions = self.recorder.actions[places].reshape(len(epsilon), -1)
         if self.continuous:
             log_probs = self._continuous_log_probs(observations, actions, warming_up=epsilon == 1)
         else:
-            q_values = networks.run(self.model.policy, observations, NO_CONTEXT).mean
-            log_probs = Categorical([epsilon_greedy(q_values, epsilon)]).log_prob(actions)
-        for place, of_step in zip(places, log_probs.reshape(len(places), -1).tolist(), strict=True):
-            self.log_probs[place] = of_step
-        self.unscored, self.episode_starts = [], []
+            greedy = networks.run(self.model.policy, observations, NO_CONTEXT).mean.argmax(axis=1)
+            log_probs = np.log(epsilon / self.n_actions + (1 - epsilon) * (actions[:, 0] == greedy) + 1e-300)
+        self.log_probs[places] = log_probs.reshape(len(places), -1)
+        self.unscored, self.epsilons, self.normalized, self.episode_starts = [], [], [], []
 
     def _continuous_log_probs(self, observations: Batch, actions: Array, warming_up: Array) -> Array:
         context = NO_CONTEXT
@@ -122,8 +128,8 @@ class TrainingSource:
         return log_probs
 
     def take(self) -> Transitions | None:
-        if not self.recorder.steps:
+        if not self.recorder.n_held:
             return None
         self.score()
-        log_probs, self.log_probs = np.ravel(self.log_probs), []
-        return replace(self.recorder.take(), behavior_log_probs=np.ma.masked_invalid(log_probs))
+        log_probs = np.ma.masked_invalid(self.log_probs[: self.recorder.n_held].ravel())
+        return replace(self.recorder.take(), behavior_log_probs=log_probs)
