@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
@@ -56,9 +57,9 @@ def without_training_state(model: BaseAlgorithm) -> dict[str, Any]:
     return vars(model) | dict.fromkeys(left_out)
 
 
-def exploration_mark(model: Any) -> Any:
-    """Changes whenever DQN takes a random action, which it draws from its action space's own generator."""
-    return model.action_space.np_random.bit_generator.state
+def came_from_network(actions: Array) -> bool:
+    """DQN's greedy actions are a view of a tensor, and its random ones are not."""
+    return actions.base is not None and isinstance(getattr(actions.base, "base", actions.base), torch.Tensor)
 
 
 def position(model: Any) -> tuple[Any, ...] | None:

@@ -37,13 +37,13 @@ def test_the_step_that_a_callback_sees(algorithm):
 
 
 @pytest.mark.parametrize("algorithm", [DQN, QRDQN])
-def test_a_step_that_leaves_the_exploration_mark_alone_is_greedy(algorithm):
+def test_actions_that_came_from_the_network_are_greedy(algorithm):
     model, observation, kinds = algorithm("MlpPolicy", "CartPole-v1", seed=0), np.zeros((1, 4)), set()
     model.exploration_rate = 0.5
     for _ in range(100):
-        mark = sb3_internals.exploration_mark(model)
-        greedy = model.predict(observation)[0] == model.predict(observation, deterministic=True)[0]
-        kinds.add((mark != sb3_internals.exploration_mark(model), bool(greedy[0])))
+        actions = model.predict(observation)[0]
+        greedy = actions == model.predict(observation, deterministic=True)[0]
+        kinds.add((not sb3_internals.came_from_network(actions), bool(greedy[0])))
     assert kinds == {(False, True), (True, True), (True, False)}
 
 

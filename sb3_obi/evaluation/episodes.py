@@ -155,6 +155,17 @@ def episode_numbers(envs: Array, times: Array) -> Array:
 
 
 @compiled
+def next_rows(envs: Array, times: Array) -> Array:
+    """For each step of an episode whose start was seen, the row of its next step, or −1."""
+    latest, following = np.full(envs.max() + 1, -1), np.full(len(envs), -1)
+    for i in range(len(envs)):
+        if latest[envs[i]] >= 0 and times[i] == times[latest[envs[i]]] + 1:
+            following[latest[envs[i]]] = i
+        latest[envs[i]] = i
+    return following
+
+
+@compiled
 def sums_before(values: Array, groups: Array) -> Array:
     """For each row, the sum of the earlier ``values`` in its group."""
     running, sums = np.zeros(groups.max() + 1), np.empty(len(values))

@@ -213,7 +213,7 @@ class Snapshot:
             suffix = mismatch.best_suffix(steps, ratios, target.settings, replay.trained)
             if suffix.out_of_reach or n_steps >= len(self.window):
                 break
-            n_steps *= 2
+            n_steps += max(n_steps // 3, 4096)
         if stream is not None and 0.9 * width < suffix.predicted_width:
             return stream, None
         if math.isfinite(suffix.predicted_width):

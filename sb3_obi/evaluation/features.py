@@ -13,6 +13,7 @@ from sb3_obi.spaces import Space
 
 MAX_FEATURES = 2048
 N_WAVES = 64
+_CACHED_ROWS = 512
 _MAX_INPUTS, _MAX_ONE_HOT, _IMAGE_SIDE = 128, 64, 8
 
 
@@ -97,14 +98,16 @@ class FeatureMap:
         return sum(self.frequencies.shape)
 
     def __call__(self, inputs: Array, leading: Array) -> Array:
-        """The features, after the ``leading`` columns."""
-        features = np.empty((len(inputs), leading.shape[1] + self.dim))
+        """The features, after the ``leading`` columns. Single precision loses nothing: any features will do."""
+        features = np.empty((len(inputs), leading.shape[1] + self.dim), np.float32)
         plain = (inputs - self.mean) * self.inverse_scale
         if len(self.phases):
             # An input that barely moved at first must not swamp the rest when it does.
             np.clip(plain, -20, 20, out=plain)
             plain = plain if self.projection is None else plain @ self.projection
-            features[:, -len(self.phases) :] = np.cos((plain @ self.frequencies + self.phases).astype(np.float32))
+            for first in range(0, len(plain), _CACHED_ROWS):
+                angles = plain[first : first + _CACHED_ROWS] @ self.frequencies + self.phases
+                features[first : first + _CACHED_ROWS, -len(self.phases) :] = np.cos(angles.astype(np.float32))
         features[:, : leading.shape[1]] = leading
         features[:, leading.shape[1] : leading.shape[1] + plain.shape[1]] = plain
         return features
@@ -125,7 +128,7 @@ class FeatureMap:
         if n_waves:
             inputs = other.mean + scale * np.random.default_rng(0).normal(size=(4 * self.dim, len(scale)))
             leading = np.eye(1, n_leading).repeat(len(inputs), axis=0)
-            theirs = other(inputs, leading)
+            theirs = other(inputs, leading).astype(np.float64)
             gaps = (self(inputs, leading) - theirs)[:, fitted:]
             gram = theirs.T @ theirs + 0.01 * len(inputs) * np.eye(len(basis))
             basis[fitted:] += np.linalg.solve(gram, theirs.T @ gaps).T

@@ -27,7 +27,9 @@ class Sample:
 
     @property
     def difference(self) -> Rows:
-        return self.phi + self.next_phi * -self.discount
+        difference = self.next_phi * -self.discount
+        difference += self.phi
+        return difference
 
 
 def td(s: Sample, kappa: float = 1.0) -> Observations:

@@ -15,6 +15,7 @@ import numpy as np
 from sb3_obi.arrays import Array, compiled, read_only
 from sb3_obi.evaluation import mismatch
 from sb3_obi.evaluation.approximation import Tally
+from sb3_obi.evaluation.episodes import next_rows
 from sb3_obi.evaluation.features import FeatureMap
 from sb3_obi.evaluation.guards import Cover, Fit, Unbounded
 from sb3_obi.evaluation.methods import Sample, td
@@ -38,8 +39,9 @@ _CHOSEN_STATE = "Approximate features give no interval for a chosen state's true
 def _time_features(times: Array, settings: Settings) -> Array:
     """A constant, then functions of time that let the fit tell young episodes from old."""
     elapsed = np.arange(times.max() + 1)[:, None] / settings.time_scale
-    columns = [np.ones_like(elapsed), np.exp(-elapsed / _DECAYS)]
-    return np.hstack([*columns, 1 - elapsed] if settings.gamma == 1 else columns).take(times, axis=0)
+    # Rounding keeps out denormal numbers, which are slow.
+    columns = [np.ones_like(elapsed), np.exp(-elapsed / _DECAYS).round(9)]
+    return np.hstack([*columns, 1 - elapsed] if settings.gamma == 1 else columns).astype(np.float32).take(times, axis=0)
 
 
 class WeightedLearner:
@@ -113,27 +115,38 @@ class WeightedLearner:
         self, target: Target, steps: Steps, weights: Array, discounts: Array, n_episodes: int
     ) -> tuple[Array, Array]:
         """Update the gain, and return each step's ``V(s)`` and ``r + γV(s′)``."""
-        inputs, next_inputs = (FeatureMap.inputs(target, x) for x in (steps.observations, steps.next_observations))
-        time_features = _time_features(steps.times, target.settings)
+        n, following = len(steps), next_rows(read_only(steps.envs), read_only(steps.times))
+        # Most next observations are a later step's own, and need no features of their own.
+        alone = np.flatnonzero(following < 0)
+        following[alone] = n + np.arange(len(alone))
+        inputs = FeatureMap.inputs(target, np.concatenate([steps.observations, steps.next_observations[alone]]))
+        time_features = _time_features(np.append(steps.times, steps.times[alone] + 1), target.settings)
         if self.gain is None:
-            self.feature_map = FeatureMap.fitted(target, inputs)
+            self.feature_map = FeatureMap.fitted(target, inputs[:n])
             dim = time_features.shape[1] + self.feature_map.dim
             self.gain, self.starts = MatrixGain(dim, target.weights), Starts(dim, target.weights)
-        phi = Rows.dense(self.feature_map(inputs, time_features))
-        next_phi = Rows.dense(self.feature_map(next_inputs, _time_features(steps.times + 1, target.settings)))
+        features = self.feature_map(inputs, time_features)
+        phi = Rows(features, None, features.shape[1])
 
         # A ridge steadies the fit while episodes are few. The constant's equation must stay exact.
         ridge = np.full(phi.dim, _RIDGE * weights.mean() * min(1, 100 / n_episodes))
         ridge[: time_features.shape[1]] *= 0.01 * (np.arange(time_features.shape[1]) > 0)
-        plain = td(Sample(phi, next_phi, steps.rewards, discounts, weights))
-        self.gain.update(Observations(plain.u, plain.v, plain.r, ridge), steps.blocks, target.settings.device)
+        # A trained target's sums are made afresh at each report, from few enough steps for single precision.
+        factors = np.array([discounts, weights], np.float32 if self.trained else np.float64)
+
+        def observations(rows: slice) -> Observations:
+            plain = td(Sample(phi[rows], phi[following[rows]], steps.rewards[rows], *factors[:, rows]))
+            return Observations(plain.u, plain.v, plain.r, ridge)
+
+        self.gain.update_in_parts(observations, steps.blocks, target.settings.device)
         # Only the MSPBE needs this, and a sample serves.
-        sample = slice(None, None, 16)
-        self.second_moment = self.second_moment + 16 * phi.values[sample].T @ plain.u[0].values[sample]
+        sample = features[:n:16].astype(np.float64)
+        self.second_moment = self.second_moment + 16 * sample.T @ (weights[::16, None] * sample)
         first = np.flatnonzero(steps.times == 0)
-        self.starts.add(phi[first], steps.blocks[first])
+        self.starts.add(Rows.dense(features[first]), steps.blocks[first])
         self.used += moments(inputs[first])
-        return phi @ self.gain.theta, steps.rewards + discounts * (next_phi @ self.gain.theta)
+        values = phi @ self.gain.theta
+        return values[:n], steps.rewards + discounts * values[following]
 
     def detach(self) -> None:
         """Forget the episodes under way, and keep only sums."""

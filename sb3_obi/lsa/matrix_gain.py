@@ -1,5 +1,6 @@
 """``θ̂ = Â⁻¹b̂`` and ``θʲ = θ̂ + Â⁻¹ Σ (Wʲ − 1)(b_t − A_t θ̂)``: the limit of every averaged scalar step."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from sb3_obi.lsa.observations import Observations
 from sb3_obi.lsa.systems import DenseSystem
 from sb3_obi.lsa.weights import SEGMENTS, Weights
 
-MAX_DIM = 4096
+MAX_DIM, _PART = 4096, 4096
 
 
 class MatrixGain:
@@ -30,12 +31,23 @@ class MatrixGain:
         self.lengths: Any = 0.0
 
     def update(self, observations: Observations, blocks: Array, device: str = "cpu") -> None:
-        self.matrix = np.asarray(self.matrix + observations.matrix(device))
-        self.vector += observations.vector()
-        self.n_steps += len(observations)
+        self.update_in_parts(observations.__getitem__, blocks, device)
+
+    def update_in_parts(self, observations: Callable[[slice], Observations], blocks: Array, device: str) -> None:
+        """A long batch is made part by part, and twice: that is quicker than the fresh memory to hold it."""
+        parts = [slice(first, min(first + _PART, len(blocks))) for first in range(0, len(blocks), _PART)]
+        for rows in parts:
+            latest = observations(rows)
+            self.matrix = np.asarray(self.matrix + latest.matrix(device))
+            self.vector += latest.vector()
+        self.n_steps += len(blocks)
         # Residuals at a stale θ inflate the interval, but a tenth more data barely moves θ.
         if self.n_steps > 1.1 * self.solved_at:
             self.theta, self.solved_at = self.system(device).solve(self.vector), self.n_steps
+        for rows in parts:
+            self._add_noise(latest if len(parts) == 1 else observations(rows), blocks[rows], device)
+
+    def _add_noise(self, observations: Observations, blocks: Array, device: str) -> None:
         noise = self.noise.numpy()
         for u, errors in zip(observations.u, observations.errors(self.theta), strict=True):
             noise += self.weights.signed_sum(u, errors, blocks, device)

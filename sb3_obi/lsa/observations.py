@@ -44,9 +44,16 @@ class Rows:
             return Rows(self.values + other.values, None, self.dim)
         return Rows(_join(self.values, other.values), _join(self.indices, other.indices), self.dim)
 
+    def __iadd__(self, other: "Rows") -> "Rows":
+        """Dense rows add in place: fresh memory costs more than the sums."""
+        if self.indices is not None:
+            return self + other
+        np.add(self.values, other.values, out=self.values)
+        return self
+
     def __matmul__(self, theta: Array) -> Array:
         if self.indices is None:
-            return np.asarray(self.values @ theta)
+            return np.asarray(self.values @ theta.astype(self.values.dtype, copy=False))
         return np.asarray((self.values * theta[self.indices]).sum(axis=1))
 
     def total(self) -> Array:
@@ -101,11 +108,13 @@ class Observations:
     def matrix(self, device: str = "cpu") -> Any:
         """``Σ_t A_t``, sparse if the rows are."""
         total = sum(product(u.matrix().T, v.matrix(), device) for u, v in zip(self.u, self.v, strict=True))
-        return total if self.diagonal is None else total + sparse.diags_array(len(self) * self.diagonal)
+        if self.diagonal is None:
+            return total
+        return total + (sparse.diags_array if sparse.issparse(total) else np.diag)(len(self) * self.diagonal)
 
     def vector(self) -> Array:
         """``Σ_t b_t``."""
-        return np.asarray(self.u[0].matrix().T @ self.r)
+        return np.asarray(self.u[0].matrix().T @ self.r.astype(self.u[0].values.dtype, copy=False))
 
     def errors(self, theta: Array) -> list[Array]:
         """The numbers ``e_k`` in ``b_t − A_t θ = Σ_k e_k u_k − diagonal · θ``."""

@@ -81,16 +81,17 @@ class Weights:
     def signed_sum(self, rows: Rows, scale: Array, blocks: Array, device: str = "cpu") -> Array:
         """``Σ_t (W_t − 1) scale_t row_t`` for each column: (dim, n_columns)."""
         distinct, sums = _block_sums(rows, scale, blocks)
-        total = product(sums.T, self.signs(distinct), device)
+        total = product(sums.T.astype(np.float64, copy=False), self.signs(distinct), device)
         return np.asarray(total.toarray() if sparse.issparse(total) else total)
 
     def signed_total(self, scale: Array, blocks: Array) -> Array:
         """``Σ_t (W_t − 1) scale_t`` for each column."""
-        return np.asarray(self.signed_sum(Rows.dense(np.ones((len(blocks), 1))), scale, blocks)[0])
+        distinct, position = np.unique(blocks, return_inverse=True)
+        return np.asarray(np.bincount(position, scale) @ self.signs(distinct))
 
 
 def _block_sums(rows: Rows, scale: Array, blocks: Array) -> tuple[Array, Any]:
     """The distinct blocks, and ``Σ scale_t row_t`` over each."""
     distinct, position = np.unique(blocks, return_inverse=True)
-    layout = (scale, position, np.arange(len(blocks) + 1))
+    layout = (scale.astype(rows.values.dtype, copy=False), position, np.arange(len(blocks) + 1))
     return distinct, sparse.csc_array(layout, shape=(len(distinct), len(blocks))) @ rows.matrix()

@@ -1,18 +1,21 @@
 """Run the networks of SB3's policies without changing them or drawing from a global generator."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Box, Discrete
 from stable_baselines3.common import distributions as sb3_distributions
 from stable_baselines3.common.preprocessing import maybe_transpose
+from stable_baselines3.common.torch_layers import FlattenExtractor
+from stable_baselines3.dqn.policies import QNetwork
 
 from sb3_obi import sb3_internals
 from sb3_obi.arrays import Array
-from sb3_obi.policies.base import Context
+from sb3_obi.policies.base import NO_CONTEXT, Context
 from sb3_obi.spaces import Batch, map_batch
 
 _INPUTS_PER_PASS = 2**22
@@ -83,6 +86,28 @@ def run(network: Any, observations: Batch, context: Context) -> Head:
             return _run_recurrent(network, observations, context)
         space, device = network.observation_space, network.device
         return _join([_forward(network, to_tensors(part, space, device)) for part in passes(observations)])
+
+
+def q_function(network: Any) -> Callable[[Batch], Array]:
+    """For a few observations at a time, where torch's overhead would be most of the cost.
+
+    A plain MLP runs in NumPy instead, on views of its weights, which the optimiser updates in place.
+    """
+    q_net, space = getattr(network, "q_net", None), network.observation_space
+    flat = isinstance(space, Discrete) or (isinstance(space, Box) and len(space.shape) == 1)
+    plain = type(q_net) is QNetwork and type(q_net.features_extractor) is FlattenExtractor and flat
+    layers = list(q_net.q_net) if q_net and plain and network.device.type == "cpu" else []
+    if [type(layer) for layer in layers] != [torch.nn.Linear, torch.nn.ReLU] * (len(layers) // 2) + [torch.nn.Linear]:
+        return lambda observations: run(network, observations, NO_CONTEXT).mean
+    (first, first_bias), *rest = ((part.weight.detach().numpy().T, part.bias.detach().numpy()) for part in layers[::2])
+
+    def forward(observations: Batch) -> Array:
+        hidden = (first[observations] if observations.ndim == 1 else observations.dot(first)) + first_bias
+        for weight, bias in rest:
+            hidden = np.maximum(hidden, 0).dot(weight) + bias
+        return np.asarray(hidden)
+
+    return forward
 
 
 def _array(tensor: torch.Tensor) -> Array:

@@ -55,7 +55,8 @@ class TrainingSource:
         self.normalized: list[Batch] = []
         self.n_actions = 0 if self.on_policy or self.continuous else int(self.model.action_space.n)
         self.recurrent = networks.is_recurrent(self.model.policy)
-        self.exploration_mark: Any = None
+        self.warming_up = True
+        self.q_values = networks.q_function(self.model.policy) if self.n_actions else None
         self.lstm_memory: dict[int, Any] = {}
         self.episode_starts: list[Array] = []
 
@@ -72,14 +73,12 @@ class TrainingSource:
         if self.on_policy and not self.continuous:
             self.log_probs[place] = sb3_internals.sampled_log_probs(local_variables)
             return
-        warm_up = not self.on_policy and self.acting.warms_up(model.num_timesteps - model.n_envs)
+        warm_up = self.warming_up = self.warming_up and self.acting.warms_up(model.num_timesteps - model.n_envs)
         epsilon = 1.0 if warm_up else 0.0 if self.continuous else model.exploration_rate
-        if not self.continuous:
-            mark, self.exploration_mark = self.exploration_mark, sb3_internals.exploration_mark(model)
-            # Only a step that explored needs the network, to tell whether it hit the greedy action by chance.
-            if warm_up or mark == self.exploration_mark:
-                self.log_probs[place] = math.log(1 - epsilon + epsilon / self.n_actions)
-                return
+        # Only a step that explored needs the network, to tell whether it hit the greedy action by chance.
+        if not self.continuous and (warm_up or sb3_internals.came_from_network(step.actions)):
+            self.log_probs[place] = math.log(1 - epsilon + epsilon / self.n_actions)
+            return
         if self.recurrent:
             self._note_lstm_state()
         if recorder.view.keys:
@@ -108,10 +107,10 @@ class TrainingSource:
         else:
             observations = map_batch(lambda part: part.reshape(-1, *part.shape[2:]), self.recorder.seen_at(places))
         actions = self.recorder.actions[places].reshape(len(epsilon), -1)
-        if self.continuous:
+        if self.q_values is None:
             log_probs = self._continuous_log_probs(observations, actions, warming_up=epsilon == 1)
         else:
-            greedy = networks.run(self.model.policy, observations, NO_CONTEXT).mean.argmax(axis=1)
+            greedy = self.q_values(observations).argmax(axis=1)
             log_probs = np.log(epsilon / self.n_actions + (1 - epsilon) * (actions[:, 0] == greedy) + 1e-300)
         self.log_probs[places] = log_probs.reshape(len(places), -1)
         self.unscored, self.epsilons, self.normalized, self.episode_starts = [], [], [], []
