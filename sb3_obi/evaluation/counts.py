@@ -231,8 +231,9 @@ def _add(
                 if excess != 0:
                     reward_signs[row, blocks[i]] += excess
             else:
+                sums = signs[row]
                 for j in range(len(sign)):
-                    signs[row, j] += sign[j]
+                    sums[j] += sign[j]
                 for j in range(len(sign) if excess != 0 else 0):
                     reward_signs[row, j] += excess * sign[j]
             key, reward = _key(sizes[0], 0, states[i], False, sizes), 0.0

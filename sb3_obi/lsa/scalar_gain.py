@@ -93,26 +93,31 @@ def _run(
     blocks: Array,
 ) -> None:
     rank, columns = len(u_values), theta.shape[1]
-    errors = np.empty((rank, columns))
+    errors, weights = np.empty((rank, columns)), 1 + signs
     for t in range(len(r)):
         if seed != _NO_SEED and (t == 0 or blocks[t] != blocks[t - 1]):
             fill_signs(seed, blocks[t], signs[1:])
+            for j in range(columns):
+                weights[j] = 1 + signs[j]
         age = float(max(n_averaged + t, 0))
 
         # Every error is taken at the old θ, before any coordinate moves.
         for k in range(rank):
-            values, indices = v_values[k], v_indices[k]
-            errors[k] = r[t] if k == 0 else 0.0
+            values, indices, reward = v_values[k], v_indices[k], r[t] if k == 0 else 0.0
             for m in range(values.shape[1]):
                 i, value = indices[t, m] if len(indices) else m, values[t, m]
-                for j in range(columns):
-                    errors[k, j] -= value * theta[i, j]
+                if m == 0:
+                    for j in range(columns):
+                        errors[k, j] = reward - value * theta[i, j]
+                else:
+                    for j in range(columns):
+                        errors[k, j] -= value * theta[i, j]
 
         for i in range(len(diagonal)):
             if diagonal[i] != 0:
                 rate = -alphas[t] * diagonal[i]
                 for j in range(columns):
-                    change = rate * (1 + signs[j]) * theta[i, j]
+                    change = rate * weights[j] * theta[i, j]
                     theta[i, j] += change
                     lag[i, j] += age * change
 
@@ -122,6 +127,6 @@ def _run(
                 i, rate = indices[t, m] if len(indices) else m, alphas[t] * values[t, m]
                 if rate != 0:
                     for j in range(columns):
-                        change = rate * (1 + signs[j]) * errors[k, j]
+                        change = rate * weights[j] * errors[k, j]
                         theta[i, j] += change
                         lag[i, j] += age * change

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from sb3_obi.arrays import Array, compiled, product
+from sb3_obi.arrays import Array, compiled, product, read_only
 from sb3_obi.lsa.observations import Rows
 from sb3_obi.lsa.path import N_COLUMNS, segment_of
 
@@ -46,6 +46,18 @@ def fill_signs(seed: int, block: int, signs: Array) -> None:
 def _fill_table(seed: int, blocks: Array, table: Array) -> None:
     for i in range(len(blocks)):
         fill_signs(seed, blocks[i], table[i])
+
+
+@compiled
+def _scatter(total: Array, indices: Array, values: Array, seed: int, blocks: Array) -> None:
+    signs = np.empty(total.shape[1])
+    for t in range(len(blocks)):
+        if t == 0 or blocks[t] != blocks[t - 1]:
+            fill_signs(seed, blocks[t], signs)
+        for m in range(indices.shape[1]):
+            row, value = total[indices[t, m]], values[t, m]
+            for j in range(len(signs)):
+                row[j] += value * signs[j]
 
 
 @dataclass(frozen=True)
@@ -80,6 +92,10 @@ class Weights:
 
     def signed_sum(self, rows: Rows, scale: Array, blocks: Array, device: str = "cpu") -> Array:
         """``Σ_t (W_t − 1) scale_t row_t`` for each column: (dim, n_columns)."""
+        if rows.indices is not None and self.scheme == SIGNS:
+            total = np.zeros((rows.dim, self.n_columns))
+            _scatter(total, rows.indices, (rows * scale).values, self.seed, read_only(blocks))
+            return total
         distinct, sums = _block_sums(rows, scale, blocks)
         total = product(sums.T.astype(np.float64, copy=False), self.signs(distinct), device)
         return np.asarray(total.toarray() if sparse.issparse(total) else total)
