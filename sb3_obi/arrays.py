@@ -86,7 +86,8 @@ def distributions(name: str, value: Any) -> Array:
     if wrong.size:
         where = f"row {wrong[0]}" if array.ndim > 1 else "it"
         raise ValueError(f"{name} must sum to one, but {where} sums to {totals.flat[wrong[0]]:.6g}")
-    return np.asarray(array / totals)
+    # Rescaling twice must change no bit, or a saved policy would come back as another.
+    return np.asarray(array / np.where(np.abs(totals - 1) > 1e-12, totals, 1))
 
 
 def check_count(name: str, value: Any, least: int, most: float = math.inf) -> None:

@@ -6,7 +6,6 @@ from concurrent.futures import Executor
 from contextlib import ExitStack, closing
 from typing import Any
 
-from torch.utils.tensorboard import SummaryWriter
 from tqdm.auto import tqdm
 
 from sb3_obi import targets
@@ -17,7 +16,7 @@ from sb3_obi.evaluation.estimate import Estimate
 from sb3_obi.evaluator import Evaluator
 from sb3_obi.feeds import EnvFeed, LogFeed
 from sb3_obi.policies.loading import AnyPath
-from sb3_obi.reporting.tensorboard import TensorBoardReport
+from sb3_obi.reporting.tensorboard import TensorBoardFolder
 from sb3_obi.sources.logs import open_log
 from sb3_obi.spaces import Space
 from sb3_obi.targets import PolicyLike
@@ -126,7 +125,7 @@ def evaluate_policies(
 
         report = None
         if tensorboard_log is not None:
-            report = TensorBoardReport(cleanup.enter_context(SummaryWriter(str(tensorboard_log))))
+            report = cleanup.enter_context(closing(TensorBoardFolder(str(tensorboard_log))))
         total = None if feed.n_rows is None else feed.n_rows * len(evaluators)
         hidden = None if progress_bar is None else not progress_bar
         progress = cleanup.enter_context(tqdm(total=total, unit="step", disable=hidden))
@@ -140,7 +139,7 @@ def _run(
     feed: EnvFeed | LogFeed,
     evaluator: Evaluator,
     progress: Any,
-    report: TensorBoardReport | None,
+    report: TensorBoardFolder | None,
     log_freq: int,
     precision: float | None,
 ) -> dict[str, Estimate]:
@@ -154,13 +153,13 @@ def _run(
             progress.update(n_done - n_before)
             if report is not None and n_done // log_freq > n_before // log_freq:
                 reported_at = n_done
-                report.write_all(estimates())
+                report.write(estimates())
             if precision and n_done >= next_check:
                 next_check = 1.05 * n_done
                 if all(estimate.width <= 2 * precision for estimate in estimates().values()):
                     break
     results = estimates(with_gaps=isinstance(feed, LogFeed))
     if report is not None and reported_at != n_done:
-        report.write_all(results)
+        report.write(results)
     short = f"The data ran out before the interval was within ±{precision}."
     return {name: e.remarking(short if precision and e.width > 2 * precision else None) for name, e in results.items()}

@@ -34,6 +34,7 @@ from sb3_obi.policies.stand_ins import Optimal
 from sb3_obi.spaces import Batch, Space
 from sb3_obi.targets import PolicyLike
 
+_MOST_VALUES = 10**8
 _UNCONFOUNDED = (
     "Without behaviour probabilities, this assumes that the logged actions depended only on the observations."
 )
@@ -74,6 +75,11 @@ class Evaluator:
         counts = None
         if can_count(observation_space, action_space):
             counts = Counts(int(spaces.size(observation_space)), int(spaces.size(action_space)), weights)
+            if counts.n_states * (self.settings.return_horizon or 1) > _MOST_VALUES:
+                raise ValueError(
+                    f"gamma=1 keeps a value for each state and time, at most {_MOST_VALUES:,}; "
+                    "lower horizon, or use gamma below 1"
+                )
         if any(isinstance(policy, Optimal) for policy in policies.values()):
             check_plannable(self.settings, counts is not None)
         self.memory = Memory(list(self.targets.values()), counts)

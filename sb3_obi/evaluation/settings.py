@@ -13,6 +13,8 @@ from sb3_obi.inference.spread import SCHEME_OF_KIND
 from sb3_obi.lsa.step_sizes import StepSize
 from sb3_obi.spaces import Batch
 
+MAX_HORIZON = 200_000
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -88,6 +90,10 @@ class Settings:
             raise ValueError(
                 "gamma=1 needs a time limit, as an episode might never end, and none is known: "
                 "pass it as horizon= (if episodes always end, any bound on their length), or use gamma below 1"
+            )
+        if (self.return_horizon or 0) > MAX_HORIZON:
+            raise ValueError(
+                f"gamma=1 takes a horizon of at most {MAX_HORIZON:,} steps; lower it, or use gamma below 1"
             )
         if self.gamma == 1 and (self.step_size is not None or self.trace_decay or self.estimand == "fixed_point"):
             raise ValueError(

@@ -108,7 +108,7 @@ class TabularSolution:
         advantage = q - model.by_state(self.share * q)[model.pair_state]
         luck = advantage * np.sqrt((1 - self.tried_by_chance) * n)
         # Scale a pair's residuals up to its whole variance. If it has none, move it away from the typical value.
-        varies = self.variances > (1e-9 * (self.highest - self.lowest)) ** 2
+        varies = self.variances > np.square(1e-9 * (self.highest - self.lowest))
         stretch = np.sqrt(1 + varies * self._hidden_variances / np.where(varies, n * self.variances, 1))[model.pair]
         away = np.where(model.by_pair(self.outcomes(self.next_values)) < self.guess, -1, 1)
         offset = luck + ~varies * away * visits[model.pair_state] * np.sqrt(self._hidden_variances / n)

@@ -1,6 +1,8 @@
 """Write estimates to TensorBoard, with a shaded band for each target."""
 
+import warnings
 from collections.abc import MutableMapping
+from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 from torch.utils.tensorboard import SummaryWriter
@@ -45,10 +47,6 @@ class TensorBoardReport:
         self.remarks[label] = remarks
         self.writer.flush()
 
-    def write_all(self, estimates: dict[str, Estimate]) -> None:
-        for label, estimate in estimates.items():
-            self.write(label, estimate)
-
     def _add_chart(self, label: str, estimate: Estimate) -> None:
         title = f"{label}: {estimate.quantity}, gamma={estimate.gamma:g}, {100 * estimate.confidence_level:g}% band"
         charts = _charts.setdefault(self.writer, {})
@@ -56,3 +54,25 @@ class TensorBoardReport:
         self.writer.add_custom_scalars(
             {"Policy value (no band means an unbounded interval; the Text tab says why)": charts}
         )
+
+
+class TensorBoardFolder:
+    """A run of its own. If the disk fills, it stops writing, so that the evaluation is not lost with it."""
+
+    def __init__(self, path: str) -> None:
+        self.report, self.failed = TensorBoardReport(SummaryWriter(path)), False
+
+    def write(self, estimates: dict[str, Estimate]) -> None:
+        if self.failed:
+            return
+        try:
+            for label, estimate in estimates.items():
+                self.report.write(label, estimate)
+        except OSError as error:
+            self.failed = True
+            warnings.warn(f"tensorboard_log could not be written ({error}); the result is whole.", stacklevel=2)
+
+    def close(self) -> None:
+        # Every write was flushed, so any failure has been reported.
+        with suppress(OSError):
+            self.report.writer.close()
