@@ -56,7 +56,9 @@ def threads():
 
 @pytest.fixture(scope="module")
 def dask():
-    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    # Even without a dashboard each process serves health checks, and some versions do so on every interface.
+    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "worker_dashboard_address": "127.0.0.1:0"}
+    options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     with LocalCluster(processes=True, **options) as cluster, Client(cluster) as client:
         yield client.get_executor()
 

@@ -17,7 +17,7 @@ from sb3_obi.evaluation import mismatch
 from sb3_obi.evaluation.approximation import Tally
 from sb3_obi.evaluation.episodes import next_rows
 from sb3_obi.evaluation.features import FeatureMap
-from sb3_obi.evaluation.guards import Cover, Fit, Unbounded
+from sb3_obi.evaluation.guards import Cover, Fit, Pad, Unbounded
 from sb3_obi.evaluation.methods import Sample, td
 from sb3_obi.evaluation.settings import Settings
 from sb3_obi.evaluation.solution import Solution, Start, objectives
@@ -195,6 +195,8 @@ class WeightedLearner:
         if abs(self.forgotten) > _DISAGREEMENT_LIMIT * np.std(self.forgotten_noise):
             shift, noise = self.forgotten / self.starts.count, self.forgotten_noise / self.starts.count
             guards += (Cover(Fit(value + shift, deviations + noise, n_episodes), _DELAYED),)
+        rounding = self.trained * abs(value) * (2e-4 + 1e-7 * settings.time_scale)
+        guards += (Pad(rounding, rounding, "Widened for rounding in single precision."),)
         if begin_apart(self.used, self.left_out):
             guards += (Unbounded(_OTHER_STARTS),)
         # An unstable fit is still to give a guess that some policy could earn.
