@@ -14,7 +14,7 @@ from sb3_obi.policies.base import Policy
 from sb3_obi.sources import environments
 from sb3_obi.sources.environments import AnyEnv
 from sb3_obi.sources.log import Log
-from sb3_obi.sources.rollout import longest_useful_episode, roll_out
+from sb3_obi.sources.rollout import longest_useful_episode, needs_masks, roll_out
 from sb3_obi.spaces import Space
 from sb3_obi.targets import PolicyLike
 
@@ -31,7 +31,7 @@ def act(
     """Let one policy act, pausing after each batch. The options are those of ``roll_out``."""
     name, policy = actor
     policies = [policy, *(target.policy for target in evaluator.targets.values())]
-    options |= {"scored": not name, "masked": any(p.uses_masks for p in policies) and env.has_attr("action_masks")}
+    options |= {"scored": not name, "masked": needs_masks(env, policies)}
     evaluator.restart()
     with closing(roll_out(policy, env, n_steps, evaluator.settings, rng, **options)) as batches:
         for transitions in batches:
@@ -52,8 +52,7 @@ class EnvFeed:
         return self.env.observation_space, self.env.action_space
 
     def close(self) -> None:
-        if isinstance(self.given, str) or callable(self.given):
-            self.env.close()
+        environments.close_if_made(self.given, self.env)
 
     def actors(self, evaluator: Evaluator) -> list[Actor]:
         if self.behavior is None:

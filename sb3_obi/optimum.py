@@ -84,8 +84,7 @@ def optimal_value(
         options: dict[str, Any] = {"scored": False, "masked": False, "batch_size": 1024}
         with closing(roll_out(explorer, vec_env, n_steps, evaluator.settings, rng, **options)) as batches:
             _feed(evaluator, batches, learner, explorer if learner is None else None)
-    if isinstance(env, str):
-        vec_env.close()
+    environments.close_if_made(env, vec_env)
     return _result(evaluator, table, learner, method)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Box
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
@@ -32,12 +33,33 @@ class EnvStep:
 
 
 def env_step(local_variables: dict[str, Any], on_policy: bool) -> EnvStep:
-    """The step that a callback is being told of, with the actions as they were sent to the env."""
+    """The step that a callback is being told of. The env may have changed the actions that it was sent in place, so
+    these are the model's own copy; see ``as_executed``.
+    """
     names = local_variables
-    actions = names.get("clipped_actions", names["actions"]) if on_policy else names["actions"]
+    actions = names["actions" if on_policy else "buffer_actions"]
     return EnvStep(
         actions, names["new_obs"], names["rewards"], names["dones"], names["infos"], names.get("action_masks")
     )
+
+
+def as_executed(model: Any, actions: Array) -> Array:
+    """What the env was sent, for the model's own copy of some actions."""
+    space = model.action_space
+    if not isinstance(space, Box):
+        return actions
+    shaped = actions.astype(np.float32).reshape(-1, *space.shape)
+    # RecurrentPPO clips even a squashed action.
+    rescales = hasattr(model, "replay_buffer") or (
+        model.policy.squash_output and not hasattr(model, "_last_lstm_states")
+    )
+    return np.asarray(model.policy.unscale_action(shaped) if rescales else np.clip(shaped, space.low, space.high))
+
+
+def acts_in_its_own_way(model: BaseAlgorithm) -> bool:
+    """Whether an off-policy model's class has replaced a method that chooses its actions in training."""
+    methods = [getattr(type(model), name, None) for name in ("_sample_action", "predict")]
+    return all(methods) and any(m.__module__.split(".")[0] not in ("stable_baselines3", "sb3_contrib") for m in methods)
 
 
 def sampled_log_probs(local_variables: dict[str, Any]) -> list[float]:

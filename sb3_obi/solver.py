@@ -12,12 +12,13 @@ from numpy.typing import ArrayLike
 from sb3_obi.arrays import Array, check_choice, check_count, finite, whole_numbers
 from sb3_obi.inference.intervals import UNBOUNDED, IntervalRule
 from sb3_obi.lsa.ensemble import Ensemble
-from sb3_obi.lsa.matrix_gain import MAX_DIM, MatrixGain
+from sb3_obi.lsa.matrix_gain import MatrixGain
 from sb3_obi.lsa.observations import Observations, Rows
 from sb3_obi.lsa.scalar_gain import ScalarGain
-from sb3_obi.lsa.step_sizes import StepSize
+from sb3_obi.lsa.step_sizes import StepSize, check_step_size
 from sb3_obi.lsa.weights import CLUSTERS, SEGMENTS, SIGNS
 
+MAX_DIM = 4096
 _CHUNK = 2048
 Gain = MatrixGain | ScalarGain
 
@@ -64,8 +65,7 @@ class LinearSolver:
     ) -> None:
         check_count("dim", dim, 1, MAX_DIM)
         check_choice("weights", weights, ("block", "step"))
-        if not isinstance(step_size, StepSize | None):
-            raise TypeError(f"step_size must be None, Polynomial(...) or Constant(...), got {step_size!r}")
+        check_step_size(step_size)
         self.dim, self.weights, self.rule = dim, weights, IntervalRule(interval, confidence_level)
         draws = self.rule.weights(seed, n_bootstrap)
         # The estimate comes from the first gain, and its spread from the last. The sandwich is the matrix gain's.

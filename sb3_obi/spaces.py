@@ -31,6 +31,10 @@ def map_batch(function: Callable[..., Any], *batches: Batch) -> Batch:
     return function(*batches)
 
 
+def take(batch: Batch, rows: Any) -> Batch:
+    return map_batch(lambda part: part[rows], batch)
+
+
 def check_supported(name: str, space: Any) -> None:
     if not isinstance(space, spaces.Space):
         raise TypeError(f"{name} must be a Gymnasium space, got {type(space).__name__}")
@@ -121,16 +125,29 @@ def unpack(space: Space, packed: Array) -> Batch:
     return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
 
 
-def empty(space: Space, shape: tuple[int, ...]) -> Batch:
-    """Room for an array of elements."""
-    return unpack(space, np.empty(shape, _dtype(space)))
+def empty(space: Space) -> Batch:
+    return unpack(space, np.empty(0, _dtype(space)))
 
 
 def examples(space: Space, n: int) -> Array:
     """A packed batch of arbitrary elements. The space's own generator is left alone."""
-    batched = batch_space(copy.deepcopy(space), n)
+    batched = batch_space(_modest(space), n)
     batched.seed(0)
     return pack("examples", space, batched.sample())
+
+
+def _modest(space: Space) -> Space:
+    """A copy. Some envs give the largest number there is as a bound, and a network cannot take that."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, _modest(part)) for key, part in _parts(space)])
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple([_modest(part) for _, part in _parts(space)])
+    if not isinstance(space, spaces.Box):
+        return copy.deepcopy(space)
+    low, high = space.low.astype(float), space.high.astype(float)
+    wide, centre = high / 2 - low / 2 > 1e6, np.clip(0, low, high)
+    low, high = (np.where(wide, np.clip(centre + step, low, high), end) for step, end in ((-3, low), (3, high)))
+    return spaces.Box(low.astype(space.dtype), high.astype(space.dtype), space.shape, space.dtype.type)
 
 
 def _digits(space: Space, packed: Array) -> Iterator[tuple[Array, int, int]]:

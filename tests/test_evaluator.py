@@ -265,7 +265,8 @@ def test_memory_is_flat_and_within_its_cap():
         evaluator.update(
             Transitions(images[:-1], flags * 1, images[1:, 0, 0, 0], images[1:], flags, flags), on_policy=True
         )
-        assert 2**19 < evaluator.memory.window.nbytes <= 2**20
+        held = evaluator.memory.window.last(10**9)
+        assert 2**19 < len(held) * held.row_bytes <= 2**20
     assert evaluator.estimate().bounded
 
 

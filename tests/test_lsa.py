@@ -44,12 +44,12 @@ def systems(method, dense, s):
 def test_scalar_steps_match_a_dense_loop(method, one_hot, step_size):
     dense, sample = problem(one_hot)
     observations = METHODS[method](sample, KAPPA)
-    gain = ScalarGain(np.ones(observations.dim), step_size, WEIGHTS)
+    gain = ScalarGain(np.ones(observations.u[0].dim), step_size, WEIGHTS)
     for part in (slice(0, 100), slice(100, N)):
         gain.update(observations[part], BLOCKS[part])
 
     weights = np.column_stack([np.ones(N), 1 + WEIGHTS.signs(BLOCKS)])
-    theta, path = np.ones((observations.dim, 8)), []
+    theta, path = np.ones((observations.u[0].dim, 8)), []
     for t, (a, b) in enumerate(systems(method, dense, sample), start=1):
         alpha = 0.05 if isinstance(step_size, Constant) else 0.5 * (t + 3) ** -0.6
         theta = theta + alpha * weights[t - 1] * (b[:, None] - a @ theta)
@@ -64,7 +64,7 @@ def test_scalar_steps_match_a_dense_loop(method, one_hot, step_size):
 def test_matrix_gain_matches_a_dense_solve_and_td(method, one_hot):
     dense, sample = problem(one_hot)
     observations = METHODS[method](sample, KAPPA)
-    gain = MatrixGain(observations.dim, WEIGHTS)
+    gain = MatrixGain(observations.u[0].dim, WEIGHTS)
     gain.update(observations, BLOCKS)
     for reference in (method, "td"):
         a, b = map(np.array, zip(*systems(reference, dense, sample), strict=True))

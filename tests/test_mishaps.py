@@ -13,10 +13,10 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from stable_baselines3 import DQN, PPO
+from stable_baselines3 import DQN, PPO, SAC
 
 import sb3_obi
-from sb3_obi import Evaluator, PolicyEvaluationCallback, Polynomial, evaluate, optimal_q_table
+from sb3_obi import Evaluator, ModelPolicy, PolicyEvaluationCallback, Polynomial, evaluate, optimal_q_table
 from tests.helpers import (
     LAKE,
     Coin,
@@ -28,6 +28,7 @@ from tests.helpers import (
     fed,
     lake_data,
     lake_evaluator,
+    recorded,
     small,
 )
 
@@ -152,3 +153,45 @@ def test_a_read_only_install_works(has_home, tmp_path):
 def test_past_a_limit_the_refusal_comes_before_any_data(n_states, keywords, advice):
     with pytest.raises(ValueError, match=advice):
         Evaluator(gym.spaces.Discrete(n_states), gym.spaces.Discrete(2), Coin(), **keywords)
+
+
+class Meddling(gym.Env):
+    """Pays its action, which it doubles in place. Its bounds are as wide as numbers go."""
+
+    observation_space = gym.spaces.Box(-np.finfo(float).max, np.finfo(float).max, (2,), np.float64)
+    action_space = gym.spaces.Box(-2, 3, (1,))
+
+    def __init__(self):
+        self.received = []
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(2), {}
+
+    def step(self, action):
+        self.received.append(action.copy())
+        action *= 2
+        return np.zeros(2), action.item(), True, False, {}
+
+
+@pytest.mark.parametrize("algorithm", [PPO, SAC])
+def test_an_env_may_change_its_action_in_place(algorithm):
+    env, callback = Meddling(), PolicyEvaluationCallback(seed=0)
+    model = algorithm("MlpPolicy", env, seed=0, **small(), **{"n_steps": 128} if algorithm is PPO else {})
+    model.learn(128, callback=callback)
+    np.testing.assert_allclose(recorded(callback)[0].actions, env.received, atol=1e-6)
+    policy = ModelPolicy(model)
+    own, other = (evaluate(policy, Meddling(), behavior, n_steps=500) for behavior in (None, policy))
+    assert (other.value, other.diagnostics["mismatch"]) == pytest.approx((own.value, 0), abs=1e-4)
+
+
+def test_models_whose_actions_cannot_be_scored_are_refused():
+    class Softmax(DQN):
+        def predict(self, *arguments, **keywords):
+            raise NotImplementedError
+
+    with pytest.raises(ValueError, match="overrides predict"):
+        Softmax("MlpPolicy", LAKE).learn(10, callback=PolicyEvaluationCallback())
+    env = Meddling()
+    env.action_space = gym.spaces.Box(-3, 3, (1,), np.int64)
+    with pytest.raises(ValueError, match="declare it as float32"):
+        PPO("MlpPolicy", env).learn(10, callback=PolicyEvaluationCallback())

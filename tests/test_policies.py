@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from sb3_obi import EpsilonGreedy, ModelPolicy, NetworkFeatures, TabularPolicy
 from sb3_obi.policies.acting import ActingPolicy
 from sb3_obi.policies.base import Context
-from sb3_obi.policies.networks import q_function
+from sb3_obi.policies.networks import q_values
 from tests.helpers import LAKE, small
 
 RNG = np.random.default_rng(0)
@@ -137,9 +137,9 @@ def test_gsde_noise_is_reproduced():
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "FrozenLake-v1"])
 @pytest.mark.parametrize("activation", [torch.nn.ReLU, torch.nn.Tanh])
-def test_the_quick_q_function_follows_the_network_as_it_trains(env_id, activation):
+def test_quick_q_values_are_the_networks(env_id, activation):
     model = DQN("MlpPolicy", env_id, learning_rate=0.01, policy_kwargs={"activation_fn": activation}, seed=0)
-    q_values, observations = q_function(model.policy), np.array([model.observation_space.sample() for _ in range(5)])
+    observations = np.array([model.observation_space.sample() for _ in range(5)])
     model.learn(200)
     expected = model.q_net(torch.as_tensor(observations)).detach()
-    np.testing.assert_allclose(q_values(observations), expected, rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(q_values(model.policy, observations), expected, rtol=1e-4, atol=1e-5)

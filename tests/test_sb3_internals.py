@@ -26,7 +26,8 @@ def test_the_step_that_a_callback_sees(algorithm):
             step = sb3_internals.env_step(self.locals, on_policy=algorithm is not SAC)
             here, action, reward, _, terminated, truncated = env.log[-1]
             np.testing.assert_array_equal(sb3_internals.last_observations(self.model)[0], here)
-            assert (step.actions[0], step.rewards[0], step.dones[0]) == (action, reward, terminated or truncated)
+            executed = sb3_internals.as_executed(self.model, step.actions)
+            assert (executed[0], step.rewards[0], step.dones[0]) == (action, reward, terminated or truncated)
             if algorithm is RecurrentPPO:
                 assert sb3_internals.last_episode_starts(self.model)[0] == (here[1] == 0)
                 assert not torch.equal(sb3_internals.last_lstm_states(self.model)[0], self.locals["lstm_states"].pi[0])

@@ -36,5 +36,7 @@ for name, found in results.items():
 left.axhline(0.95, color="black", linestyle="--", linewidth=1)
 left.set(xlabel="Steps", ylabel="Coverage", ylim=(0, 1))
 right.set(xlabel="Steps", ylabel="Width")
+for ax in (left, right):
+    ax.tick_params(which="minor", labelbottom=False)
 left.legend(fontsize=8)
 save(picture, options.output, "regression")

@@ -8,7 +8,7 @@ from sb3_obi import Evaluator, exact_value, q_learning
 
 ENV = "obi/Sepsis-v0"
 RAW = np.indices((3, 3, 2, 5, 2, 2, 2)).reshape(7, -1).T.astype(float)
-# Each α₀ is about the largest round number at which no method diverges on the uniform data.
+# With each one's α₀.
 FEATURES = {"one-hot": (None, 1.0), "seven raw variables": (RAW.__getitem__, 0.01)}
 METHODS = {"gtd1": "C2", "gtd2": "C1", "tdc": "C3"}
 

@@ -54,7 +54,7 @@ class Snapshot:
 
     def solve(self, target: Target) -> Solution:
         if not self.memory.episodes.n_steps:
-            return Solution.unbounded("No data yet.", target.weights.n_columns)
+            return Solution.unbounded("No data yet.", target.weights.n_columns, math.nan)
         if target.weights.scheme == SEGMENTS and target.stamp() != self.memory.first_stamps[target.name]:
             return Solution.unbounded(NEEDS_FIXED_TARGET, target.weights.n_columns, math.nan)
         kinds = self.memory.estimators(target)

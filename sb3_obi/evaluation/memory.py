@@ -101,7 +101,7 @@ class Memory:
         self.window.add(self._counted(steps, targets[0]), feed)
 
     def _counted(self, steps: Steps, target: Target) -> Iterator[Steps]:
-        """In parts that stay in the cache, and end where the window's chunks do."""
+        """In parts that stay in the cache. They usually end where the window's chunks do, which spares a copy."""
         cuts = range(_PART - self.window.n_pending, len(steps), _PART)
         for first, last in pairwise([0, *cuts, len(steps)]):
             part = self.episodes.follow(steps[first:last] if cuts else steps, target.settings)

@@ -10,7 +10,7 @@ from sb3_obi.arrays import check_choice, check_count, check_device, check_real
 from sb3_obi.evaluation.methods import METHODS
 from sb3_obi.inference.intervals import IntervalRule
 from sb3_obi.inference.spread import SCHEME_OF_KIND
-from sb3_obi.lsa.step_sizes import StepSize
+from sb3_obi.lsa.step_sizes import StepSize, check_step_size
 from sb3_obi.spaces import Batch
 
 MAX_HORIZON = 200_000
@@ -82,8 +82,7 @@ class Settings:
                 check_count(name, getattr(self, name), least)
         if not isinstance(self.trained_on_data, bool):
             raise TypeError(f"trained_on_data must be True or False, got {self.trained_on_data!r}")
-        if not isinstance(self.step_size, StepSize | None):
-            raise TypeError(f"step_size must be None, Polynomial(...) or Constant(...), got {self.step_size!r}")
+        check_step_size(self.step_size)
         if self.features is not None and not callable(self.features):
             raise TypeError(f"features must be None or a function of observations, got {self.features!r}")
         if self.gamma == 1 and self.horizon is None:

@@ -23,7 +23,7 @@ class Starts:
         self.count += len(phi)
         self.total += phi.total()
         self.signed_total += self.weights.signed_sum(phi, ones, blocks)
-        self.signed_count += self.weights.signed_sum(Rows.one_hot(0 * blocks, 1), ones, blocks)[0]
+        self.signed_count += self.weights.signed_total(ones, blocks)
 
     def settle(self, theta: Array) -> None:
         """Residuals were taken at this θ, and only the start values under it make up for what it overfits.

@@ -52,7 +52,7 @@ class Transitions:
 
     def __getitem__(self, rows: Array | slice) -> "Transitions":
         given = {name: column for name, column in vars(self).items() if column is not None}
-        return replace(self, **{name: spaces.map_batch(lambda part: part[rows], c) for name, c in given.items()})
+        return replace(self, **{name: spaces.take(c, rows) for name, c in given.items()})
 
     def checked(self, observation_space: Space, action_space: Space) -> "Steps":
         """Raises ValueError or TypeError, naming the column at fault. The result shares memory with this."""

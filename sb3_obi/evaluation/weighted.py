@@ -131,7 +131,7 @@ class WeightedLearner:
         # A ridge steadies the fit while episodes are few. The constant's equation must stay exact.
         ridge = np.full(phi.dim, _RIDGE * weights.mean() * min(1, 100 / n_episodes))
         ridge[: time_features.shape[1]] *= 0.01 * (np.arange(time_features.shape[1]) > 0)
-        # A trained target's sums are made afresh at each report, from few enough steps for single precision.
+        # In training the sums are made afresh at each report, so speed matters most. A guard allows for rounding.
         factors = np.array([discounts, weights], np.float32 if self.trained else np.float64)
 
         def observations(rows: slice) -> Observations:

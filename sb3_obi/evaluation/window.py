@@ -18,10 +18,6 @@ class Window:
     def __len__(self) -> int:
         return len(self.chunks) * self.chunk_length + self.n_pending
 
-    @property
-    def nbytes(self) -> int:
-        return sum(len(part) * part.row_bytes for part in self.chunks + self.pending)
-
     def add(self, parts: Iterable[Steps], on_chunk: Callable[[Steps], None]) -> None:
         """Keep a copy of what fits, and pass on each chunk that the steps complete."""
         n_borrowed = sum(self._borrow(steps, on_chunk) for steps in parts)

@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike
 
 from sb3_obi.arrays import Array, check_count, check_real, distributions, finite
 from sb3_obi.evaluation.guards import Fit, Guard, Pad, Unbounded
-from sb3_obi.lsa.step_sizes import StepSize
+from sb3_obi.lsa.step_sizes import StepSize, check_step_size
 from sb3_obi.workers import Workers, packed
 
 MAIN, TWIN, HALF = range(3)
@@ -54,8 +54,7 @@ class Schedule:
         check_count("n_rounds", n_rounds, 1, _MOST_ROUNDS)
         check_count("local_steps", local_steps, 1)
         check_real("growth", growth, lambda x: 0 <= x < 1, "from 0 to below 1")
-        if not isinstance(step_size, StepSize):
-            raise TypeError(f"step_size must be Polynomial(...) or Constant(...), got {step_size!r}")
+        check_step_size(step_size, optional=False)
         if step_size.extrapolate:
             raise ValueError("step_size: extrapolate does not apply to rounds, whose interval allows for the bias")
         self.step_size, self.burn_in = step_size, step_size.burn_in or n_rounds // 5

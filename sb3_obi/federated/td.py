@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -106,9 +105,11 @@ class _Env:
     @classmethod
     def of(cls, given: Any) -> "_Env":
         env = environments.vectorized("a client", given)
-        with closing(env) if isinstance(given, str) or callable(given) else nullcontext():
-            both = env.observation_space, env.action_space
-            return cls(copying.maker_of(given, env), both, unwrap_vec_normalize(env))
+        described = cls(
+            copying.maker_of(given, env), (env.observation_space, env.action_space), unwrap_vec_normalize(env)
+        )
+        environments.close_if_made(given, env)
+        return described
 
 
 def _target(target: PolicyLike, envs: list[_Env], given: tuple[Any, Any], settings: dict[str, Any]) -> Target:

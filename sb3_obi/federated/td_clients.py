@@ -20,7 +20,7 @@ from sb3_obi.lsa.scalar_gain import take_steps
 from sb3_obi.policies.base import Policy
 from sb3_obi.sources.copying import EnvMaker
 from sb3_obi.sources.logs import open_part
-from sb3_obi.sources.rollout import roll_out
+from sb3_obi.sources.rollout import needs_masks, roll_out
 
 # A report holds the sum of the start states' values under each run, then these. The shortfall is ``γ^t (1 − ρ)``.
 N_STARTS, SHORTFALL, SQUARED_SHORTFALL, LARGEST_REWARD = range(3, 7)
@@ -94,7 +94,7 @@ class EnvClient(TDClient):
         target, own, rng = self.target, self.behavior is None, np.random.default_rng([*self.seed, step // _STRETCH])
         policy = self.behavior or target.policy
         with closing(self.make_env()) as env:
-            masked = (policy.uses_masks or target.policy.uses_masks) and env.has_attr("action_masks")
+            masked = needs_masks(env, [policy, target.policy])
             batches = roll_out(policy, env, _STRETCH, target.settings, rng, scored=not own, masked=masked)
             steps = self._followed(batches, mid_episode=False)
         steps = replace(steps, actors=np.full(len(steps), target.stamp())) if own else steps

@@ -12,7 +12,7 @@ from sb3_obi.lsa.observations import Observations
 from sb3_obi.lsa.systems import DenseSystem
 from sb3_obi.lsa.weights import SEGMENTS, Weights
 
-MAX_DIM, _PART = 4096, 4096
+_PART = 4096
 
 
 class MatrixGain:

@@ -101,10 +101,6 @@ class Observations:
         u, v = (tuple(rows[steps] for rows in side) for side in (self.u, self.v))
         return Observations(u, v, self.r[steps], self.diagonal)
 
-    @property
-    def dim(self) -> int:
-        return self.u[0].dim
-
     def matrix(self, device: str = "cpu") -> Any:
         """``Σ_t A_t``, sparse if the rows are."""
         total = sum(product(u.matrix().T, v.matrix(), device) for u, v in zip(self.u, self.v, strict=True))

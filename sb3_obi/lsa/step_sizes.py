@@ -47,6 +47,11 @@ class StepSize:
         return np.array(self.theta0, dtype=np.float64)
 
 
+def check_step_size(given: object, optional: bool = True) -> None:
+    if not (isinstance(given, StepSize) or (optional and given is None)):
+        raise TypeError(f"step_size must be {'None, ' * optional}Polynomial(...) or Constant(...), got {given!r}")
+
+
 @dataclass(frozen=True)
 class Polynomial(StepSize):
     """``α_t = alpha0 · (t + t0)^(−eta)``."""

@@ -17,7 +17,7 @@ class DenseSystem:
     """A pseudo-inverse, so that constant, repeated and never-active features do no harm."""
 
     def __init__(self, matrix: Array, device: str = "cpu") -> None:
-        size = np.sqrt(np.maximum(np.abs(np.diag(matrix)), 0))
+        size = np.sqrt(np.abs(np.diag(matrix)))
         size = np.where(size > 0, size, np.sqrt(np.abs(matrix).max(axis=1)))
         self._size, self._device = np.where(size > 0, size, 1.0), device
         # Without this scaling, a feature in small units would be cut as rounding noise.

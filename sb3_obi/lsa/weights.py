@@ -103,7 +103,7 @@ class Weights:
     def signed_total(self, scale: Array, blocks: Array) -> Array:
         """``Σ_t (W_t − 1) scale_t`` for each column."""
         distinct, position = np.unique(blocks, return_inverse=True)
-        return np.asarray(np.bincount(position, scale) @ self.signs(distinct))
+        return np.asarray(self.signed_sum(Rows.one_hot(0 * distinct, 1), np.bincount(position, scale), distinct)[0])
 
 
 def _block_sums(rows: Rows, scale: Array, blocks: Array) -> tuple[Array, Any]:

@@ -90,6 +90,8 @@ class ModelPolicy(Policy):
                 f"the model's spaces are {own} and {self.model.action_space}, but the data's are "
                 f"{observation_space} and {action_space}; use the wrappers that it was trained with"
             )
+        if isinstance(action_space, gym_spaces.Box) and action_space.dtype.kind != "f":
+            raise ValueError("SB3 sends real numbers for a Box of integer actions; declare it as float32")
         if any(np.any(getattr(space, "start", 0)) for space in (observation_space, action_space)):
             raise ValueError("SB3 mishandles discrete spaces that do not start at 0; shift them with a wrapper")
         return self

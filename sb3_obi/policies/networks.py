@@ -1,6 +1,6 @@
 """Run the networks of SB3's policies without changing them or drawing from a global generator."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +16,7 @@ from stable_baselines3.dqn.policies import QNetwork
 from sb3_obi import sb3_internals
 from sb3_obi.arrays import Array
 from sb3_obi.policies.base import NO_CONTEXT, Context
-from sb3_obi.spaces import Batch, map_batch
+from sb3_obi.spaces import Batch, take
 
 _INPUTS_PER_PASS = 2**22
 
@@ -73,11 +73,7 @@ def passes(observations: Batch) -> Iterator[Batch]:
     parts = list(observations.values()) if isinstance(observations, dict) else [observations]
     n_rows = min(4096, max(1, _INPUTS_PER_PASS * len(parts[0]) // max(sum(map(np.size, parts)), 1)))
     for first in range(0, len(parts[0]), n_rows):
-        yield _rows(observations, slice(first, first + n_rows))
-
-
-def _rows(observations: Batch, rows: Any) -> Batch:
-    return map_batch(lambda part: part[rows], observations)
+        yield take(observations, slice(first, first + n_rows))
 
 
 def run(network: Any, observations: Batch, context: Context) -> Head:
@@ -88,26 +84,26 @@ def run(network: Any, observations: Batch, context: Context) -> Head:
         return _join([_forward(network, to_tensors(part, space, device)) for part in passes(observations)])
 
 
-def q_function(network: Any) -> Callable[[Batch], Array]:
-    """For a few observations at a time, where torch's overhead would be most of the cost.
-
-    A plain MLP runs in NumPy instead, on views of its weights, which the optimiser updates in place.
-    """
-    q_net, space = getattr(network, "q_net", None), network.observation_space
-    flat = isinstance(space, Discrete) or (isinstance(space, Box) and len(space.shape) == 1)
-    plain = type(q_net) is QNetwork and type(q_net.features_extractor) is FlattenExtractor and flat
-    layers = list(q_net.q_net) if q_net and plain and network.device.type == "cpu" else []
-    if [type(layer) for layer in layers] != [torch.nn.Linear, torch.nn.ReLU] * (len(layers) // 2) + [torch.nn.Linear]:
-        return lambda observations: run(network, observations, NO_CONTEXT).mean
-    (first, first_bias), *rest = ((part.weight.detach().numpy().T, part.bias.detach().numpy()) for part in layers[::2])
-
-    def forward(observations: Batch) -> Array:
-        hidden = (first[observations] if observations.ndim == 1 else observations.dot(first)) + first_bias
-        for weight, bias in rest:
-            hidden = np.maximum(hidden, 0).dot(weight) + bias
-        return np.asarray(hidden)
-
-    return forward
+def q_values(network: Any, observations: Batch) -> Array:
+    """For a few observations at a time, torch's overhead would be most of the cost. So a plain MLP runs in NumPy."""
+    q_net = getattr(network, "q_net", None)
+    if type(q_net) is QNetwork and type(q_net.features_extractor) is FlattenExtractor:
+        layers, space, hidden = q_net.q_net, q_net.observation_space, None
+        if type(space) is Discrete:
+            hidden = (observations[:, None] == np.arange(space.n)).astype(np.float32)
+        elif type(space) is Box and len(space.shape) == 1:
+            hidden = observations
+        if hidden is not None and type(layers) is torch.nn.Sequential:
+            for layer in layers:
+                if type(layer) is torch.nn.ReLU:
+                    hidden = np.maximum(hidden, 0)
+                elif type(layer) is torch.nn.Linear and (bias := layer.bias) is not None and bias.is_cpu:
+                    hidden = hidden.dot(layer.weight.data.numpy().T) + bias.data.numpy()
+                else:
+                    break
+            else:
+                return np.asarray(hidden)
+    return run(network, observations, NO_CONTEXT).mean
 
 
 def _array(tensor: torch.Tensor) -> Array:
@@ -160,7 +156,7 @@ def _run_recurrent(network: Any, observations: Batch, context: Context) -> Head:
     def run_sequences(rows: Array, first_rows: Array) -> Head:
         before = [blank if starts[row] else context.memory.get(int(envs[row]), blank) for row in first_rows]
         state = tuple(torch.cat(parts, dim=1) for parts in zip(*before, strict=True))
-        inputs = to_tensors(_rows(observations, rows), network.observation_space, network.device)
+        inputs = to_tensors(take(observations, rows), network.observation_space, network.device)
         distribution, after = network.get_distribution(inputs, state, torch.zeros(len(rows), device=network.device))
         for position, row in enumerate(first_rows):
             context.memory[int(envs[row])] = tuple(part[:, position : position + 1] for part in after)

@@ -48,6 +48,12 @@ def vectorized(name: str, env: AnyEnv, n_copies: int = 1) -> VecEnv:
     return DummyVecEnv([lambda: env])
 
 
+def close_if_made(given: AnyEnv, env: VecEnv) -> None:
+    """Close what ``vectorized`` made, but not the user's own."""
+    if isinstance(given, str) or callable(given):
+        env.close()
+
+
 def _attribute(env: VecEnv, name: str) -> list[Any]:
     """By env; empty if they lack it, or are not Gymnasium envs."""
     try:

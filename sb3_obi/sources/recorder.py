@@ -31,7 +31,8 @@ def _rows(by_step: Array) -> Array:
 
 
 class Recorder:
-    """
+    """Holds up to ``capacity`` steps, in arrays that it makes once.
+
     :param seen: The observations that the env last returned
     :param horizon: With ``gamma=1``. A time limit that strikes before it then ends the episode's return
     """
@@ -41,10 +42,14 @@ class Recorder:
         row_bytes = spaces.row_bytes(env.observation_space)
         self.capacity = max(1, min(_BATCH_ROWS, _BATCH_BYTES // row_bytes) // self.n_envs)
         # By step and env. A step's observations are in its own place, and those that followed in the next.
-        self.observations = spaces.empty(env.observation_space, (self.capacity + 1, self.n_envs))
-        actions_are_real = isinstance(env.action_space, Box) and env.action_space.dtype.kind == "f"
-        shape = (self.capacity, self.n_envs, *(env.action_space.shape or ()))
-        self.actions = np.empty(shape, np.float64 if actions_are_real else np.int64)
+        first, declared = self.view.first(seen), spaces.empty(env.observation_space)
+        # What is not in its space must be kept as it came, to be refused later.
+        self.observations = map_batch(
+            lambda part, like: np.empty((self.capacity + 1, *np.shape(part)), np.result_type(part, like)),
+            first,
+            declared,
+        )
+        self.action_shape = (self.capacity, self.n_envs, *(env.action_space.shape or ()))
         self.rewards = np.empty((self.capacity, self.n_envs))
         self.masks: list[Array] = []
         self.endings: list[tuple[int, Batch, bool]] = []
@@ -53,14 +58,14 @@ class Recorder:
         self.warned: set[str] = set()
         # Most envs need nothing done, and ``record`` runs at every step of training.
         self.plain = isinstance(self.observations, np.ndarray) and not self.view.normalizers
-        self._put(0, self.view.first(seen))
+        self._put(0, first)
 
     @property
     def full(self) -> bool:
         return self.n_held == self.capacity
 
     def seen_at(self, place: Any) -> Batch:
-        return map_batch(lambda column: column[place], self.observations)
+        return spaces.take(self.observations, place)
 
     def _put(self, place: int, batch: Batch) -> None:
         map_batch(lambda column, part: column.__setitem__(place, part), self.observations, batch)
@@ -72,6 +77,8 @@ class Recorder:
         else:
             self._put(place + 1, self.view.following(self.seen_at(place), step.new_observations, step.dones))
             self.rewards[place] = self.view.rewards(step.rewards)
+        if not self.n_steps:
+            self.actions = np.empty(self.action_shape, np.result_type(step.actions, np.int64))
         self.actions[place] = step.actions
         self.n_steps += 1
         if True in step.dones.tolist():
@@ -112,7 +119,7 @@ class Recorder:
             (truncated if cut else terminated)[row] = True
         observations = map_batch(_rows, self.seen_at(slice(self.n_held)))
         try:
-            spaces.pack("last", self.view.space, map_batch(lambda column: column[terminated], next_observations))
+            spaces.pack("last", self.view.space, spaces.take(next_observations, terminated))
         except ValueError:
             # Nothing follows a termination, so some envs put a placeholder there that is not in their space.
             map_batch(

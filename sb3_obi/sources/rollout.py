@@ -1,6 +1,6 @@
 """Transitions from running a policy in an env."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -38,6 +38,10 @@ def _statistics_frozen(env: VecEnv) -> Iterator[None]:
             wrapper.training = True
 
 
+def needs_masks(env: VecEnv, policies: Iterable[Policy]) -> bool:
+    return any(policy.uses_masks for policy in policies) and env.has_attr("action_masks")
+
+
 def roll_out(
     policy: Policy,
     env: VecEnv,
@@ -57,7 +61,7 @@ def roll_out(
     :param whole_episodes: In a single env, go on past ``n_steps`` to the end of the episode, if it has one
     """
     horizon, longest = settings.return_horizon, longest_useful_episode(settings)
-    envs = np.arange(env.num_envs)
+    envs, action_shape = np.arange(env.num_envs), (env.num_envs, *(env.action_space.shape or ()))
     acting_memory: dict[int, Any] = {}
     scoring_memory: dict[int, Any] = {}
     env.seed(int(rng.integers(2**31 - env.num_envs)))
@@ -77,7 +81,8 @@ def roll_out(
                 masks = np.stack(env.env_method("action_masks")).reshape(len(envs), -1) if masked else None
                 seen = map_batch(np.array, recorder.seen_at(recorder.n_held))
                 actions = policy.sample(seen, rng, Context(masks, envs, starts[-1], acting_memory))
-                step = EnvStep(actions, *env.step(actions), masks)
+                # An env may change its action in place.
+                step = EnvStep(np.array(actions).reshape(action_shape), *env.step(actions), masks)
                 recorder.record(step)
                 starts.append(step.dones.copy())
                 n_taken += env.num_envs

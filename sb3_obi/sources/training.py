@@ -30,6 +30,11 @@ def check_exposes_transitions(model: BaseAlgorithm) -> None:
         raise ValueError(
             f"{type(model).__name__} shows no transitions to callbacks, so its training cannot be evaluated."
         )
+    if sb3_internals.acts_in_its_own_way(model):
+        raise ValueError(
+            f"{type(model).__name__} overrides predict or _sample_action, so the policy that acts is unknown; "
+            "write it as a Policy, and use evaluate()"
+        )
 
 
 class TrainingSource:
@@ -56,7 +61,6 @@ class TrainingSource:
         self.n_actions = 0 if self.on_policy or self.continuous else int(self.model.action_space.n)
         self.recurrent = networks.is_recurrent(self.model.policy)
         self.warming_up = True
-        self.q_values = networks.q_function(self.model.policy) if self.n_actions else None
         self.lstm_memory: dict[int, Any] = {}
         self.episode_starts: list[Array] = []
 
@@ -106,11 +110,11 @@ class TrainingSource:
             observations = map_batch(lambda *parts: np.concatenate(parts), *self.normalized)
         else:
             observations = map_batch(lambda part: part.reshape(-1, *part.shape[2:]), self.recorder.seen_at(places))
-        actions = self.recorder.actions[places].reshape(len(epsilon), -1)
-        if self.q_values is None:
+        actions = sb3_internals.as_executed(self.model, self.recorder.actions[places]).reshape(len(epsilon), -1)
+        if self.continuous:
             log_probs = self._continuous_log_probs(observations, actions, warming_up=epsilon == 1)
         else:
-            greedy = self.q_values(observations).argmax(axis=1)
+            greedy = networks.q_values(self.model.policy, observations).argmax(axis=1)
             log_probs = np.log(epsilon / self.n_actions + (1 - epsilon) * (actions[:, 0] == greedy) + 1e-300)
         self.log_probs[places] = log_probs.reshape(len(places), -1)
         self.unscored, self.epsilons, self.normalized, self.episode_starts = [], [], [], []
@@ -131,4 +135,6 @@ class TrainingSource:
             return None
         self.score()
         log_probs = np.ma.masked_invalid(self.log_probs[: self.recorder.n_held].ravel())
-        return replace(self.recorder.take(), behavior_log_probs=log_probs)
+        transitions = self.recorder.take()
+        actions = sb3_internals.as_executed(self.model, np.asarray(transitions.actions))
+        return replace(transitions, actions=actions, behavior_log_probs=log_probs)
