@@ -232,7 +232,7 @@ class Snapshot:
             return sums.solve(target)
         if len(self.window):
             # The best guess left is the value of whatever acted last, nudged towards the target.
-            sums, steps = WeightedLearner(target, self.memory.trained(target)), self.window.last(4096)
+            sums, steps = WeightedLearner(target, self.memory.trained(target)), self.window.last(2048)
             sums.use(target, steps, np.clip(np.nan_to_num(target.ratios(steps, sums.stamp, {}), nan=1.0), 0.5, 2))
         if not sums.tally.n_steps:
             return Solution.unbounded(note, target.weights.n_columns, 0.0 if len(self.window) else math.nan)

@@ -1,6 +1,5 @@
 """Transitions from a model's training steps, with the exact probabilities that its actions had."""
 
-import math
 import operator
 from collections.abc import MutableMapping
 from dataclasses import replace
@@ -54,9 +53,11 @@ class TrainingSource:
         if self.resumed:
             self.recorder.began_at -= ages if self.undisturbed else 2**40
         self.log_probs = np.empty((self.recorder.capacity, self.model.n_envs))
-        # The steps whose probabilities need the network: their places, epsilons, and any normalised observations.
-        self.unscored: list[int] = []
+        # Every step's chance of a uniformly random action, and for DQN whether the action was not the greedy one.
         self.epsilons: list[float] = []
+        self.off_greedy = np.zeros(self.log_probs.shape, bool)
+        # The places of the steps that still need the network, and any normalised observations of theirs.
+        self.unscored: list[int] = []
         self.normalized: list[Batch] = []
         self.n_actions = 0 if self.on_policy or self.continuous else int(self.model.action_space.n)
         self.recurrent = networks.is_recurrent(self.model.policy)
@@ -78,17 +79,15 @@ class TrainingSource:
             self.log_probs[place] = sb3_internals.sampled_log_probs(local_variables)
             return
         warm_up = self.warming_up = self.warming_up and self.acting.warms_up(model.num_timesteps - model.n_envs)
-        epsilon = 1.0 if warm_up else 0.0 if self.continuous else model.exploration_rate
+        self.epsilons.append(1.0 if warm_up else 0.0 if self.continuous else model.exploration_rate)
         # Only a step that explored needs the network, to tell whether it hit the greedy action by chance.
         if not self.continuous and (warm_up or sb3_internals.came_from_network(step.actions)):
-            self.log_probs[place] = math.log(1 - epsilon + epsilon / self.n_actions)
             return
         if self.recurrent:
             self._note_lstm_state()
         if recorder.view.keys:
             self.normalized.append(map_batch(np.array, sb3_internals.last_observations(model)))
         self.unscored.append(place)
-        self.epsilons.append(epsilon)
 
     def finish(self) -> None:
         """Note where training left off, unless it was stopped before the model took in its last step."""
@@ -105,19 +104,20 @@ class TrainingSource:
     def score(self) -> None:
         if not self.unscored:
             return
-        places, epsilon = np.array(self.unscored), np.array(self.epsilons).repeat(self.model.n_envs)
+        places, n_envs = np.array(self.unscored), self.model.n_envs
         if self.normalized:
             observations = map_batch(lambda *parts: np.concatenate(parts), *self.normalized)
         else:
-            observations = map_batch(lambda part: part.reshape(-1, *part.shape[2:]), self.recorder.seen_at(places))
-        actions = sb3_internals.as_executed(self.model, self.recorder.actions[places]).reshape(len(epsilon), -1)
+            observations = map_batch(lambda part: part[places].reshape(-1, *part.shape[2:]), self.recorder.observations)
         if self.continuous:
-            log_probs = self._continuous_log_probs(observations, actions, warming_up=epsilon == 1)
+            actions = sb3_internals.as_executed(self.model, self.recorder.actions[places])
+            warming_up = np.repeat([self.epsilons[place] == 1 for place in self.unscored], n_envs)
+            log_probs = self._continuous_log_probs(observations, actions.reshape(len(warming_up), -1), warming_up)
+            self.log_probs[places] = log_probs.reshape(-1, n_envs)
         else:
-            greedy = networks.q_values(self.model.policy, observations).argmax(axis=1)
-            log_probs = np.log(epsilon / self.n_actions + (1 - epsilon) * (actions[:, 0] == greedy) + 1e-300)
-        self.log_probs[places] = log_probs.reshape(len(places), -1)
-        self.unscored, self.epsilons, self.normalized, self.episode_starts = [], [], [], []
+            best = networks.q_values(self.model.policy, observations).argmax(axis=1).reshape(-1, n_envs)
+            self.off_greedy[places] = self.recorder.actions[places] != best
+        self.unscored, self.normalized, self.episode_starts = [], [], []
 
     def _continuous_log_probs(self, observations: Batch, actions: Array, warming_up: Array) -> Array:
         context = NO_CONTEXT
@@ -134,7 +134,10 @@ class TrainingSource:
         if not self.recorder.n_held:
             return None
         self.score()
-        log_probs = np.ma.masked_invalid(self.log_probs[: self.recorder.n_held].ravel())
+        held, epsilons = slice(self.recorder.n_held), np.array(self.epsilons)[:, None]
+        if self.n_actions:
+            self.log_probs[held] = np.log(epsilons / self.n_actions + (1 - epsilons) * ~self.off_greedy[held])
+        log_probs, self.epsilons, self.off_greedy[held] = np.ma.masked_invalid(self.log_probs[held].ravel()), [], False
         transitions = self.recorder.take()
         actions = sb3_internals.as_executed(self.model, np.asarray(transitions.actions))
         return replace(transitions, actions=actions, behavior_log_probs=log_probs)
