@@ -16,7 +16,8 @@ LAKE, SEPSIS = "obi/FrozenLake4x4-v0", "obi/Sepsis-v0"
 TRAINING = [
     *[(algorithm, env_id, 20_480) for algorithm in (PPO, A2C, DQN) for env_id in (LAKE, SEPSIS, "CartPole-v1")],
     (PPO, "Pendulum-v1", 20_480),
-    (SAC, "Pendulum-v1", 2048),
+    (SAC, "Pendulum-v1", 4096),
+    (PPO, "CartPole-v1", 204_800),
 ]
 
 
@@ -40,15 +41,19 @@ def main():
     for env_id in (LAKE, "CartPole-v1"):
         # Load the compiled loops, which happens once in a process.
         share_of_training(PPO, env_id, 4096)
-    print("| Training | Time in the callback |\n|---|---|")
+    print("| Training | Steps | Time in the callback |\n|---|---|---|")
     for algorithm, env_id, n_steps in TRAINING:
-        print(f"| {algorithm.__name__}, {env_id} | {share_of_training(algorithm, env_id, n_steps):.1%} |", flush=True)
+        print(
+            f"| {algorithm.__name__}, {env_id} | {n_steps:,} | {share_of_training(algorithm, env_id, n_steps):.1%} |",
+            flush=True,
+        )
     print("\n| Env | Steps a second, `evaluate` over `evaluate_policy` |\n|---|---|")
     for env_id in (SEPSIS, "CartPole-v1", "Pendulum-v1"):
         print(f"| {env_id} | {against_evaluate_policy(env_id):.1f} |", flush=True)
-    script = "import stable_baselines3, time; t = time.time(); from sb3_obi import PolicyEvaluationCallback"
-    seconds = subprocess.run([sys.executable, "-c", f"{script}; print(time.time() - t)"], capture_output=True).stdout
-    print(f"\nImporting the callback after SB3: {float(seconds):.2f} s")
+    for statement in ("import sb3_obi", "from sb3_obi import PolicyEvaluationCallback"):
+        script = f"import stable_baselines3, time; t = time.time(); {statement}; print(time.time() - t)"
+        runs = [subprocess.run([sys.executable, "-c", script], capture_output=True, check=True) for _ in range(3)]
+        print(f"\n`{statement}` after SB3: {min(float(run.stdout) for run in runs):.2f} s")
 
 
 if __name__ == "__main__":

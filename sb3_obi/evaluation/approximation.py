@@ -87,13 +87,21 @@ class Tally:
             "extrapolated_share": beyond / (self.survival.length(settings.gamma) + beyond),
         }
 
+    def _shift(self, value: float) -> float:
+        """From the behaviour's own value."""
+        return value - self.discounted_reward / self.discounted_ends if self.discounted_ends else 0.0
+
+    def overfit(self, gamma: float, value: float) -> Guard:
+        """Fitted to few episodes, the features absorb part of what the ratios would correct."""
+        missed = self._shift(value) * min(1, 10 * self.mismatch(gamma)) * min(1, 5 / self.survival.n_episodes(gamma))
+        return Pad(-missed, missed, "Widened because few episodes from other policies understate the difference.")
+
     def guards(self, settings: Settings, value: float, spread: float) -> tuple[Guard, ...]:
         """``spread`` is the standard deviation that one episode contributes."""
         _, unseen, distance, tail = self.diagnostics(settings).values()
         possible, beyond = self.possible_values(settings), self.survival.beyond(settings)
         credible = possible + np.ptp(possible) * np.array([-1, 1])
-        behavior_value = self.discounted_reward / self.discounted_ends if self.discounted_ends else value
-        shift = abs(value - behavior_value) * min(1, distance / 3) / 2
+        shift = abs(self._shift(value)) * min(1, distance / 3) / 2
         bias = self.uncorrected / self.n_steps * (float(mismatch.bias_allowance(distance)) * spread + shift)
         if not self.rewards.any():
             return (Unbounded(NO_VARIATION),)

@@ -195,8 +195,12 @@ class WeightedLearner:
         if abs(self.forgotten) > _DISAGREEMENT_LIMIT * np.std(self.forgotten_noise):
             shift, noise = self.forgotten / self.starts.count, self.forgotten_noise / self.starts.count
             guards += (Cover(Fit(value + shift, deviations + noise, n_episodes), _DELAYED),)
-        rounding = self.trained * abs(value) * (2e-4 + 1e-7 * settings.time_scale)
-        guards += (Pad(rounding, rounding, "Widened for rounding in single precision."),)
+        if self.trained:
+            rounding = abs(value) * (2e-4 + 1e-7 * settings.time_scale)
+            guards += (Pad(rounding, rounding, "Widened for rounding in single precision."),)
+        else:
+            # A trained target forgets earlier ratios, and its allowance for that is the larger.
+            guards += (tally.overfit(settings.gamma, value),)
         if begin_apart(self.used, self.left_out):
             guards += (Unbounded(_OTHER_STARTS),)
         # An unstable fit is still to give a guess that some policy could earn.
