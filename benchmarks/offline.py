@@ -32,7 +32,8 @@ def importance_sampling(file):
     ratios = (log.action == Q.argmax(axis=1)[log.observation]) / log.action_prob
     weights = ratios.groupby(log.episode).cumprod() * 0.99 ** log.groupby("episode").cumcount()
     returns = (weights * log.reward).groupby(log.episode).sum()
-    return returns.mean(), *stats.t.interval(0.95, len(returns) - 1, returns.mean(), returns.sem())
+    half_width = stats.t.ppf(0.975, len(returns) - 1) * returns.sem()
+    return returns.mean(), returns.mean() - half_width, returns.mean() + half_width
 
 
 def timed(method, file):

@@ -30,6 +30,8 @@ NEEDS_FIXED_TARGET = (
     "Batch means and random scaling read the path of one policy's estimate, so the target must not change; "
     "use interval='plugin' or the default."
 )
+# A changing target's steps are read again at every report, and more than this would slow training.
+_AMPLE_STEPS = 16_384
 _TOO_FEW = "Too few episodes have been seen from their start; eval_env= or evaluate() can supply more."
 _NONE_NEAR = (
     "None of the merged data can speak for this target: they lack valid importance ratios, or come from policies too "
@@ -211,7 +213,8 @@ class Snapshot:
             known = ratios if target.policy.markov else ratios[:0]
             ratios = np.append(target.ratios(steps[: len(steps) - len(known)], replay.stamp, {}), known)
             suffix = mismatch.best_suffix(steps, ratios, target.settings, replay.trained)
-            if suffix.out_of_reach or n_steps >= len(self.window):
+            ample = replay.trained and n_steps >= max(_AMPLE_STEPS, 1024 * self.window.n_envs)
+            if suffix.out_of_reach or n_steps >= len(self.window) or (ample and math.isfinite(suffix.predicted_width)):
                 break
             n_steps += max(n_steps // 3, 4096)
         if stream is not None and 0.9 * width < suffix.predicted_width:
