@@ -126,7 +126,9 @@ class Evaluator:
         :param start_states: Observations to start from, in place of the data's own starts
         :param start_distribution: The chance of each of those; without them, of every state of a finite space
         """
-        return self._estimates([self._target(name)], [self.start(start_states, start_distribution)])[0]
+        return self._estimates(
+            Snapshot(self.memory), [self._target(name)], [self.start(start_states, start_distribution)]
+        )[0]
 
     def estimates(self, names: Iterable[str] | None = None, *, with_gaps: bool = False) -> Estimates:
         """The values of these targets, or of all.
@@ -134,10 +136,11 @@ class Evaluator:
         :param with_gaps: On finite spaces, list what each target needs and the data lack, and its Q-table's ties
         """
         wanted = [self._target(name) for name in (self.targets if names is None else names)]
-        estimates = Estimates((estimate.target, estimate) for estimate in self._estimates(wanted, [None]))
+        snapshot = Snapshot(self.memory)
+        estimates = Estimates((estimate.target, estimate) for estimate in self._estimates(snapshot, wanted, [None]))
         for target in wanted if with_gaps else ():
             with np.errstate(all="ignore"):
-                gaps = Snapshot(self.memory).gaps(target)
+                gaps = snapshot.gaps(target)
             estimates[target.name] = replace(
                 estimates[target.name].remarking(str(gaps)), missing_pairs=gaps.missing_pairs
             )
@@ -146,7 +149,8 @@ class Evaluator:
     def state_values(self, states: Batch, name: str | None = None) -> list[Estimate]:
         """The value of each state. The intervals hold one at a time, not all at once."""
         packed = spaces.pack("states", self.observation_space, states)
-        return self._estimates([self._target(name)], [Start(packed[i : i + 1], np.ones(1)) for i in range(len(packed))])
+        starts: list[Start | None] = [Start(packed[i : i + 1], np.ones(1)) for i in range(len(packed))]
+        return self._estimates(Snapshot(self.memory), [self._target(name)], starts)
 
     def ensemble(self, name: str | None = None) -> torch.Tensor:
         """The bootstrap replicates of θ, (n_bootstrap, d). On finite spaces θ is the value of each state."""
@@ -175,8 +179,8 @@ class Evaluator:
             raise ValueError(f"start_distribution must have shape ({len(packed)},), got {chances.shape}")
         return Start(packed[chances > 0], chances[chances > 0])
 
-    def _estimates(self, wanted: list[Target], starts: list[Start | None]) -> list[Estimate]:
-        snapshot, estimates = Snapshot(self.memory), []
+    def _estimates(self, snapshot: Snapshot, wanted: list[Target], starts: list[Start | None]) -> list[Estimate]:
+        estimates = []
         # Overflow is reported in the estimate's note.
         with np.errstate(all="ignore"):
             for target in wanted:

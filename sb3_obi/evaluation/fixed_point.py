@@ -28,11 +28,15 @@ NO_RATIO = (
 DIVERGED = "The iterates diverged. Use the default gain, a smaller step size, or method='tdc'."
 
 
+def n_scalar_parameters(target: Target) -> int:
+    return FixedPointLearner(target, scalar=True).features(target, spaces.examples(target.observation_space, 2)).dim
+
+
 def check_sizes(target: Target) -> None:
     step_size = target.settings.step_size
     if step_size is None and not target.settings.trace_decay:
         return
-    dim = FixedPointLearner(target, scalar=True).features(target, spaces.examples(target.observation_space, 2)).dim
+    dim = n_scalar_parameters(target)
     if target.settings.trace_decay and dim > MAX_FEATURES:
         raise ValueError(
             f"trace_decay: traces are dense, and {dim:,} states are more than {MAX_FEATURES:,}; pass features="

@@ -57,7 +57,7 @@ class Schedule:
         check_step_size(step_size, optional=False)
         if step_size.extrapolate:
             raise ValueError("step_size: extrapolate does not apply to rounds, whose interval allows for the bias")
-        self.step_size, self.burn_in = step_size, step_size.burn_in or n_rounds // 5
+        self.burn_in = step_size.burn_in or n_rounds // 5
         if n_rounds - self.burn_in < _FEWEST_AVERAGED:
             raise ValueError(
                 f"n_rounds must leave {_FEWEST_AVERAGED} after the burn-in of {self.burn_in}, got {n_rounds}"

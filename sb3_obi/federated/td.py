@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from stable_baselines3.common.vec_env import VecNormalize, unwrap_vec_normalize
 
-from sb3_obi import spaces, targets
+from sb3_obi import targets
 from sb3_obi.arrays import Array
 from sb3_obi.evaluation.counts import can_count
 from sb3_obi.evaluation.estimate import Estimate
-from sb3_obi.evaluation.fixed_point import FixedPointLearner
+from sb3_obi.evaluation.fixed_point import n_scalar_parameters
 from sb3_obi.evaluation.guards import NO_VARIATION, Fit, Pad, Unbounded
 from sb3_obi.evaluation.target import Target
 from sb3_obi.evaluator import Evaluator
@@ -87,7 +87,7 @@ def evaluate_federated(
             actor = targets.bound("behavior", targets.as_policy("behavior", actor, envs[number].statistics), *both)
         return EnvClient(*identity, envs[number].make, actor)
 
-    dim = FixedPointLearner(evaluated, scalar=True).features(evaluated, spaces.examples(both[0], 2)).dim
+    dim = n_scalar_parameters(evaluated)
     start, members = step_size.first_iterate(dim), [client(*numbered) for numbered in enumerate(clients)]
     path = Path.run(members, weights, start, scattered(start) if features else np.ones(dim), schedule, workers)
     n_steps, caveat = len(clients) * int(schedule.local_steps.sum()), None if features else _CAVEAT
