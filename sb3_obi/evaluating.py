@@ -144,7 +144,11 @@ def _run(
     precision: float | None,
 ) -> dict[str, Estimate]:
     def estimates(with_gaps: bool = False) -> dict[str, Estimate]:
-        return {name: e.remarking(feed.caveat) for name, e in evaluator.estimates(with_gaps=with_gaps).items()}
+        # With gamma=1 the return stops at the time limit anyway.
+        discounted_log = isinstance(feed, LogFeed) and evaluator.settings.gamma < 1
+        ends = evaluator.memory.episodes.time_limit_caveat if discounted_log else None
+        found = evaluator.estimates(with_gaps=with_gaps)
+        return {name: e.remarking(feed.caveat).remarking(ends) for name, e in found.items()}
 
     n_done, next_check, reported_at = 0, 0.0 if isinstance(feed, EnvFeed) else math.inf, None
     with closing(feed.run(evaluator)) as batches:

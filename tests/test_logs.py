@@ -275,3 +275,14 @@ def test_minari(name, from_reset, tmp_path, monkeypatch):
         evaluate(EpsilonGreedy(Q, 0.3), dataset, gamma=1),
         evaluate(EpsilonGreedy(Q, 0.3), expected, gamma=1, horizon=100),
     )
+
+
+def test_time_limits_logged_as_real_ends_are_pointed_out(batch_rows):
+    data = drift_data(200, 0.5, 0, limit=30)
+    done = replace(data, terminated=data.terminated | data.truncated, truncated=np.zeros(len(data), bool))
+    message = f"All {data.truncated.sum()} episodes that reach step 30 are marked terminated"
+    seam = np.flatnonzero(done.terminated)[99] + 1
+    for log in (done, [done[:seam], done[seam:]]):
+        assert message in evaluate(Coin(), log, **DRIFT).caveat
+    assert evaluate(Coin(), data, **DRIFT).caveat is None
+    assert evaluate(Coin(), done, gamma=1, horizon=30, **DRIFT).caveat is None

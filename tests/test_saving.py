@@ -125,6 +125,7 @@ def test_format_1_evaluators_still_open(name):
     np.testing.assert_allclose([resumed.lower, resumed.upper], [fresh.lower, fresh.upper], rtol=1e-4)
 
 
+@pytest.mark.filterwarnings("error:Evaluation stopped")
 def test_a_format_1_callback_still_opens():
     callback = PolicyEvaluationCallback.load(FIXTURES / "format_1_callback.obi")
     PPO("MlpPolicy", LAKE, n_steps=256, n_epochs=1, **small()).learn(256, callback=callback)
