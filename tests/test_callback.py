@@ -268,6 +268,7 @@ def test_auto_copies_wrappers_and_leaves_the_monitor_file_alone(tmp_path):
     lengths = np.loadtxt(tmp_path / "0.monitor.csv", delimiter=",", skiprows=2)[:, 1]
     assert lengths.sum() <= 256
     assert callback.estimate().value == pytest.approx(2 * evaluate_policy(model, env, 200)[0], rel=0.1)
+    env.close()
 
 
 def test_auto_remakes_envs_that_run_in_subprocesses():

@@ -53,6 +53,7 @@ def test_a_run_in_which_sb3_never_dumps(algorithm, tmp_path):
     model = algorithm("MlpPolicy", Drift(ending=0), **small())
     model.set_logger(configure(str(tmp_path), ["csv", "json", "tensorboard"]))
     model.learn(200, callback=PolicyEvaluationCallback())
+    model.logger.close()
     board = events(tmp_path)
     assert [(point.step, point.value) for point in board.Scalars("value/current/upper")] == [(200, np.inf)]
     assert b"eval_env" in board.Tensors("value_notes/current/text_summary")[0].tensor_proto.string_val[0]
