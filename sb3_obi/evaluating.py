@@ -144,9 +144,8 @@ def _run(
     precision: float | None,
 ) -> dict[str, Estimate]:
     def estimates(with_gaps: bool = False) -> dict[str, Estimate]:
-        # With gamma=1 the return stops at the time limit anyway.
-        discounted_log = isinstance(feed, LogFeed) and evaluator.settings.gamma < 1
-        ends = evaluator.memory.episodes.time_limit_caveat if discounted_log else None
+        doubted = isinstance(feed, LogFeed) and evaluator.memory.minds_time_limits(evaluator.settings)
+        ends = evaluator.memory.episodes.longest.caveat(evaluator.n_transitions) if doubted else None
         found = evaluator.estimates(with_gaps=with_gaps)
         return {name: e.remarking(feed.caveat).remarking(ends) for name, e in found.items()}
 

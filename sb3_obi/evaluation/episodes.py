@@ -8,6 +8,7 @@ import numpy as np
 
 from sb3_obi.arrays import Array, Arrays, compiled, read_only
 from sb3_obi.evaluation.settings import Settings
+from sb3_obi.evaluation.time_limits import LongestEpisodes
 from sb3_obi.evaluation.transitions import GROUPED, Steps
 from sb3_obi.lsa.weights import SEGMENTS
 
@@ -15,10 +16,6 @@ _BETWEEN_EPISODES, _RUNNING, _START_UNSEEN = 0, 1, 2
 OUT_OF_ORDER = (
     "Many steps do not begin where the one before ended, so the episodes' starts are unknown. "
     "Give the rows in time order, with env_indices if several envs are interleaved."
-)
-_ENDS_AT_LIMIT = (
-    "All {count:,} episodes that reach step {length:,} are marked terminated there, so nothing later counts. "
-    "If that is a time limit, as in an old `done` column, mark those rows truncated instead."
 )
 _DIGESTED_STEPS = 4096
 _STATUS, _TIME, _ID, _EXPECTED, _BLOCK, _BLOCK_AGE = range(6)
@@ -33,8 +30,7 @@ class Episodes:
         self.status_of_new_envs = _BETWEEN_EPISODES
         self.n_steps = self.n_blocks = self.n_breaks = 0
         self.lowest_return, self.highest_return = math.inf, -math.inf
-        # The greatest length, how many episodes reached it, and how many of those terminated there.
-        self.longest = self.n_longest = self.n_longest_terminated = 0
+        self.longest = LongestEpisodes()
         self.groups: Array = np.zeros(0, np.int64)
         self.group_sizes: Array = np.zeros(0)
         # The first ignores the order of the steps. The second tells streams apart by how they began.
@@ -49,12 +45,6 @@ class Episodes:
     @property
     def out_of_order(self) -> bool:
         return self.n_breaks > max(0.02 * self.n_steps, 2 * len(self.envs))
-
-    @property
-    def time_limit_caveat(self) -> str | None:
-        """A time limit logged as a real end cannot be told from a task of fixed length, so it is only pointed out."""
-        piled_up = self.longest >= 20 and self.n_longest_terminated == self.n_longest >= 10
-        return _ENDS_AT_LIMIT.format(count=self.n_longest, length=self.longest) if piled_up else None
 
     def restart(self, mid_episode: bool) -> None:
         self.status_of_new_envs = self.envs[:, _STATUS] = _START_UNSEEN if mid_episode else _BETWEEN_EPISODES
@@ -79,22 +69,13 @@ class Episodes:
             self.digest = zlib.crc32(rows.tobytes(), self.digest)
         self.n_steps += len(steps)
         self.n_breaks += breaks
-        if (length := int(times.max()) + 1) >= self.longest:
-            terminated = steps.terminated[times == length - 1]
-            self._count_longest(length, len(terminated), int(terminated.sum()))
+        self.longest += LongestEpisodes.of(times, steps.terminated, steps.truncated)
         self.lowest_return, self.highest_return = min(self.lowest_return, low), max(self.highest_return, high)
         if steps.blocks[0] >= GROUPED:
             blocks = steps.blocks
             self._count_groups(blocks, np.ones(len(blocks)))
         self.checksum = (self.checksum + int(links[0].sum()) + int(steps.terminated.sum()) * 2**32) % 2**64
         return replace(steps, times=times, blocks=blocks)
-
-    def _count_longest(self, length: int, count: int, n_terminated: int) -> None:
-        if length > self.longest:
-            self.longest, self.n_longest, self.n_longest_terminated = length, 0, 0
-        if length == self.longest:
-            self.n_longest += count
-            self.n_longest_terminated += n_terminated
 
     def _count_groups(self, groups: Array, sizes: Array) -> None:
         groups, position = np.unique(np.append(self.groups, groups), return_inverse=True)
@@ -112,7 +93,7 @@ class Episodes:
     def absorb(self, other: "Episodes") -> None:
         self.n_steps, self.n_blocks = self.n_steps + other.n_steps, self.n_blocks + other.n_blocks
         self.n_breaks += other.n_breaks
-        self._count_longest(other.longest, other.n_longest, other.n_longest_terminated)
+        self.longest += other.longest
         self.lowest_return = min(self.lowest_return, other.lowest_return)
         self.highest_return = max(self.highest_return, other.highest_return)
         self.checksum, self.digest = (self.checksum + other.checksum) % 2**64, self.digest ^ other.digest

@@ -24,6 +24,7 @@ from sb3_obi.evaluation.solution import Solution, Start
 from sb3_obi.evaluation.tabular import TabularSolution, target_probabilities
 from sb3_obi.evaluation.target import Target
 from sb3_obi.evaluation.weighted import WeightedLearner
+from sb3_obi.inference.intervals import Interval
 from sb3_obi.lsa.weights import CLUSTERS, SEGMENTS
 
 NEEDS_FIXED_TARGET = (
@@ -82,6 +83,9 @@ class Snapshot:
             if len(episodes.groups) and n_blocks > 1:
                 # The fit absorbs one group's worth of the spread.
                 result = replace(result, deviations=result.deviations * math.sqrt(n_blocks / (n_blocks - 1)))
+            if self.memory.minds_time_limits(target.settings):
+                returns, scale = Interval(episodes.lowest_return, episodes.highest_return), target.settings.time_scale
+                result = result.guarded(*episodes.longest.guards(episodes.n_steps, scale, result.value, returns))
             if start is None and episodes.out_of_order:
                 return result.guarded(Unbounded(OUT_OF_ORDER))
             return result

@@ -14,7 +14,7 @@ from sb3_obi.sources.log import BATCH_ROWS, Log
 from sb3_obi.spaces import Batch, Space, map_batch
 
 _BATCH_BYTES = 2**26
-_NO_TIMEOUTS = "This buffer does not record timeouts, so a time limit counts as an ending."
+_NO_TIMEOUTS = "This buffer does not record timeouts, so a time limit cannot be told from an ending."
 
 
 def replay_buffer_log(buffer: Any) -> Log:
@@ -41,7 +41,7 @@ def replay_buffer_log(buffer: Any) -> Log:
                 rewards=rows(buffer.rewards, steps),
                 next_observations=rows(buffer.observations if shared else buffer.next_observations, steps + shared),
                 terminated=done & ~timeout,
-                truncated=done & timeout,
+                truncated=done & timeout if buffer.handle_timeout_termination else done,
                 env_indices=np.arange(len(done)) % n_envs,
             )
 

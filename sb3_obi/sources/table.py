@@ -111,7 +111,9 @@ def _link(columns: Columns, rows: Rows, after: Rows) -> None:
             )
     elif (blank & ~ends).any():
         columns.refuse(rows["row"][blank & ~ends][0], "next_observation is blank, and there is no episode column")
-    rows["truncated"] = np.where(~goes_on & (rows["truncated"] == 0), 1, rows["truncated"])
+    # With only one flag, any end may be a time limit.
+    cut = ~goes_on & ~ends if "truncated" in columns.positions else ~goes_on
+    rows["truncated"] = np.where(cut & (rows["truncated"] == 0), 1, rows["truncated"])
     # What followed an episode's last row is unknown, though its reward still counts.
     rows["next_unknown"], rows["next_observation"] = blank & (ends | ~goes_on), there.copy()
     rows["next_observation"][blank] = below[blank]

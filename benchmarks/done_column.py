@@ -1,0 +1,35 @@
+"""Logs whose one flag, like an old ``done`` column, marks time limits as well as real ends."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from benchmarks.other_envs import ENVS, cell, registered, solved
+from benchmarks.simulate import as_frame
+from sb3_obi import EpsilonGreedy, evaluate, exact_value
+
+N_RUNS, N_STEPS = 200, 30_000
+CASES = {
+    "FrozenLake 8x8": lambda seed: registered("obi/FrozenLake8x8-v0"),
+    **{name: ENVS[name] for name in ("Random lakes", "Random MDPs", "CliffWalking, slippery", "Sepsis")},
+}
+
+
+def run(env, seed):
+    """The truth, and estimates from a log with both flags, with one, and with one that is believed."""
+    q, simulator = solved(env, 0.99)
+    data = simulator.sample(EpsilonGreedy(q, 0.3).source.probabilities, N_STEPS, seed)
+    believed = as_frame(replace(data, terminated=data.terminated | data.truncated, truncated=np.zeros(N_STEPS, bool)))
+    logs = (data, believed.drop(columns="truncated"), believed)
+    return [(exact_value(env, q), evaluate(q, log, seed=seed, progress_bar=False)) for log in logs]
+
+
+def main():
+    print("| Env | Both flags | One flag | Time limits marked as real ends |\n|---|---|---|---|")
+    for name, make_env in CASES.items():
+        runs = [run(make_env(seed), seed) for seed in range(N_RUNS)]
+        print(f"| {name} | {' | '.join(map(cell, zip(*runs, strict=True)))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
