@@ -267,10 +267,11 @@ class PolicyEvaluationCallback(BaseCallback):
         except Exception as error:
             if len(names) > 1:
                 return [self._estimates([name])[0] for name in names]
-            self._warn_once(f"No estimate could be made for {names[0]!r} ({type(error).__name__}); see its note.")
-            fit = Fit.unbounded(
-                f"No estimate could be made: {error}", evaluator.targets[names[0]].weights.n_columns, math.nan
+            self._warn_once(
+                self._trouble or f"No estimate could be made for {names[0]!r} ({type(error).__name__}); see its note."
             )
+            note = self._trouble or f"No estimate could be made: {error}"
+            fit = Fit.unbounded(note, evaluator.targets[names[0]].weights.n_columns, math.nan)
             estimates = [evaluator.describe(names[0], fit)]
         # The usual anytime interval is for one policy; these reports may each be of another.
         look = 1 + sum(estimate.target == names[0] for estimate in self.history)

@@ -1,6 +1,6 @@
-"""Every use of something that Stable-Baselines3 does not promise to keep.
+"""Every use of something that Stable-Baselines3, or torch, does not promise to keep.
 
-That is its private attributes and the names in ``callback.locals``. ``tests/test_sb3_internals.py`` pins them.
+That is their private attributes and the names in ``callback.locals``. ``tests/test_sb3_internals.py`` pins them.
 """
 
 from dataclasses import dataclass
@@ -82,6 +82,11 @@ def without_training_state(model: BaseAlgorithm) -> dict[str, Any]:
 def came_from_network(actions: Array) -> bool:
     """DQN's greedy actions are a view of a tensor, and its random ones are not."""
     return actions.base is not None and isinstance(getattr(actions.base, "base", actions.base), torch.Tensor)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Pruning and weight normalisation, among others, change a module's output through these."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def position(model: Any) -> tuple[Any, ...] | None:

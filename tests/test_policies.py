@@ -1,3 +1,5 @@
+import itertools
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -8,9 +10,10 @@ from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_obi import EpsilonGreedy, ModelPolicy, NetworkFeatures, TabularPolicy
+from sb3_obi import spaces as packing
 from sb3_obi.policies.acting import ActingPolicy
 from sb3_obi.policies.base import Context
-from sb3_obi.policies.networks import q_values
+from sb3_obi.policies.plain_mlp import plain_layers
 from tests.helpers import LAKE, small
 
 RNG = np.random.default_rng(0)
@@ -135,11 +138,35 @@ def test_gsde_noise_is_reproduced():
     )
 
 
-@pytest.mark.parametrize("env_id", ["CartPole-v1", "FrozenLake-v1"])
-@pytest.mark.parametrize("activation", [torch.nn.ReLU, torch.nn.Tanh])
-def test_quick_q_values_are_the_networks(env_id, activation):
-    model = DQN("MlpPolicy", env_id, learning_rate=0.01, policy_kwargs={"activation_fn": activation}, seed=0)
-    observations = np.array([model.observation_space.sample() for _ in range(5)])
-    model.learn(200)
-    expected = model.q_net(torch.as_tensor(observations)).detach()
-    np.testing.assert_allclose(q_values(model.policy, observations), expected, rtol=1e-4, atol=1e-5)
+@pytest.mark.parametrize("activation", [torch.nn.ReLU, torch.nn.Tanh, torch.nn.ELU])
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize(
+    ("algorithm", "env_id"), [*itertools.product([DQN, PPO], ["CartPole-v1", LAKE]), (PPO, "Pendulum-v1")]
+)
+def test_plain_networks_run_in_numpy_as_in_torch(algorithm, env_id, activation, hooked):
+    model = algorithm("MlpPolicy", env_id, policy_kwargs={"activation_fn": activation}, seed=0)
+    with torch.no_grad():
+        for parameter in model.policy.parameters():
+            parameter.normal_(0, 0.2)
+    if hooked:
+        stack = model.q_net.q_net if algorithm is DQN else model.policy.mlp_extractor.policy_net
+        stack[0].register_forward_hook(lambda module, inputs, output: -output)
+    assert (plain_layers(model.policy) is None) == (hooked or activation is torch.nn.ELU)
+    observations = packing.examples(model.observation_space, 1500)
+    with torch.no_grad():
+        if algorithm is DQN:
+            ours, expected = ModelPolicy(model).scores(observations, Context()), model.q_net(torch.tensor(observations))
+        else:
+            actions = np.ones((1500, *model.action_space.shape), model.action_space.dtype)
+            ours = ModelPolicy(model).log_prob(observations, actions)
+            expected = model.policy.evaluate_actions(torch.tensor(observations), torch.tensor(actions))[1]
+    np.testing.assert_allclose(ours, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("algorithm", [DQN, PPO])
+def test_a_network_that_has_diverged_takes_no_action(algorithm):
+    model = algorithm("MlpPolicy", "CartPole-v1", seed=0)
+    for parameter in model.policy.parameters():
+        parameter.data[:] = np.nan
+    with pytest.raises(ValueError, match="network gives NaN"):
+        ModelPolicy(model, True).sample(np.zeros((2, 4)), RNG)

@@ -121,6 +121,8 @@ class ModelPolicy(Policy):
     def distribution(self, normalized: Batch, context: Context) -> Distribution:
         """The distribution of actions, for observations as the network takes them."""
         head = networks.run(self.model.policy, normalized, context)
+        if np.isnan(head.mean).any():
+            raise ValueError("the policy's network gives NaN; check its weights and the observations")
         if networks.has_q_values(self.model.policy):
             return Categorical([epsilon_greedy(head.mean, self._epsilon(), masks=context.action_masks)])
         if isinstance(self.model.action_space, gym_spaces.Box):

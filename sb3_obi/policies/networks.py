@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box
 from stable_baselines3.common import distributions as sb3_distributions
 from stable_baselines3.common.preprocessing import maybe_transpose
-from stable_baselines3.common.torch_layers import FlattenExtractor
-from stable_baselines3.dqn.policies import QNetwork
 
 from sb3_obi import sb3_internals
 from sb3_obi.arrays import Array
-from sb3_obi.policies.base import NO_CONTEXT, Context
+from sb3_obi.policies.base import Context
+from sb3_obi.policies.plain_mlp import plain_layers, run_layers
 from sb3_obi.spaces import Batch, take
 
 _INPUTS_PER_PASS = 2**22
@@ -77,33 +76,16 @@ def passes(observations: Batch) -> Iterator[Batch]:
 
 
 def run(network: Any, observations: Batch, context: Context) -> Head:
+    if layers := plain_layers(network):
+        mean = run_layers(layers, observations, network.observation_space)
+        if not isinstance(network.action_space, Box):
+            return Head(mean)
+        return Head(mean, np.broadcast_to(np.exp(_array(network.log_std.data)), mean.shape))
     with evaluating(network):
         if is_recurrent(network):
             return _run_recurrent(network, observations, context)
         space, device = network.observation_space, network.device
         return _join([_forward(network, to_tensors(part, space, device)) for part in passes(observations)])
-
-
-def q_values(network: Any, observations: Batch) -> Array:
-    """For a few observations at a time, torch's overhead would be most of the cost. So a plain MLP runs in NumPy."""
-    q_net = getattr(network, "q_net", None)
-    if type(q_net) is QNetwork and type(q_net.features_extractor) is FlattenExtractor:
-        layers, space, hidden = q_net.q_net, q_net.observation_space, None
-        if type(space) is Discrete:
-            hidden = (observations[:, None] == np.arange(space.n)).astype(np.float32)
-        elif type(space) is Box and len(space.shape) == 1:
-            hidden = observations
-        if hidden is not None and type(layers) is torch.nn.Sequential:
-            for layer in layers:
-                if type(layer) is torch.nn.ReLU:
-                    hidden = np.maximum(hidden, 0)
-                elif type(layer) is torch.nn.Linear and (bias := layer.bias) is not None and bias.is_cpu:
-                    hidden = hidden.dot(layer.weight.data.numpy().T) + bias.data.numpy()
-                else:
-                    break
-            else:
-                return np.asarray(hidden)
-    return run(network, observations, NO_CONTEXT).mean
 
 
 def _array(tensor: torch.Tensor) -> Array:

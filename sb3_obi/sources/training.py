@@ -115,7 +115,7 @@ class TrainingSource:
             log_probs = self._continuous_log_probs(observations, actions.reshape(len(warming_up), -1), warming_up)
             self.log_probs[places] = log_probs.reshape(-1, n_envs)
         else:
-            best = networks.q_values(self.model.policy, observations).argmax(axis=1).reshape(-1, n_envs)
+            best = networks.run(self.model.policy, observations, NO_CONTEXT).mean.argmax(axis=1).reshape(-1, n_envs)
             self.off_greedy[places] = self.recorder.actions[places] != best
         self.unscored, self.normalized, self.episode_starts = [], [], []
 
