@@ -13,7 +13,7 @@ from sb3_obi.lsa.weights import SIGNS, Weights, fill_signs
 from sb3_obi.spaces import Space
 
 MAX_STATES, MAX_PRODUCT_STATES, MAX_ACTIONS, MAX_BYTES = 1_000_000, 20_000, 4096, 2**31
-_COUNT, _FIRST_REWARD, _EXCESS, _SQUARED_EXCESS, _LOG_PROB = range(5)
+_COUNT, _FIRST_REWARD, _EXCESS, _SQUARED_EXCESS, _LOG_PROB, _OWED = range(6)
 _NO_ENSEMBLE = -1
 _DONE, _NEEDS_ROWS, _NEEDS_REWARDS = range(3)
 
@@ -28,14 +28,15 @@ class Counts:
     """A hash table of triples. An extra state, ``n_states``, precedes each start and is any unknown successor.
 
     A row holds a count, the first reward, the sums of later rewards' excess over it and of its square, and the sum
-    of the behaviour's log-probabilities. For each replicate it holds the sums of ``W − 1`` and of
-    ``(W − 1) · excess``; the second table exists only once a reward has varied within a triple.
+    of the behaviour's log-probabilities; and while steps are being added, the visits that it is still owed. For each
+    replicate it holds the sums of ``W − 1`` and of ``(W − 1) · excess``; the second table exists only once a reward has
+    varied within a triple.
     """
 
     def __init__(self, n_states: int, n_actions: int, weights: Weights) -> None:
         self.n_states, self.n_actions, self.weights = n_states, n_actions, weights
         self.n_rows = self.n_skipped = 0
-        self.keys, self.totals = np.zeros(0, np.int64), np.zeros((0, 5))
+        self.keys, self.totals = np.zeros(0, np.int64), np.zeros((0, 6))
         self.signs = torch.zeros(0, weights.n_columns, dtype=torch.int32)
         self.reward_signs = torch.zeros(0, weights.n_columns, dtype=torch.float64)
         self.masks: dict[int, Array] = {}
@@ -207,36 +208,48 @@ def _add(
     states, actions, next_states, terminated = triples
     rewards, log_probs, times, blocks = details
     sign = np.empty(signs.shape[1], np.int32)
+    owing, n_owing = np.empty(min(len(keys), 2 * len(states)), np.uint32), 0
     for i in range(first, len(states)):
-        if n_rows + 2 > len(keys):
-            return i, n_rows, _NEEDS_ROWS
-        if seed != _NO_ENSEMBLE and (i == first or blocks[i] != blocks[i - 1]):
+        if seed != _NO_ENSEMBLE and not n_owing:
             fill_signs(seed, blocks[i], sign)
+        need = _NEEDS_ROWS if n_rows + 2 > len(keys) else _DONE
         key, reward = _key(states[i], actions[i], next_states[i], terminated[i], sizes), rewards[i]
-        for _ in range(1 + (times[i] == 0)):
+        for _ in range(1 + (times[i] == 0) if need == _DONE else 0):
             slot = _slot(slots, keys, key)
             if slots[slot] < 0:
                 slots[slot], keys[n_rows], totals[n_rows, _FIRST_REWARD] = n_rows, key, reward
                 n_rows += 1
-            row = slots[slot]
+            row = np.uint32(slots[slot])
             excess = reward - totals[row, _FIRST_REWARD]
-            if excess != 0 and not len(reward_signs):
-                return i, n_rows, _NEEDS_REWARDS
-            totals[row, _COUNT] += 1
-            totals[row, _EXCESS] += excess
-            totals[row, _SQUARED_EXCESS] += excess**2
-            totals[row, _LOG_PROB] += log_probs[i]
-            if seed == _NO_ENSEMBLE:
-                signs[row, blocks[i]] += 1
-                if excess != 0:
+            if excess != 0:
+                if not len(reward_signs):
+                    need = _NEEDS_REWARDS
+                    break
+                totals[row, _EXCESS] += excess
+                totals[row, _SQUARED_EXCESS] += excess**2
+                if seed == _NO_ENSEMBLE:
                     reward_signs[row, blocks[i]] += excess
-            else:
-                sums = signs[row]
-                for j in range(len(sign)):
-                    sums[j] += sign[j]
-                for j in range(len(sign) if excess != 0 else 0):
+                for j in range(len(sign) if seed != _NO_ENSEMBLE else 0):
                     reward_signs[row, j] += excess * sign[j]
+            owing[n_owing] = row
+            n_owing += totals[row, _OWED] == 0
+            totals[row, _OWED] += 1
+            totals[row, _LOG_PROB] += log_probs[i]
             key, reward = _key(sizes[0], 0, states[i], False, sizes), 0.0
+        if need == _DONE and i + 1 < len(states) and blocks[i + 1] == blocks[i]:
+            continue
+        # Episodes revisit triples, so each row takes its block's signs once, times its visits.
+        for k in range(n_owing):
+            row = owing[k]
+            visits, totals[row, _OWED] = np.int32(totals[row, _OWED]), 0
+            totals[row, _COUNT] += visits
+            if seed == _NO_ENSEMBLE:
+                signs[row, blocks[i]] += visits
+            for j in range(len(sign) if seed != _NO_ENSEMBLE else 0):
+                signs[row, j] += visits * sign[j]
+        n_owing = 0
+        if need != _DONE:
+            return i, n_rows, need
     return len(states), n_rows, _DONE
 
 
