@@ -132,9 +132,12 @@ class LinearSolver:
         gains = copy.deepcopy(self._gains)
         if self._pending:
             _feed(gains, self._pending)
-        ensembles, last = [gain.ensemble() for gain in gains], gains[-1]
-        determines = last.system().determines if isinstance(last, MatrixGain) else lambda c: True
-        return Ensemble(ensembles[0].theta, ensembles[-1].deviations), determines
+        first, last = gains[0], gains[-1]
+        if isinstance(last, ScalarGain):
+            return last.ensemble(), lambda c: True
+        ensemble = last.ensemble(system := last.system())
+        theta = first.ensemble().theta if isinstance(first, ScalarGain) else ensemble.theta
+        return Ensemble(theta, ensemble.deviations), system.determines
 
     @property
     def theta(self) -> torch.Tensor:

@@ -70,7 +70,7 @@ def test_matrix_gain_matches_a_dense_solve_and_td(method, one_hot):
         a, b = map(np.array, zip(*systems(reference, dense, sample), strict=True))
         theta = np.linalg.solve(a.sum(0), b.sum(0))
         replicates = theta + np.linalg.solve(a.sum(0), (b - a @ theta).T @ WEIGHTS.signs(BLOCKS)).T
-        np.testing.assert_allclose(gain.ensemble().replicates[:, : len(theta)], replicates, atol=1e-9)
+        np.testing.assert_allclose(gain.ensemble(gain.system()).replicates[:, : len(theta)], replicates, atol=1e-9)
 
 
 def test_one_step_worked_by_hand():

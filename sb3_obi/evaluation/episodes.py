@@ -105,7 +105,7 @@ def _checksums(packed: Array) -> Array:
     if packed.ndim == 1 and packed.dtype == np.int64:
         return packed
     raw = np.ascontiguousarray(packed).reshape(len(packed), -1).view(np.uint8)
-    return np.asarray(raw.view(f"i{math.gcd(raw.shape[1], 8)}").sum(axis=1, dtype=np.int64))
+    return np.asarray(np.einsum("ij->i", raw.view(f"i{math.gcd(raw.shape[1], 8)}"), dtype=np.int64))
 
 
 @compiled

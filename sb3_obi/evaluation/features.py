@@ -7,7 +7,7 @@ import torch
 from gymnasium.spaces import Box
 
 from sb3_obi import spaces
-from sb3_obi.arrays import Array, numeric
+from sb3_obi.arrays import Array, compiled, numeric, read_only
 from sb3_obi.evaluation.target import Target
 from sb3_obi.spaces import Space
 
@@ -100,16 +100,21 @@ class FeatureMap:
     def __call__(self, inputs: Array, leading: Array) -> Array:
         """The features, after the ``leading`` columns. Single precision loses nothing: any features will do."""
         features = np.empty((len(inputs), leading.shape[1] + self.dim), np.float32)
-        plain = (inputs - self.mean) * self.inverse_scale
-        if len(self.phases):
-            # An input that barely moved at first must not swamp the rest when it does.
-            np.clip(plain, -20, 20, out=plain)
-            plain = plain if self.projection is None else plain @ self.projection
-            for first in range(0, len(plain), _CACHED_ROWS):
-                angles = plain[first : first + _CACHED_ROWS] @ self.frequencies + self.phases
-                features[first : first + _CACHED_ROWS, -len(self.phases) :] = np.cos(angles.astype(np.float32))
-        features[:, : leading.shape[1]] = leading
-        features[:, leading.shape[1] : leading.shape[1] + plain.shape[1]] = plain
+        inputs = read_only(inputs if inputs.dtype == np.float32 else inputs.astype(np.float64, copy=False))
+        n_leading, n_waves = leading.shape[1], len(self.phases)
+        features[:, :n_leading] = leading
+        # An input that barely moved at first must not swamp the rest when it does.
+        scaling = self.mean, self.inverse_scale, 20.0 if n_waves else np.inf
+        plain = slice(n_leading, features.shape[1] - n_waves)
+        if self.projection is None:
+            _standardize(inputs, *scaling, features, n_leading)
+        else:
+            _standardize(inputs, *scaling, wide := np.empty(inputs.shape, np.float32), 0)
+            features[:, plain] = wide @ self.projection.astype(np.float32)
+        frequencies, phases = self.frequencies.astype(np.float32), self.phases.astype(np.float32)
+        for first in range(0, len(features) if n_waves else 0, _CACHED_ROWS):
+            rows = features[first : first + _CACHED_ROWS]
+            rows[:, -n_waves:] = np.cos(rows[:, plain] @ frequencies + phases)
         return features
 
     def basis_from(self, other: "FeatureMap", n_leading: int) -> Array:
@@ -133,3 +138,13 @@ class FeatureMap:
             gram = theirs.T @ theirs + 0.01 * len(inputs) * np.eye(len(basis))
             basis[fitted:] += np.linalg.solve(gram, theirs.T @ gaps).T
         return basis
+
+
+@compiled
+def _standardize(inputs: Array, mean: Array, inverse_scale: Array, limit: float, out: Array, first: int) -> None:
+    """Into the columns of ``out`` from ``first`` on."""
+    for i in range(len(inputs)):
+        row = out[i, first:]
+        for j in range(len(mean)):
+            value = (inputs[i, j] - mean[j]) * inverse_scale[j]
+            row[j] = limit if value > limit else -limit if value < -limit else value

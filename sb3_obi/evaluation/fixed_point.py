@@ -162,10 +162,10 @@ class FixedPointLearner:
         gain, n_columns = self.gain, target.weights.n_columns
         if gain is None:
             return Solution.unbounded(NO_RATIO, n_columns)
-        device = target.settings.device
-        ensemble = (gain.ensemble() if isinstance(gain, ScalarGain) else gain.ensemble(device)).head(
-            len(self.starts.total)
-        )
+        if isinstance(gain, ScalarGain):
+            system, ensemble = None, gain.ensemble().head(len(self.starts.total))
+        else:
+            ensemble = gain.ensemble(system := gain.system(target.settings.device))
         guards: list[Guard] = [Unbounded(DIVERGED)] if self._diverged(target, ensemble) else []
         if not self.largest_reward:
             guards.append(Unbounded(NO_VARIATION))
@@ -183,7 +183,7 @@ class FixedPointLearner:
                 c = self.features(target, start.observations).matrix().T @ start.probabilities
             value, deviations = self.starts.value(ensemble) if start is None else ensemble.project(c)
             result = Fit(value, deviations, n_blocks, tuple(guards), objectives_at(ensemble.theta.numpy()))
-            if isinstance(gain, MatrixGain) and math.isfinite(value) and not gain.system(device).determines(c):
+            if system is not None and math.isfinite(value) and not system.determines(c):
                 return result.guarded(Unbounded("The start uses features that the data leave undetermined."))
             return result
 

@@ -186,7 +186,11 @@ class WeightedLearner:
 
     def solve(self, target: Target) -> Solution:
         assert self.gain is not None
-        settings, ensemble, tally = target.settings, self.gain.ensemble(target.settings.device), self.tally
+        settings, ensemble, tally = (
+            target.settings,
+            self.gain.ensemble(self.gain.system(target.settings.device)),
+            self.tally,
+        )
         value, deviations = self.starts.value(ensemble)
         n_episodes = min(tally.survival.n_episodes(settings.gamma) + 0.5, self.starts.count)
         # The fitted constant hides one episode's worth of the spread.

@@ -74,8 +74,8 @@ class MatrixGain:
     def system(self, device: str = "cpu") -> DenseSystem:
         return DenseSystem(self.matrix, device)
 
-    def ensemble(self, device: str = "cpu") -> Ensemble:
-        system = self.system(device)
+    def ensemble(self, system: DenseSystem) -> Ensemble:
+        """The ``system`` is passed in, as callers have other uses for its factorisation."""
         theta = system.solve(self.vector)
         moved = (self.anchors - theta[:, None] * self.lengths) / max(self.n_steps, 1)
         return Ensemble.of(theta, system.solve(self.noise.numpy()) + moved)
