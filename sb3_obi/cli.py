@@ -159,9 +159,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     except Exception as error:
         message = error.format_message() if isinstance(error, click.ClickException) else str(error)
-        message = message.replace("horizon=", "--horizon").replace(
-            "pass observation_space= and action_space=", "add a policy"
-        )
         expected = isinstance(error, click.ClickException | ValueError | TypeError | OSError | ImportError)
         click.echo(f"sb3-obi: {'' if expected else f'{type(error).__name__}: '}{' '.join(message.split())}", err=True)
         return 2 if isinstance(error, click.UsageError) else 1

@@ -93,7 +93,8 @@ class LogFeed:
         )
         if observation_space is None or action_space is None:
             raise ValueError(
-                "neither the log nor the targets give the spaces; pass observation_space= and action_space="
+                "neither the log nor the targets give the spaces; add a model or Q-table to the policies, "
+                "or in Python pass observation_space= and action_space="
             )
         return observation_space, action_space
 

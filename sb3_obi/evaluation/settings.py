@@ -88,7 +88,8 @@ class Settings:
         if self.gamma == 1 and self.horizon is None:
             raise ValueError(
                 "gamma=1 needs a time limit, as an episode might never end, and none is known: "
-                "pass it as horizon= (if episodes always end, any bound on their length), or use gamma below 1"
+                "pass it as horizon= or --horizon (if episodes always end, any bound on their length), "
+                "or use gamma below 1"
             )
         if (self.return_horizon or 0) > MAX_HORIZON:
             raise ValueError(

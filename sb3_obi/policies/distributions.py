@@ -51,10 +51,13 @@ def epsilon_greedy(scores: Array, epsilon: Any, ties: str = "first", masks: Arra
     uniform: Any = 1 / scores.shape[1]
     if masks is not None:
         scores, uniform = np.where(masks, scores, -np.inf), masks / masks.sum(axis=1, keepdims=True)
-    top = scores.max(axis=1, keepdims=True)
-    best = scores == top if ties == "uniform" else np.arange(scores.shape[1]) == scores.argmax(axis=1)[:, None]
+    # Reductions over so short an axis are slow, so there is only one unless ties are shared.
+    first = scores.argmax(axis=1)[:, None]
+    top, greedy = np.take_along_axis(scores, first, axis=1), np.arange(scores.shape[1]) == first
+    if ties == "uniform":
+        greedy = (scores == top) / np.maximum((scores == top).sum(axis=1, keepdims=True), 1)
     epsilon = np.reshape(epsilon, (-1, 1))
-    probabilities = epsilon * uniform + (1 - epsilon) * best / np.maximum(best.sum(axis=1, keepdims=True), 1)
+    probabilities = epsilon * uniform + (1 - epsilon) * greedy
     return np.where(np.isnan(top), np.nan, probabilities)
 
 
