@@ -25,19 +25,19 @@ def default_gain(kind):
 
 
 def cost(kind, problem, data):
-    def work():
-        evaluator = Evaluator(*problem, interval=kind, seed=0)
+    def work(**settings):
+        evaluator = Evaluator(*problem, interval=kind, seed=0, **settings)
         evaluator.update(data)
         evaluator.estimate()
         return evaluator
 
-    milliseconds = 1000 * seconds(work)
+    times = seconds(work), seconds(lambda: work(step_size=Polynomial()))
     tracemalloc.start()
     kept = work()
     megabytes = tracemalloc.get_traced_memory()[0] / 2**20
     tracemalloc.stop()
     del kept
-    return f"{milliseconds:.0f} | {megabytes:.0f}"
+    return f"{1000 * times[0]:.0f}, {1000 * times[1]:.0f} | {megabytes:.0f}"
 
 
 def scalar_steps(kind):

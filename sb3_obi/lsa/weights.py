@@ -80,7 +80,10 @@ class Weights:
 
     def columns(self, blocks: Array) -> Array:
         """The one column of each block, where there is no ensemble."""
-        return segment_of(blocks) if self.scheme == SEGMENTS else blocks % self.n_columns
+        # Worked out once for each run of a block.
+        edges = np.flatnonzero(np.concatenate([[len(blocks) > 0], blocks[1:] != blocks[:-1]]))
+        columns = segment_of(blocks[edges]) if self.scheme == SEGMENTS else blocks[edges] % self.n_columns
+        return np.repeat(columns, np.diff(edges, append=len(blocks)))
 
     def signs(self, blocks: Array) -> Any:
         """``W − 1`` for each block and column: (len(blocks), n_columns), sparse where there is no ensemble."""
@@ -92,22 +95,27 @@ class Weights:
 
     def signed_sum(self, rows: Rows, scale: Array, blocks: Array, device: str = "cpu") -> Array:
         """``Σ_t (W_t − 1) scale_t row_t`` for each column: (dim, n_columns)."""
-        if rows.indices is not None and self.scheme == SIGNS:
+        if self.scheme != SIGNS:
+            return _sums_by(self.columns(blocks), self.n_columns, rows, scale * self.scale)
+        if rows.indices is not None:
             total = np.zeros((rows.dim, self.n_columns))
             _scatter(total, rows.indices, (rows * scale).values, self.seed, read_only(blocks))
             return total
-        distinct, sums = _block_sums(rows, scale, blocks)
-        total = product(sums.T.astype(np.float64, copy=False), self.signs(distinct), device)
-        return np.asarray(total.toarray() if sparse.issparse(total) else total)
+        distinct, position = np.unique(blocks, return_inverse=True)
+        return np.asarray(product(_sums_by(position, len(distinct), rows, scale), self.signs(distinct), device))
 
     def signed_total(self, scale: Array, blocks: Array) -> Array:
         """``Σ_t (W_t − 1) scale_t`` for each column."""
+        if self.scheme != SIGNS:
+            return np.bincount(self.columns(blocks), scale, self.n_columns) * self.scale
         distinct, position = np.unique(blocks, return_inverse=True)
-        return np.asarray(self.signed_sum(Rows.one_hot(0 * distinct, 1), np.bincount(position, scale), distinct)[0])
+        return self.signed_sum(Rows.one_hot(0 * distinct, 1), np.bincount(position, scale), distinct).ravel()
 
 
-def _block_sums(rows: Rows, scale: Array, blocks: Array) -> tuple[Array, Any]:
-    """The distinct blocks, and ``Σ scale_t row_t`` over each."""
-    distinct, position = np.unique(blocks, return_inverse=True)
-    layout = (scale.astype(rows.values.dtype, copy=False), position, np.arange(len(blocks) + 1))
-    return distinct, sparse.csc_array(layout, shape=(len(distinct), len(blocks))) @ rows.matrix()
+def _sums_by(groups: Array, n_groups: int, rows: Rows, scale: Array) -> Array:
+    """``Σ scale_t row_t`` over each group: (dim, n_groups)."""
+    if rows.indices is not None:
+        places = (rows.indices * n_groups + groups[:, None]).ravel()
+        return np.bincount(places, (rows * scale).values.ravel(), n_groups * rows.dim).reshape(rows.dim, n_groups)
+    layout = (scale.astype(rows.values.dtype, copy=False), groups, np.arange(len(groups) + 1))
+    return np.asarray(sparse.csc_array(layout, shape=(n_groups, len(groups))) @ rows.values, np.float64).T
