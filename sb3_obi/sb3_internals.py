@@ -18,6 +18,7 @@ from sb3_obi.spaces import Batch
 
 TIME_LIMIT_ATTRIBUTE = "_max_episode_steps"
 """Of Gymnasium's TimeLimit wrapper. An env made without an id has no spec to read it from."""
+_FORWARD_METHODS = {"forward", "forward_actor", "extract_features", "get_distribution", "_get_action_dist_from_latent"}
 
 
 @dataclass(slots=True)
@@ -84,9 +85,9 @@ def came_from_network(actions: Array) -> bool:
     return actions.base is not None and isinstance(getattr(actions.base, "base", actions.base), torch.Tensor)
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
-    """Pruning and weight normalisation, among others, change a module's output through these."""
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def is_altered(module: torch.nn.Module) -> bool:
+    """Whether it has hooks, as for pruning, or its own version of a method on the way to an action."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or vars(module).keys() & _FORWARD_METHODS)
 
 
 def position(model: Any) -> tuple[Any, ...] | None:

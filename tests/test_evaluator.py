@@ -330,3 +330,11 @@ def test_bad_transitions_are_refused_and_change_nothing(change, message):
 def test_bad_arguments_name_the_fix(build, message):
     with pytest.raises((ValueError, TypeError), match=message):
         build()
+
+
+def test_features_must_keep_their_width():
+    width = 3
+    evaluator = fed(drift_evaluator(features=lambda x: np.repeat(x, width, axis=1)), drift_data(300, 0.5, 0))
+    width = 2
+    with pytest.raises(ValueError, match="always give 3 columns"):
+        evaluator.estimate()

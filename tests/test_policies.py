@@ -170,3 +170,11 @@ def test_a_network_that_has_diverged_takes_no_action(algorithm):
         parameter.data[:] = np.nan
     with pytest.raises(ValueError, match="network gives NaN"):
         ModelPolicy(model, True).sample(np.zeros((2, 4)), RNG)
+
+
+def test_a_replaced_method_is_used_and_a_negative_state_is_refused():
+    model, states = PPO("MlpPolicy", LAKE, seed=0), np.arange(16)
+    with pytest.raises(IndexError):
+        ModelPolicy(model).sample(np.array([-1]), RNG)
+    model.policy.mlp_extractor.forward_actor = lambda features: -model.policy.mlp_extractor.policy_net(features)
+    assert (ModelPolicy(model, True).sample(states, RNG) == model.predict(states, deterministic=True)[0]).all()

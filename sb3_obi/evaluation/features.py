@@ -99,6 +99,8 @@ class FeatureMap:
 
     def __call__(self, inputs: Array, leading: Array) -> Array:
         """The features, after the ``leading`` columns. Single precision loses nothing: any features will do."""
+        if inputs.shape[1] != len(self.mean):
+            raise ValueError(f"features must always give {len(self.mean)} columns, as at first, got {inputs.shape[1]}")
         features = np.empty((len(inputs), leading.shape[1] + self.dim), np.float32)
         inputs = read_only(inputs if inputs.dtype == np.float32 else inputs.astype(np.float64, copy=False))
         n_leading, n_waves = leading.shape[1], len(self.phases)

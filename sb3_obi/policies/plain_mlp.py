@@ -19,15 +19,15 @@ _CACHED_ROWS = 1024
 
 def plain_layers(network: Any) -> list[Any] | None:
     """From observations to Q-values, logits or mean actions; None if anything on the way has been customised."""
-    outer: torch.nn.Module
+    outer: list[torch.nn.Module]
     if type(network) is DQNPolicy and type(q_net := network.q_net) is QNetwork:
-        outer, extractor, stack, last = q_net, q_net.features_extractor, q_net.q_net, []
+        outer, extractor, stack, last = [q_net], q_net.features_extractor, q_net.q_net, []
     elif (
         type(network) is ActorCriticPolicy
         and type(network.mlp_extractor) is MlpExtractor
         and type(network.action_dist) in (CategoricalDistribution, DiagGaussianDistribution)
     ):
-        outer, extractor = network, network.pi_features_extractor
+        outer, extractor = [network, network.mlp_extractor], network.pi_features_extractor
         stack, last = network.mlp_extractor.policy_net, [network.action_net]
     else:
         return None
@@ -36,15 +36,18 @@ def plain_layers(network: Any) -> list[Any] | None:
     if not (flat and type(extractor) is FlattenExtractor and type(stack) is torch.nn.Sequential):
         return None
     layers = [*stack, *last]
-    if any(map(sb3_internals.has_hooks, [outer, extractor, stack, *layers])):
+    if type(extractor.flatten) is not torch.nn.Flatten or any(
+        map(sb3_internals.is_altered, [*outer, extractor, stack, *layers])
+    ):
         return None
     usual = type(layers[0]) is torch.nn.Linear and all(type(layer) in _LAYERS for layer in layers)
     return layers if usual and layers[0].weight.is_cpu else None
 
 
 def run_layers(layers: list[Any], observations: Array, space: Any) -> Array:
+    # Unsigned, so that a negative state raises instead of counting from the end.
     inputs = (
-        np.ravel(observations).astype(np.int64) if type(space) is Discrete else np.asarray(observations, np.float32)
+        np.ravel(observations).astype(np.uint32) if type(space) is Discrete else np.asarray(observations, np.float32)
     )
     parts = [_run(layers, inputs[first : first + _CACHED_ROWS]) for first in range(0, len(inputs), _CACHED_ROWS)]
     return np.concatenate(parts, dtype=np.float64)

@@ -24,9 +24,7 @@ def minari_log(dataset: Any) -> Log:
                     rewards=episode.rewards,
                     next_observations=map_batch(lambda part: part[1:], episode.observations),
                     terminated=episode.terminations,
-                    truncated=np.append(
-                        episode.truncations[:-1], episode.truncations[-1] or not episode.terminations[-1]
-                    ),
+                    truncated=np.append(episode.truncations[:-1], True),
                     behavior_log_probs=_log_probs(episode, action_space),
                 )
                 transitions.checked(observation_space, action_space)
