@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from benchmarks.other_envs import ENVS, cell, registered, solved
 from benchmarks.simulate import as_frame
 from sb3_obi import EpsilonGreedy, evaluate, exact_value
@@ -16,16 +14,18 @@ CASES = {
 
 
 def run(env, seed):
-    """The truth, and estimates from a log with both flags, with one, and with one that is believed."""
     q, simulator = solved(env, 0.99)
     data = simulator.sample(EpsilonGreedy(q, 0.3).source.probabilities, N_STEPS, seed)
-    believed = as_frame(replace(data, terminated=data.terminated | data.truncated, truncated=np.zeros(N_STEPS, bool)))
-    logs = (data, believed.drop(columns="truncated"), believed)
-    return [(exact_value(env, q), evaluate(q, log, seed=seed, progress_bar=False)) for log in logs]
+    done = as_frame(replace(data, terminated=data.terminated | data.truncated)).drop(columns="truncated")
+    logs = [(data, None), (done, simulator.time_limit), (done, None), (done.assign(truncated=False), None)]
+    truth = exact_value(env, q)
+    return [(truth, evaluate(q, log, seed=seed, horizon=horizon, progress_bar=False)) for log, horizon in logs]
 
 
 def main():
-    print("| Env | Both flags | One flag | Time limits marked as real ends |\n|---|---|---|---|")
+    print(
+        "| Env | Both flags | One flag, with `horizon` | One flag | Limits marked as real ends |\n" + "|---" * 5 + "|"
+    )
     for name, make_env in CASES.items():
         runs = [run(make_env(seed), seed) for seed in range(N_RUNS)]
         print(f"| {name} | {' | '.join(map(cell, zip(*runs, strict=True)))} |", flush=True)

@@ -25,7 +25,7 @@ _OPTIONS = (
     click.option("--steps", "--n-steps", "n_steps", type=int, help="Default: 100,000 in an env, or the whole log."),
     click.option("--precision", type=float, help="Stop early once the interval is within ± this."),
     click.option("--gamma", type=float, help="The discount; 1 for the plain return. Default: the model's, or 0.99."),
-    click.option("--horizon", type=int, help="The time limit, for --gamma 1. Default: the env's."),
+    click.option("--horizon", type=int, help="The time limit, for --gamma 1 or a done column. Default: the env's."),
     click.option("--confidence-level", type=float, default=0.95, show_default=True),
     click.option("--seed", type=int, default=0, show_default=True),
     click.option("--column", multiple=True, metavar="OURS=YOURS", help="Rename a column; list a vector's with commas."),

@@ -144,8 +144,8 @@ def _run(
     precision: float | None,
 ) -> dict[str, Estimate]:
     def estimates(with_gaps: bool = False) -> dict[str, Estimate]:
-        doubted = isinstance(feed, LogFeed) and evaluator.memory.minds_time_limits(evaluator.settings)
-        ends = evaluator.memory.episodes.longest.caveat(evaluator.n_transitions) if doubted else None
+        memory = evaluator.memory
+        ends = memory.episodes.endings.caveat(memory.counts, evaluator.settings) if isinstance(feed, LogFeed) else None
         found = evaluator.estimates(with_gaps=with_gaps)
         return {name: e.remarking(feed.caveat).remarking(ends) for name, e in found.items()}
 

@@ -195,6 +195,8 @@ class Evaluator:
             caveats.append(_UNCONFOUNDED)
         if counts is not None and counts.n_skipped:
             caveats.append(f"The table of counts is full, and left out the last {counts.n_skipped:,} transitions.")
+        if n_cut := self.memory.episodes.endings.n_taken_for_limit:
+            caveats.append(f"The {n_cut:,} ends at the horizon were taken for the time limit.")
         return Estimate.of(fit, name, self.settings, self.n_transitions, " ".join(caveats) or None)
 
     def summary(self) -> "Evaluator":

@@ -33,7 +33,7 @@ from sb3_obi.evaluation.memory import Memory
 from sb3_obi.evaluation.probe import Probe
 from sb3_obi.evaluation.starts import Starts
 from sb3_obi.evaluation.survival import Survival
-from sb3_obi.evaluation.time_limits import LongestEpisodes
+from sb3_obi.evaluation.time_limits import Endings
 from sb3_obi.evaluation.transitions import Steps
 from sb3_obi.evaluation.weighted import WeightedLearner
 from sb3_obi.evaluation.window import Window
@@ -55,7 +55,7 @@ _PLAIN_DATA = (
     *(Memory, Episodes, Counts, Window, Steps, FixedPointLearner, WeightedLearner, Starts, Survival, Tally, FeatureMap),
     *(MatrixGain, ScalarGain, Rows, Weights, Polynomial, Constant, IteratePath, LoggedBehavior, Optimal),
     *(Estimate, Fit, Cover, Include, Pad, RareOutcomes, Reach, Remark, Unbounded, Interval),
-    *(Evidence, Probe, WeightedCounts, LongestEpisodes),
+    *(Evidence, Probe, WeightedCounts, Endings),
 )
 # These are rebuilt by their constructors, from the attributes of the same names.
 _CONSTRUCTED: dict[type, tuple[str, ...]] = {

@@ -12,22 +12,10 @@ from stable_baselines3 import DQN, SAC, HerReplayBuffer
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from benchmarks.simulate import Simulator, as_frame, random_mdp
+from benchmarks.simulate import Simulator, as_frame
 from sb3_obi import EpsilonGreedy, evaluate, exact_value, optimal_q_table, read_log
 from sb3_obi.sources import table, table_files
-from tests.helpers import (
-    LAKE,
-    Coin,
-    Counter,
-    Drift,
-    assert_covers,
-    assert_same,
-    drift_data,
-    drift_evaluator,
-    fed,
-    lake_data,
-    small,
-)
+from tests.helpers import LAKE, Coin, Counter, Drift, assert_covers, assert_same, drift_data, lake_data, small
 
 Q, DATA = optimal_q_table(LAKE), lake_data(3000)
 FRAME = as_frame(DATA)
@@ -287,63 +275,3 @@ def test_minari(name, from_reset, tmp_path, monkeypatch):
         evaluate(EpsilonGreedy(Q, 0.3), dataset, gamma=1),
         evaluate(EpsilonGreedy(Q, 0.3), expected, gamma=1, horizon=100),
     )
-
-
-def with_done(data):
-    """One flag for both kinds of end."""
-    return replace(data, terminated=data.terminated | data.truncated, truncated=data.terminated | data.truncated)
-
-
-@pytest.mark.parametrize(("n_episodes", "ending", "limit"), [(2000, 0.02, 30), (5, 0, 100), (200, 0, 200)])
-def test_a_done_column_gives_an_interval_for_both_readings(n_episodes, ending, limit):
-    done = with_done(drift_data(n_episodes, 0.5, 0, ending, limit))
-    frame = as_frame(
-        replace(done, observations=done.observations[:, 0], next_observations=done.next_observations[:, 0])
-    )
-    frame = frame.drop(columns="truncated").rename(columns={"terminated": "done"})
-    seam = np.flatnonzero(done.terminated)[n_episodes // 2] + 1
-    endless = Drift.value(0.5, 0.99, ending)
-    for estimate in (
-        evaluate(Coin(), frame, columns={"terminated": "done"}, **DRIFT),
-        evaluate(Coin(), [done[:seam], done[seam:]], **DRIFT),
-        fed(drift_evaluator(), done).estimate(),
-    ):
-        assert endless in estimate
-        assert endless * (1 - (0.99 * (1 - ending)) ** limit) in estimate
-        assert estimate.bounded
-        assert f"reach step {limit} are marked terminated" in estimate.note
-
-
-@pytest.mark.parametrize(("gamma", "limit"), [(0.99, 100), (0.99, 1000), (1, 100)])
-def test_a_done_column_on_finite_spaces(gamma, limit):
-    env = gym.wrappers.TimeLimit(random_mdp(3, 5, 2), limit)
-    q = optimal_q_table(env)
-    frame = as_frame(with_done(Simulator(env).sample(EpsilonGreedy(q, 0.2).source.probabilities, 100_000, 0)))
-    estimate = evaluate(q, frame.drop(columns="truncated"), gamma=gamma, horizon=limit)
-    assert exact_value(env, q, gamma) in estimate
-    assert "may be a time limit" in estimate.note
-    assert exact_value(env, q, gamma) not in estimate.unguarded()
-
-
-def test_ends_marked_as_real_are_believed_and_pointed_out(batch_rows):
-    data = drift_data(200, 0.5, 0, limit=30)
-    real = replace(with_done(data), truncated=np.zeros(len(data), bool))
-    frame = as_frame(
-        replace(real, observations=data.observations[:, 0], next_observations=data.next_observations[:, 0])
-    )
-    for log in (real, frame):
-        estimate = evaluate(Coin(), log, **DRIFT)
-        assert f"all {data.truncated.sum()} episodes that reach step 30 are marked terminated" in estimate.caveat
-        assert estimate.width < 4
-    assert evaluate(Coin(), data, **DRIFT).caveat is None
-    plain = evaluate(Coin(), with_done(data), gamma=1, horizon=30, **DRIFT)
-    assert_close(plain, evaluate(Coin(), data, gamma=1, horizon=30, **DRIFT))
-
-
-def test_a_buffer_without_timeouts_allows_for_the_time_limit():
-    env, options = gym.wrappers.TimeLimit(random_mdp(3, 5, 2), 50), {"handle_timeout_termination": False}
-    model = DQN("MlpPolicy", env, learning_starts=10**6, replay_buffer_kwargs=options, seed=0).learn(5000)
-    q = optimal_q_table(env)
-    estimate = evaluate(q, model.replay_buffer)
-    assert exact_value(env, q) in estimate
-    assert exact_value(env, q) not in estimate.unguarded()

@@ -8,7 +8,7 @@ import numpy as np
 
 from sb3_obi.arrays import Array, Arrays, compiled, read_only
 from sb3_obi.evaluation.settings import Settings
-from sb3_obi.evaluation.time_limits import LongestEpisodes
+from sb3_obi.evaluation.time_limits import Endings
 from sb3_obi.evaluation.transitions import GROUPED, Steps
 from sb3_obi.lsa.weights import SEGMENTS
 
@@ -30,7 +30,7 @@ class Episodes:
         self.status_of_new_envs = _BETWEEN_EPISODES
         self.n_steps = self.n_blocks = self.n_breaks = 0
         self.lowest_return, self.highest_return = math.inf, -math.inf
-        self.longest = LongestEpisodes()
+        self.endings = Endings()
         self.groups: Array = np.zeros(0, np.int64)
         self.group_sizes: Array = np.zeros(0)
         # The first ignores the order of the steps. The second tells streams apart by how they began.
@@ -69,13 +69,26 @@ class Episodes:
             self.digest = zlib.crc32(rows.tobytes(), self.digest)
         self.n_steps += len(steps)
         self.n_breaks += breaks
-        self.longest += LongestEpisodes.of(times, steps.terminated, steps.truncated)
+        if len(ends := steps.terminated.nonzero()[0]):
+            steps = self._note_ends(steps, ends, times[ends] + 1, settings.horizon)
         self.lowest_return, self.highest_return = min(self.lowest_return, low), max(self.highest_return, high)
         if steps.blocks[0] >= GROUPED:
             blocks = steps.blocks
             self._count_groups(blocks, np.ones(len(blocks)))
         self.checksum = (self.checksum + int(links[0].sum()) + int(steps.terminated.sum()) * 2**32) % 2**64
         return replace(steps, times=times, blocks=blocks)
+
+    def _note_ends(self, steps: Steps, ends: Array, lengths: Array, horizon: int | None) -> Steps:
+        """Where the time limit is known, a doubtful end there is taken to be that limit."""
+        doubtful = steps.truncated[ends]
+        at_limit = doubtful & (lengths == (horizon or -1))
+        self.endings.add(lengths[~at_limit], doubtful[~at_limit])
+        if not at_limit.any():
+            return steps
+        self.endings.n_taken_for_limit += int(at_limit.sum())
+        terminated = steps.terminated.copy()
+        terminated[ends[at_limit]] = False
+        return replace(steps, terminated=terminated)
 
     def _count_groups(self, groups: Array, sizes: Array) -> None:
         groups, position = np.unique(np.append(self.groups, groups), return_inverse=True)
@@ -93,7 +106,7 @@ class Episodes:
     def absorb(self, other: "Episodes") -> None:
         self.n_steps, self.n_blocks = self.n_steps + other.n_steps, self.n_blocks + other.n_blocks
         self.n_breaks += other.n_breaks
-        self.longest += other.longest
+        self.endings.absorb(other.endings)
         self.lowest_return = min(self.lowest_return, other.lowest_return)
         self.highest_return = max(self.highest_return, other.highest_return)
         self.checksum, self.digest = (self.checksum + other.checksum) % 2**64, self.digest ^ other.digest

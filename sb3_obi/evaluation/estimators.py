@@ -24,7 +24,6 @@ from sb3_obi.evaluation.solution import Solution, Start
 from sb3_obi.evaluation.tabular import TabularSolution, target_probabilities
 from sb3_obi.evaluation.target import Target
 from sb3_obi.evaluation.weighted import WeightedLearner
-from sb3_obi.inference.intervals import Interval
 from sb3_obi.lsa.weights import CLUSTERS, SEGMENTS
 
 NEEDS_FIXED_TARGET = (
@@ -63,6 +62,7 @@ class Snapshot:
         kinds = self.memory.estimators(target)
         solution, *references = (self._solve(kind, target) for kind in kinds)
         episodes = self.memory.episodes
+        ambiguity = episodes.endings.refusal(self.memory.counts, target.settings)
 
         def fit(start: Start | None) -> Fit:
             result, others = solution.fit(start), [reference.fit(start) for reference in references]
@@ -83,9 +83,8 @@ class Snapshot:
             if len(episodes.groups) and n_blocks > 1:
                 # The fit absorbs one group's worth of the spread.
                 result = replace(result, deviations=result.deviations * math.sqrt(n_blocks / (n_blocks - 1)))
-            if self.memory.minds_time_limits(target.settings):
-                returns, scale = Interval(episodes.lowest_return, episodes.highest_return), target.settings.time_scale
-                result = result.guarded(*episodes.longest.guards(episodes.n_steps, scale, result.value, returns))
+            if ambiguity:
+                return replace(result, guards=(Unbounded(ambiguity),))
             if start is None and episodes.out_of_order:
                 return result.guarded(Unbounded(OUT_OF_ORDER))
             return result

@@ -12,7 +12,6 @@ from sb3_obi.evaluation.episodes import Episodes
 from sb3_obi.evaluation.fixed_point import FixedPointLearner
 from sb3_obi.evaluation.hidden_state import Evidence
 from sb3_obi.evaluation.probe import Probe
-from sb3_obi.evaluation.settings import Settings
 from sb3_obi.evaluation.target import Target
 from sb3_obi.evaluation.transitions import Steps
 from sb3_obi.evaluation.weighted import WeightedLearner
@@ -77,10 +76,6 @@ class Memory:
         """A target that has changed is taken to have learnt from these data."""
         known = target.settings.trained_on_data or target.name in self.trained_names
         return known or target.stamp() != self.first_stamps[target.name]
-
-    def minds_time_limits(self, settings: Settings) -> bool:
-        """With ``gamma=1`` the return stops at the limit anyway, but counts would apply its ends at all times."""
-        return settings.gamma < 1 or self.counts is not None
 
     def estimators(self, target: Target) -> list[str]:
         return estimators_for(

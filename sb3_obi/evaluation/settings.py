@@ -20,7 +20,7 @@ MAX_HORIZON = 200_000
 class Settings:
     """
     :param gamma: The discount. 1 means the plain return of an episode, time limit included
-    :param horizon: The time limit, which ``gamma=1`` needs
+    :param horizon: The time limit, which ``gamma=1`` needs, and so does a log with one flag for both kinds of end
     :param method: "td", "tdc", "gtd1" or "gtd2". Under the matrix gain they are the same estimator
     :param step_size: None for the matrix gain, or a ``Polynomial`` or ``Constant`` scalar step
     :param features: A function from a batch of observations to an (n, d) array

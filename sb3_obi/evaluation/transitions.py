@@ -31,6 +31,7 @@ class Transitions:
     :param episode_ids: Numbers or text. A change of id within an env is a truncation
     :param groups: Numbers or text. Episodes of one group, such as one patient's, are resampled together
     :param next_unknown: Marks truncated rows whose next observation was not recorded; repeat the observation there
+    :param end_unknown: Marks terminated rows that may only have met a time limit, as with an old ``done`` flag
     :param action_masks: The actions that were allowed, laid out as for MaskablePPO
     """
 
@@ -46,6 +47,7 @@ class Transitions:
     action_masks: ArrayLike | None = None
     groups: ArrayLike | None = None
     next_unknown: ArrayLike | None = None
+    end_unknown: ArrayLike | None = None
 
     def __len__(self) -> int:
         return len(np.asarray(self.rewards))
@@ -83,13 +85,17 @@ class Transitions:
         blocks = _constant(0, n)
         if self.groups is not None:
             blocks = column("groups", _numbered("groups", self.groups)) % GROUPED + GROUPED
+        terminated = flags("terminated")
+        truncated = flags("truncated") & ~terminated
+        if self.end_unknown is not None:
+            truncated |= flags("end_unknown") & terminated
         return Steps(
             observations=observations,
             actions=packed("actions", action_space),
             rewards=column("rewards", finite("rewards", self.rewards)).astype(np.float64, copy=False),
             next_observations=packed("next_observations", observation_space),
-            terminated=flags("terminated"),
-            truncated=flags("truncated"),
+            terminated=terminated,
+            truncated=truncated,
             next_unknown=_constant(False, n) if self.next_unknown is None else flags("next_unknown"),
             log_probs=log_probs,
             envs=envs,
@@ -152,6 +158,7 @@ def _numbered(name: str, given: ArrayLike) -> Array:
 class Steps:
     """Checked transitions, with observations and actions packed into arrays.
 
+    :param truncated: On a terminated row, it marks an end that may only be a time limit
     :param log_probs: NaN where unknown
     :param actors: The stamp of the target that itself chose the action, else −1
     :param times: The steps since the episode began; −1 if its beginning was not seen

@@ -35,13 +35,20 @@ def replay_buffer_log(buffer: Any) -> Log:
                 # Off-policy algorithms store actions on the [−1, 1] scale.
                 actions = Bounds.of(action_space).from_unit(actions)
             done, timeout = rows(buffer.dones, steps) > 0, rows(buffer.timeouts, steps) > 0
+            here = rows(buffer.observations, steps)
+            there = rows(buffer.observations if shared else buffer.next_observations, steps + shared)
+            if shared:
+                # The next episode's first observation has overwritten each last one.
+                there[done] = here[done]
             yield Transitions(
-                observations=rows(buffer.observations, steps),
+                observations=here,
                 actions=actions.reshape(len(done), *action_space.shape or ()),
                 rewards=rows(buffer.rewards, steps),
-                next_observations=rows(buffer.observations if shared else buffer.next_observations, steps + shared),
+                next_observations=there,
                 terminated=done & ~timeout,
-                truncated=done & timeout if buffer.handle_timeout_termination else done,
+                truncated=done & timeout,
+                next_unknown=done if shared else None,
+                end_unknown=None if buffer.handle_timeout_termination else done,
                 env_indices=np.arange(len(done)) % n_envs,
             )
 

@@ -101,9 +101,10 @@ def _link(columns: Columns, rows: Rows, after: Rows) -> None:
     if there.shape != here.shape:
         columns.refuse(rows["row"][0], "next_observation must have as many components as observation")
     blank = np.isnan(there).reshape(n, -1).any(axis=1)
+    same_as_below = (there == below).reshape(n, -1).all(axis=1)
     if "episode" in columns.positions:
         # An id may be used again after its episode has ended, but only where the observations show a fresh start.
-        misplaced = goes_on & ends & (blank | (there == below).reshape(n, -1).all(axis=1))
+        misplaced = goes_on & ends & (blank | same_as_below)
         if misplaced.any():
             columns.refuse(
                 rows["row"][misplaced][0],
@@ -111,9 +112,10 @@ def _link(columns: Columns, rows: Rows, after: Rows) -> None:
             )
     elif (blank & ~ends).any():
         columns.refuse(rows["row"][blank & ~ends][0], "next_observation is blank, and there is no episode column")
-    # With only one flag, any end may be a time limit.
-    cut = ~goes_on & ~ends if "truncated" in columns.positions else ~goes_on
-    rows["truncated"] = np.where(cut & (rows["truncated"] == 0), 1, rows["truncated"])
+    rows["truncated"] = np.where(~goes_on & (rows["truncated"] == 0), 1, rows["truncated"])
+    if columns.has_one_flag:
+        # Such logs often come from envs that reset themselves, and so hold the next episode's first observation.
+        blank |= ends & same_as_below
     # What followed an episode's last row is unknown, though its reward still counts.
     rows["next_unknown"], rows["next_observation"] = blank & (ends | ~goes_on), there.copy()
     rows["next_observation"][blank] = below[blank]
@@ -137,6 +139,7 @@ def _checked(columns: Columns, rows: Rows, observation_space: Space, action_spac
             truncated=rows["truncated"][part],
             behavior_log_probs=None if probabilities is None else log_of_probabilities(probabilities, action_space),
             next_unknown=rows["next_unknown"][part],
+            end_unknown=rows["terminated"][part] if columns.has_one_flag else None,
             groups=rows["group"][part] if "group" in rows else None,
         )
         transitions.checked(observation_space, action_space)

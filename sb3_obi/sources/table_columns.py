@@ -30,7 +30,9 @@ class Columns:
             raise ValueError(f"columns maps {name!r}, but its keys must be among {', '.join(COLUMNS)}")
         self.positions = {name: found for name in COLUMNS if (found := self._find(name, renamed.get(name)))}
         needed = ["observation", "action", "reward", "terminated"]
-        for name in needed + ([] if "episode" in self.positions else ["next_observation", "truncated"]):
+        # A flag under another name may be an old ``done``, which marks every end.
+        derivable = ["next_observation"] if "terminated" in renamed else ["next_observation", "truncated"]
+        for name in needed + ([] if "episode" in self.positions else derivable):
             if name not in self.positions:
                 otherwise = "" if name in needed else ", nor an 'episode' column to derive it from"
                 raise ValueError(
@@ -56,6 +58,11 @@ class Columns:
         if given is not None and not found:
             raise ValueError(f"{self.table.name} has no column {given!r}. Its columns are {self.table.header[:30]}")
         return found
+
+    @property
+    def has_one_flag(self) -> bool:
+        """For both real ends and time limits."""
+        return self.positions.get("truncated") in (None, self.positions["terminated"])
 
     @property
     def label_positions(self) -> list[int]:
