@@ -102,9 +102,9 @@ def test_interleaved_envs_and_episode_ids_give_the_same_value():
     in_turn = lake_evaluator()
     for part in (first, second):
         fed(in_turn, part).restart()
-    columns = {k: np.stack([v, vars(second)[k]], axis=1).ravel() for k, v in vars(first).items() if v is not None}
+    columns = {k: np.stack([v, vars(second)[k]], axis=1).ravel() for k, v in vars(first).items() if np.ndim(v)}
     mixed = Transitions(**columns, env_indices=np.tile([3, 0], 3000))
-    joined = {k: np.concatenate([v, vars(second)[k]]) for k, v in vars(first).items() if v is not None}
+    joined = {k: np.concatenate([v, vars(second)[k]]) for k, v in vars(first).items() if np.ndim(v)}
     by_id = Transitions(**joined, episode_ids=["a"] * 3000 + ["b"] * 3000)
     assert fed(lake_evaluator(), mixed).estimate().value == pytest.approx(in_turn.estimate().value)
     assert_same(fed(lake_evaluator(), by_id).estimate(), in_turn.estimate())

@@ -43,6 +43,10 @@ class Episodes:
         return float(min(grouped, self.n_blocks))
 
     @property
+    def has_data(self) -> bool:
+        return self.n_steps > self.endings.n_left_out
+
+    @property
     def out_of_order(self) -> bool:
         return self.n_breaks > max(0.02 * self.n_steps, 2 * len(self.envs))
 
@@ -50,6 +54,7 @@ class Episodes:
         self.status_of_new_envs = self.envs[:, _STATUS] = _START_UNSEEN if mid_episode else _BETWEEN_EPISODES
 
     def follow(self, steps: Steps, settings: Settings) -> Steps:
+        """The result lacks any steps that a ``done`` flag leaves unusable."""
         missing = int(steps.envs.max()) + 1 - len(self.envs)
         if missing > 0:
             self.envs = np.pad(self.envs, ((0, missing), (0, 0)))
@@ -69,26 +74,12 @@ class Episodes:
             self.digest = zlib.crc32(rows.tobytes(), self.digest)
         self.n_steps += len(steps)
         self.n_breaks += breaks
-        if len(ends := steps.terminated.nonzero()[0]):
-            steps = self._note_ends(steps, ends, times[ends] + 1, settings.horizon)
         self.lowest_return, self.highest_return = min(self.lowest_return, low), max(self.highest_return, high)
         if steps.blocks[0] >= GROUPED:
             blocks = steps.blocks
             self._count_groups(blocks, np.ones(len(blocks)))
         self.checksum = (self.checksum + int(links[0].sum()) + int(steps.terminated.sum()) * 2**32) % 2**64
-        return replace(steps, times=times, blocks=blocks)
-
-    def _note_ends(self, steps: Steps, ends: Array, lengths: Array, horizon: int | None) -> Steps:
-        """Where the time limit is known, a doubtful end there is taken to be that limit."""
-        doubtful = steps.truncated[ends]
-        at_limit = doubtful & (lengths == (horizon or -1))
-        self.endings.add(lengths[~at_limit], doubtful[~at_limit])
-        if not at_limit.any():
-            return steps
-        self.endings.n_taken_for_limit += int(at_limit.sum())
-        terminated = steps.terminated.copy()
-        terminated[ends[at_limit]] = False
-        return replace(steps, terminated=terminated)
+        return self.endings.settle(replace(steps, times=times, blocks=blocks), settings)
 
     def _count_groups(self, groups: Array, sizes: Array) -> None:
         groups, position = np.unique(np.append(self.groups, groups), return_inverse=True)

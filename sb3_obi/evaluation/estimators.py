@@ -55,7 +55,7 @@ class Snapshot:
         return FittedModel(self.memory.counts)
 
     def solve(self, target: Target) -> Solution:
-        if not self.memory.episodes.n_steps:
+        if not self.memory.episodes.has_data:
             return Solution.unbounded("No data yet.", target.weights.n_columns, math.nan)
         if target.weights.scheme == SEGMENTS and target.stamp() != self.memory.first_stamps[target.name]:
             return Solution.unbounded(NEEDS_FIXED_TARGET, target.weights.n_columns, math.nan)
@@ -155,7 +155,7 @@ class Snapshot:
         return earlier.merged(recent) if earlier and recent else earlier or recent
 
     def gaps(self, target: Target) -> Gaps:
-        counted = self.memory.episodes.n_steps and TABULAR in self.memory.estimators(target)
+        counted = self.memory.episodes.has_data and TABULAR in self.memory.estimators(target)
         return Gaps.of(solution) if counted and (solution := self._on_counts(target)) else Gaps()
 
     def _on_counts(self, target: Target) -> TabularSolution | None:

@@ -26,22 +26,21 @@ class FittedModel:
         self.states = np.unique(np.concatenate([states[move], next_states]))
         self.source = np.searchsorted(self.states, states[move])
         self.successor = np.searchsorted(self.states, next_states[move])
-        self.continues, self.count, self.reward = (
-            ~terminated[move],
-            counts.counts()[move],
-            counts.mean_rewards()[move],
-        )
+        self.blind = next_states[move] == counts.n_states
+        self.continues, self.reward = ~terminated[move] | self.blind, counts.mean_rewards()[move]
         self.reward_variance, self.log_prob = counts.reward_variances()[move], counts.mean_log_probs()[move]
 
         pairs, self.pair = np.unique(self.source * counts.n_actions + actions[move], return_inverse=True)
         self.pair_state, self.pair_action = np.divmod(pairs, counts.n_actions)
+        # A step that may or may not have ended counts only where its pair has no other.
+        has_others = np.bincount(self.pair)[self.pair] > 1
+        self.count = np.where(terminated[move] & self.blind & has_others, 1e-9, counts.counts()[move])
         self.pair_count = np.bincount(self.pair, self.count)
         self.chance = self.count / self.pair_count[self.pair]
         self.visits = self.by_state(self.pair_count)
 
         # Where a step's successor is unknown, the known ones of its pair stand in for it: their ``weight`` is above 1,
         # and its own is 0. With none known, it leads to a state that has never been left.
-        self.blind = next_states[move] == counts.n_states
         known, going_on = self.by_pair(self.continues & ~self.blind)[self.pair], self.by_pair(self.continues)[self.pair]
         stands_in = self.continues & (known > 0)
         self.weight = np.where(stands_in, ~self.blind * going_on / np.where(stands_in, known, 1), 1.0)

@@ -105,6 +105,8 @@ class Memory:
         cuts = range(_PART - self.window.n_pending, len(steps), _PART)
         for first, last in pairwise([0, *cuts, len(steps)]):
             part = self.episodes.follow(steps[first:last] if cuts else steps, target.settings)
+            if not len(part):
+                continue
             if self.counts is not None:
                 self.counts.add(part, target.observation_space, target.action_space)
                 self.lacks_probabilities |= bool(part.actors[0] < 0 and np.isnan(part.log_probs.min()))

@@ -54,6 +54,7 @@ class TabularSolution:
     def __init__(self, model: FittedModel, probabilities: Array, target: Target, episodes: Episodes) -> None:
         self.model, self.probabilities, self.target = model, probabilities, target
         self.n_blocks = episodes.n_blocks
+        self.may_end = not model.continues.all() or episodes.endings.n_taken_for_limit > 0
         gamma, horizon = target.settings.gamma, target.settings.return_horizon
         self.discount = gamma * model.continues
 
@@ -170,7 +171,7 @@ class TabularSolution:
             return [Unbounded("The target soon reaches states where the data hold none of its actions.")]
         if high - low <= 1e-9 * max(abs(low), abs(high)) or not self.model.reward.any():
             return [Unbounded(NO_VARIATION)]
-        if not self.model.continues.all():
+        if self.may_end:
             low, high = min(low, 0), max(high, 0)
         # Give every untried action the lowest return, then the highest, as far as no other stands in for it.
         untried = visits @ (1 - self.tried)

@@ -31,7 +31,7 @@ class Transitions:
     :param episode_ids: Numbers or text. A change of id within an env is a truncation
     :param groups: Numbers or text. Episodes of one group, such as one patient's, are resampled together
     :param next_unknown: Marks truncated rows whose next observation was not recorded; repeat the observation there
-    :param end_unknown: Marks terminated rows that may only have met a time limit, as with an old ``done`` flag
+    :param one_flag: ``terminated`` is an old ``done`` flag, which is true at time limits too
     :param action_masks: The actions that were allowed, laid out as for MaskablePPO
     """
 
@@ -47,13 +47,13 @@ class Transitions:
     action_masks: ArrayLike | None = None
     groups: ArrayLike | None = None
     next_unknown: ArrayLike | None = None
-    end_unknown: ArrayLike | None = None
+    one_flag: bool = False
 
     def __len__(self) -> int:
         return len(np.asarray(self.rewards))
 
     def __getitem__(self, rows: Array | slice) -> "Transitions":
-        given = {name: column for name, column in vars(self).items() if column is not None}
+        given = {name: column for name, column in vars(self).items() if column is not None and name != "one_flag"}
         return replace(self, **{name: spaces.take(c, rows) for name, c in given.items()})
 
     def checked(self, observation_space: Space, action_space: Space) -> "Steps":
@@ -85,18 +85,18 @@ class Transitions:
         blocks = _constant(0, n)
         if self.groups is not None:
             blocks = column("groups", _numbered("groups", self.groups)) % GROUPED + GROUPED
+        if not isinstance(self.one_flag, bool):
+            raise TypeError(f"one_flag must be True or False, got {type(self.one_flag).__name__}")
         terminated = flags("terminated")
-        truncated = flags("truncated") & ~terminated
-        if self.end_unknown is not None:
-            truncated |= flags("end_unknown") & terminated
         return Steps(
             observations=observations,
             actions=packed("actions", action_space),
             rewards=column("rewards", finite("rewards", self.rewards)).astype(np.float64, copy=False),
             next_observations=packed("next_observations", observation_space),
             terminated=terminated,
-            truncated=truncated,
-            next_unknown=_constant(False, n) if self.next_unknown is None else flags("next_unknown"),
+            truncated=flags("truncated"),
+            next_unknown=_constant(False, n) if self.next_unknown is None else flags("next_unknown") & ~terminated,
+            one_flag=_constant(self.one_flag, n),
             log_probs=log_probs,
             envs=envs,
             episode_ids=ids,
@@ -158,7 +158,7 @@ def _numbered(name: str, given: ArrayLike) -> Array:
 class Steps:
     """Checked transitions, with observations and actions packed into arrays.
 
-    :param truncated: On a terminated row, it marks an end that may only be a time limit
+    :param next_unknown: On a terminated row, even whether it ended is unknown
     :param log_probs: NaN where unknown
     :param actors: The stamp of the target that itself chose the action, else −1
     :param times: The steps since the episode began; −1 if its beginning was not seen
@@ -172,6 +172,7 @@ class Steps:
     terminated: Array
     truncated: Array
     next_unknown: Array
+    one_flag: Array
     log_probs: Array
     envs: Array
     episode_ids: Array
@@ -193,9 +194,7 @@ class Steps:
             spaces.to_indices(observation_space, x) for x in (self.observations, self.next_observations)
         )
         if self.next_unknown.any():
-            next_states = np.where(
-                self.next_unknown & ~self.terminated, int(spaces.size(observation_space)), next_states
-            )
+            next_states = np.where(self.next_unknown, int(spaces.size(observation_space)), next_states)
         actions = spaces.to_indices(action_space, self.actions)
         return tuple(map(read_only, (states, actions, next_states, self.terminated)))
 

@@ -13,7 +13,7 @@ from sb3_obi.evaluation.episodes import OUT_OF_ORDER, Episodes, episode_numbers
 from sb3_obi.evaluation.fixed_point import FixedPointLearner
 from sb3_obi.evaluation.methods import Sample, td
 from sb3_obi.evaluation.target import Target
-from sb3_obi.evaluation.time_limits import piles
+from sb3_obi.evaluation.time_limits import DOUBTFUL
 from sb3_obi.evaluation.transitions import Steps, Transitions
 from sb3_obi.federated.rounds import STEP_SHARES, Round
 from sb3_obi.lsa.observations import Observations
@@ -58,7 +58,7 @@ class TDClient(ABC):
             raise ValueError(f"{self.name}: {OUT_OF_ORDER if parts else 'the log has no rows'}")
         if len(episodes.groups):
             raise ValueError(f"{self.name}: groups have no place in a path's time order; use merge")
-        for length, _ in piles(episodes.endings.doubtful):
+        for length, _ in episodes.endings.piles(DOUBTFUL):
             raise ValueError(
                 f"{self.name}: many episodes end at step {length:,}, and one flag cannot tell whether that is a time "
                 "limit; give the log both terminated and truncated"

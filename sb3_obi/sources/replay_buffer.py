@@ -48,7 +48,7 @@ def replay_buffer_log(buffer: Any) -> Log:
                 terminated=done & ~timeout,
                 truncated=done & timeout,
                 next_unknown=done if shared else None,
-                end_unknown=None if buffer.handle_timeout_termination else done,
+                one_flag=not buffer.handle_timeout_termination,
                 env_indices=np.arange(len(done)) % n_envs,
             )
 

@@ -139,7 +139,7 @@ def _checked(columns: Columns, rows: Rows, observation_space: Space, action_spac
             truncated=rows["truncated"][part],
             behavior_log_probs=None if probabilities is None else log_of_probabilities(probabilities, action_space),
             next_unknown=rows["next_unknown"][part],
-            end_unknown=rows["terminated"][part] if columns.has_one_flag else None,
+            one_flag=columns.has_one_flag,
             groups=rows["group"][part] if "group" in rows else None,
         )
         transitions.checked(observation_space, action_space)
