@@ -87,7 +87,7 @@ def from_steps(solution: TabularSolution, steps: Steps, triples: Array, ratios: 
     influence = (start_values - start_values.mean()) / len(last)
     influence += np.bincount(episodes, corrections - weights * by_time[times])
     influence -= products[last] * np.cumsum((by_time / totals)[::-1])[::-1][times[last] + 1]
-    deviations = influence @ solution.target.weights.signs(steps.blocks[rows[first]])
+    deviations = solution.target.weights.signed_total(influence, steps.blocks[rows[first]])
     return _fit(value, deviations, found.moments, solution)
 
 

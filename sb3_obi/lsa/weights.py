@@ -85,10 +85,8 @@ class Weights:
         columns = segment_of(blocks[edges]) if self.scheme == SEGMENTS else blocks[edges] % self.n_columns
         return np.repeat(columns, np.diff(edges, append=len(blocks)))
 
-    def signs(self, blocks: Array) -> Any:
-        """``W − 1`` for each block and column: (len(blocks), n_columns), sparse where there is no ensemble."""
-        if self.scheme != SIGNS:
-            return (Rows.one_hot(self.columns(blocks), self.n_columns) * self.scale).matrix()
+    def signs(self, blocks: Array) -> Array:
+        """``W − 1`` for each block and replicate of an ensemble: (len(blocks), n_columns)."""
         table = np.empty((len(blocks), self.n_columns))
         _fill_table(self.seed, np.ascontiguousarray(blocks, dtype=np.int64), table)
         return table
