@@ -13,7 +13,7 @@ from sb3_obi import spaces as packing
 from tests.helpers import LAKE, SEPSIS, Coin, assert_same, drift_evaluator, fed, lake_data, lake_evaluator, small
 from tests.test_evaluator import SETUPS, setup
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parent / "fixtures/format_1"
 
 
 @pytest.mark.parametrize("name", SETUPS)
@@ -119,7 +119,7 @@ def test_a_later_format_asks_for_an_upgrade(tmp_path, monkeypatch):
 def test_format_1_evaluators_still_open(name):
     """Each file holds ``setup(name)`` with 20 replicates and a MiB of history, after 4,500 steps."""
     make, data = setup(name)
-    opened = Evaluator.load(FIXTURES / f"format_1_{name.split(',')[0]}.obi", Coin() if "box" in name else None)
+    opened = Evaluator.load(FIXTURES / f"{name.replace(', ', '_')}.obi", Coin() if "box" in name else None)
     resumed = fed(opened, data[4500:]).estimate()
     fresh = fed(make(n_bootstrap=20, history_bytes=2**20), data).estimate()
     np.testing.assert_allclose([resumed.lower, resumed.upper], [fresh.lower, fresh.upper], rtol=1e-4)
@@ -127,6 +127,6 @@ def test_format_1_evaluators_still_open(name):
 
 @pytest.mark.filterwarnings("error:Evaluation stopped")
 def test_a_format_1_callback_still_opens():
-    callback = PolicyEvaluationCallback.load(FIXTURES / "format_1_callback.obi")
+    callback = PolicyEvaluationCallback.load(FIXTURES / "callback.obi")
     PPO("MlpPolicy", LAKE, n_steps=256, n_epochs=1, **small()).learn(256, callback=callback)
     assert [estimate.n_transitions for estimate in callback.history] == [512, 768]
