@@ -29,6 +29,7 @@ def judge(seed, **traits):
     return task.traits | {
         "episodes": "under 100" if task.n_episodes < 100 else "100 to 999" if task.n_episodes < 1000 else "1,000 up",
         "length": "under 10" if task.length < 10 else "10 to 99" if task.length < 100 else "100 up",
+        "estimator": estimate.estimator,
         "bounded": estimate.bounded,
         "covers": truth in estimate,
         "plain_covers": low <= truth <= high and np.isfinite(low),
@@ -50,10 +51,10 @@ def row(name, results):
 
 
 def table(results):
-    print("| Tasks | Number | Coverage | Bounded | Bounded where plain covers | Plain's coverage | Median width | 90th percentile |")
+    print("| Tasks | Number | Coverage | Bounded | Where plain covers | Plain's coverage | Median width | 90th |")
     print("|---" * 8 + "|")
     print(row("All", results))
-    for trait in (*TRAITS, "episodes", "length"):
+    for trait in (*TRAITS, "episodes", "length", "estimator"):
         for option, part in results.groupby(trait):
             print(row(f"{trait.capitalize()}: {option}", part))
 

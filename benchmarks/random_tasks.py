@@ -81,9 +81,11 @@ class Task:
         # The hidden state is sticky, and remembers choices: above all the first.
         change = np.where(np.arange(self.n_states) == 0, 0.8, min(1, log_uniform(rng, 0.3, 3) / self.length))
         towards = np.eye(n_hidden)[np.arange(self.n_choices) % n_hidden]
-        self.hidden_moves = (1 - change)[:, None, None] * np.eye(n_hidden)[:, None, None] + change[:, None, None] * towards
-        self.reward = rng.normal() + rng.normal(size=shape) + rng.normal(size=(n_hidden, 1, 1))
-        self.reward += rng.normal(size=self.n_choices) / 2
+        self.hidden_moves = (1 - change)[:, None, None] * np.eye(n_hidden)[:, None, None] + change[
+            :, None, None
+        ] * towards
+        effects = rng.normal(size=shape) + rng.normal(size=(n_hidden, 1, 1)) + rng.normal(size=self.n_choices) / 2
+        self.reward = log_uniform(rng, 0.3, 10) * rng.normal() + effects
         self.noise = log_uniform(rng, 0.1, 2)
         self.ending = np.zeros(shape)
         if self.traits["lengths"] == "unequal":
@@ -177,7 +179,9 @@ class Task:
         visited[places + 1], ages[places + 1] = next_states, times + 1
         visited[places] = states
         if self.traits["observations"] == "finite":
-            extra = irrelevant * rng.integers(N_DIGITS, size=len(ages)) + N_DIGITS * clock * np.minimum(ages, self.length)
+            extra = irrelevant * rng.integers(N_DIGITS, size=len(ages)) + N_DIGITS * clock * np.minimum(
+                ages, self.length
+            )
             self.observation_space = Discrete(self.n_states * N_DIGITS * (clock * self.length + 1))
             shown = visited + self.n_states * extra
         else:

@@ -46,10 +46,12 @@ def sepsis(n_steps):
     return (env.observation_space, env.action_space, EpsilonGreedy(q, 0)), data
 
 
-def dense(n_steps, dim):
+def dense(n_steps, dim, chance=0.48):
+    """The behaviour takes action 1 with this chance. On-policy data would need no features."""
     rng = np.random.default_rng(0)
     path, ends = rng.normal(size=(n_steps + 1, dim)), rng.random(n_steps) < 0.01
-    actions, log_probs = rng.integers(2, size=n_steps), np.full(n_steps, np.log(0.5))
+    actions = (rng.random(n_steps) < chance).astype(int)
+    log_probs = np.log(np.where(actions, chance, 1 - chance))
     data = Transitions(path[:-1], actions, path[:-1, 0] + 1, path[1:], ends, np.zeros(n_steps, bool), log_probs)
     return (gym.spaces.Box(-np.inf, np.inf, (dim,), np.float64), gym.spaces.Discrete(2), Coin()), data
 
@@ -97,6 +99,7 @@ def main():
     compare("Sepsis, scalar-step TD", *finite, step_size=Polynomial())
     for dim, n_steps in ((8, 300_000), (64, 300_000), (256, 100_000)):
         compare(f"Dense, d = {dim}", *dense(n_steps, dim), features=lambda observations: observations)
+    compare("Dense, d = 64, on-policy", *dense(300_000, 64, 0.5), features=lambda observations: observations)
     print("\n| MiB held after | 100,000 steps | 1,000,000 steps |\n|---|---|---|")
     for name, case in (("Sepsis", finite), ("Box of 8", dense(1_000_000, 8))):
         print(f"| {name} | {megabytes_held(*case, (100_000, 1_000_000))} |")

@@ -23,8 +23,8 @@ class Watcher(PolicyEvaluationCallback):
         super().__init__(*arguments, **keywords)
         self.truth, self.reports = truth, []
 
-    def _write_report(self, last):
-        goes_on = super()._write_report(last)
+    def _write_report(self):
+        goes_on = super()._write_report()
         recent = self._from_recent_steps().estimates()
         for estimate in self.history[-len(recent) :]:
             truth = self.truth(self.evaluator.targets[estimate.target].policy)

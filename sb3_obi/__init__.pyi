@@ -1,13 +1,14 @@
 from .callback import PolicyEvaluationCallback as PolicyEvaluationCallback
-from .comparison import Ranking as Ranking
-from .comparison import compare as compare
-from .comparison import rank as rank
+from .core.comparison import Ranking as Ranking
+from .core.comparison import compare as compare
+from .core.comparison import rank as rank
+from .core.estimate import Estimate as Estimate
+from .core.transitions import Transitions as Transitions
 from .decisions import StopTrainingOnLowerBound as StopTrainingOnLowerBound
 from .evaluating import evaluate as evaluate
 from .evaluating import evaluate_policies as evaluate_policies
-from .evaluation.estimate import Estimate as Estimate
-from .evaluation.transitions import Transitions as Transitions
-from .evaluator import Evaluator as Evaluator
+from .evaluator.evaluator import Evaluator as Evaluator
+from .evaluator.sites import merge as merge
 from .exact import exact_value as exact_value
 from .exact import optimal_q_table as optimal_q_table
 from .exact import q_learning as q_learning
@@ -24,6 +25,5 @@ from .policies.tabular import TabularPolicy as TabularPolicy
 from .reporting.plots import plot_comparison as plot_comparison
 from .reporting.plots import plot_history as plot_history
 from .reporting.tables import to_frame as to_frame
-from .sites import merge as merge
 from .solver import LinearSolver as LinearSolver
 from .sources.logs import read_log as read_log

@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,16 +11,17 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_obi import saving, targets
+from sb3_obi import targets
 from sb3_obi.arrays import check_count
-from sb3_obi.comparison import compare
+from sb3_obi.core.comparison import compare
+from sb3_obi.core.estimate import Estimate
+from sb3_obi.core.guards import Fit
+from sb3_obi.core.settings import Settings
 from sb3_obi.decisions import Decisions, over_all_looks
 from sb3_obi.eval_env import EvalEnv
-from sb3_obi.evaluation.estimate import Estimate
-from sb3_obi.evaluation.estimators import NEEDS_FIXED_TARGET
-from sb3_obi.evaluation.guards import Fit, Unbounded
-from sb3_obi.evaluation.settings import Settings
-from sb3_obi.evaluator import Evaluator
+from sb3_obi.evaluator.evaluator import Evaluator
+from sb3_obi.evaluator.saving import files
+from sb3_obi.evaluator.snapshot import NEEDS_FIXED_TARGET
 from sb3_obi.lsa.weights import SEGMENTS
 from sb3_obi.plain_data import from_plain_data
 from sb3_obi.policies.acting import ActingPolicy
@@ -29,6 +29,7 @@ from sb3_obi.policies.loading import AnyPath
 from sb3_obi.policies.model import ModelPolicy, Statistics
 from sb3_obi.policies.stand_ins import Optimal
 from sb3_obi.reporting.sb3_logger import LoggerReport
+from sb3_obi.schedule import Schedule
 from sb3_obi.sources import environments
 from sb3_obi.sources.environments import AnyEnv
 from sb3_obi.sources.training import TrainingSource, check_exposes_transitions
@@ -51,7 +52,8 @@ class PolicyEvaluationCallback(BaseCallback):
     :param target: "current" for the acting policy, exploration included; "greedy" for its deterministic
         form; another policy, SB3 model, saved model or Q-table; or a dict of these by name. With "optimal" among
         them, on finite spaces, each other's distance from it is reported too
-    :param log_freq: Timesteps between reports, over all envs. Every ``learn()`` also ends with one
+    :param log_freq: Timesteps between reports, over all envs. By default a report comes at the end of a rollout, for
+        the policy that acted, once 2,048 have passed. Every ``learn()`` also ends with one
     :param eval_env: Where to roll out a target that the training data cannot speak for: an id, Env, VecEnv,
         or "auto" for a copy of the training env. Without it the callback takes no steps of its own
     :param eval_steps: The steps that each such rollout takes
@@ -66,7 +68,7 @@ class PolicyEvaluationCallback(BaseCallback):
     def __init__(
         self,
         target: PolicyLike | Mapping[str, PolicyLike] = "current",
-        log_freq: int = 2048,
+        log_freq: int | None = None,
         *,
         eval_env: AnyEnv | None = None,
         eval_steps: int = 4096,
@@ -77,9 +79,10 @@ class PolicyEvaluationCallback(BaseCallback):
         **settings: Any,
     ) -> None:
         super().__init__(verbose)
-        self.log_freq: int = from_plain_data("log_freq", log_freq)
+        self.log_freq: int | None = from_plain_data("log_freq", log_freq)
         self.eval_steps: int = from_plain_data("eval_steps", eval_steps)
-        check_count("log_freq", self.log_freq, 1)
+        if self.log_freq is not None:
+            check_count("log_freq", self.log_freq, 1)
         check_count("eval_steps", self.eval_steps, 1)
         self._keywords = {name: from_plain_data(name, value) for name, value in settings.items() if value is not None}
         # Check now all that does not depend on the model.
@@ -124,7 +127,7 @@ class PolicyEvaluationCallback(BaseCallback):
         """Write the data and history to one file, atomically. It holds no models, envs or functions."""
         state = {
             "evaluator": self._saved or self._updated().state(),
-            "targets": {name: t if isinstance(t, str) else saving.if_savable(t) for name, t in self._targets.items()},
+            "targets": self._targets,
             "arguments": {
                 **{name: getattr(self, name) for name in ("log_freq", "eval_steps", "verbose")},
                 "eval_env": self.eval_env if isinstance(self.eval_env, str) else None,
@@ -135,7 +138,7 @@ class PolicyEvaluationCallback(BaseCallback):
             "task": self._task,
             "trouble": self._trouble,
         }
-        saving.write(path, "PolicyEvaluationCallback", state)
+        files.write(path, "PolicyEvaluationCallback", state)
 
     @classmethod
     def load(
@@ -145,9 +148,9 @@ class PolicyEvaluationCallback(BaseCallback):
 
         Pass again what the file cannot hold: targets that are models, features, an ``eval_env`` and child callbacks.
         """
-        state = saving.read(path, "PolicyEvaluationCallback")
-        settings = saving.settings_again(state["evaluator"]["settings"], features)
-        callback = cls(saving.targets_again(state["targets"], target), **state["arguments"] | arguments, **settings)
+        state = files.read(path, "PolicyEvaluationCallback")
+        settings = files.settings_again(state["evaluator"]["settings"], features)
+        callback = cls(files.targets_again(state["targets"], target), **state["arguments"] | arguments, **settings)
         callback._decisions.best = state["best"]
         callback.history, callback._saved = state["history"], state["evaluator"]
         callback._task, callback._trouble = state["task"], state["trouble"]
@@ -193,7 +196,8 @@ class PolicyEvaluationCallback(BaseCallback):
             self.evaluator.restart(mid_episode=self._source.resumed)
         self._decisions.begin()
         self._report = LoggerReport(self.logger, [*self._targets, *map(" - ".join, self._gaps)], self._token)
-        self._reported_at, self._expected_timestep = self.model.num_timesteps, -1
+        self._schedule = Schedule(self.model, self.log_freq)
+        self._expected_timestep = -1
         # gSDE gives no ratios, but an on-policy rollout is the acting policy's own, if its noise is redrawn often.
         own_data = (
             self._source.on_policy and self.model.use_sde and self._acting.sde_noise_lasts <= _LONGEST_SHARED_NOISE
@@ -203,6 +207,8 @@ class PolicyEvaluationCallback(BaseCallback):
 
     def _on_rollout_start(self) -> None:
         self._expected_timestep = self.model.num_timesteps + self.model.n_envs
+        if self._source is not None:
+            self._schedule.begin_rollout()
 
     def _on_step(self) -> bool:
         source = self._source
@@ -213,9 +219,7 @@ class PolicyEvaluationCallback(BaseCallback):
             self._without_stopping(source.record, self.locals)
         if source.recorder.full:
             self._updated()
-        if self.num_timesteps // self.log_freq > self._reported_at // self.log_freq:
-            return self._write_report(last=False)
-        return True
+        return self._write_report() if self._schedule.is_due(self.locals) else True
 
     def _on_rollout_end(self) -> None:
         if self._actor:
@@ -225,7 +229,10 @@ class PolicyEvaluationCallback(BaseCallback):
 
     def _on_training_end(self) -> None:
         if self._source is not None:
-            self._write_report(last=True)
+            if self._schedule.reported_at != self.model.num_timesteps:
+                self._write_report()
+            self._without_losing(self._report.finish)
+            self._warn_if_nothing_kept()
             self._source.finish()
             self._source = None
 
@@ -256,17 +263,18 @@ class PolicyEvaluationCallback(BaseCallback):
             self._warned.add(message)
             warnings.warn(message, stacklevel=2)
 
-    def _estimates(self, names: list[str]) -> list[Estimate]:
+    def _estimates(self, names: list[str], reporting: bool = False) -> list[Estimate]:
         evaluator = self._updated()
         try:
-            estimates = [estimate.remarking(self._caveat) for estimate in evaluator.estimates(names).values()]
+            found = evaluator.estimates_since_change(names) if reporting else evaluator.estimates(names)
+            estimates = [estimate.remarking(self._caveat) for estimate in found.values()]
             if self._trouble is not None:
-                estimates = [e.restated(fit=replace(e.fit, guards=(Unbounded(self._trouble),))) for e in estimates]
+                estimates = [e.restated(fit=e.fit.refusing(self._trouble)) for e in estimates]
             elif self._rollouts is not None:
                 estimates = [self._rollouts.improve(evaluator.targets[e.target], e) for e in estimates]
         except Exception as error:
             if len(names) > 1:
-                return [self._estimates([name])[0] for name in names]
+                return [self._estimates([name], reporting)[0] for name in names]
             self._warn_once(
                 self._trouble or f"No estimate could be made for {names[0]!r} ({type(error).__name__}); see its note."
             )
@@ -278,27 +286,27 @@ class PolicyEvaluationCallback(BaseCallback):
         estimates = [over_all_looks(e, look) if e.interval == "anytime" else e for e in estimates]
         return [replace(estimate, timestep=self.model.num_timesteps) for estimate in estimates]
 
-    def _write_report(self, last: bool) -> bool:
+    def _write_report(self) -> bool:
         """Returns whether training should go on."""
-        self._reported_at = self.model.num_timesteps
-        estimates = self._estimates(list(self._targets))
+        self._schedule.reported_at = self.model.num_timesteps
+        estimates = self._estimates(list(self._targets), reporting=True)
         by_name = {estimate.target: estimate for estimate in estimates}
         estimates += [compare(by_name[best], by_name[other]) for best, other in self._gaps]
         self.history += estimates
         if self.verbose:
             print(*estimates, sep="\n")
-        for write in (
-            partial(self._report.write, estimates, last),
-            partial(self._decisions.keep_if_best, estimates[0]),
-        ):
-            try:
-                write()
-            except OSError as error:
-                self._warn_once(f"A log or checkpoint could not be written ({error}); callback.history is whole.")
-        if (
-            self._decisions.folder is not None
-            and self.best is None
-            and (last or len(self.history) > 2 * len(estimates))
-        ):
-            self._warn_once("No checkpoint has been kept, as no report has had a lower bound yet; see eval_env=.")
+        self._without_losing(self._report.write, estimates)
+        self._without_losing(self._decisions.keep_if_best, estimates[0])
+        if len(self.history) > 2 * len(estimates):
+            self._warn_if_nothing_kept()
         return self._decisions.notify()
+
+    def _without_losing(self, write: Callable[..., None], *arguments: Any) -> None:
+        try:
+            write(*arguments)
+        except OSError as error:
+            self._warn_once(f"A log or checkpoint could not be written ({error}); callback.history is whole.")
+
+    def _warn_if_nothing_kept(self) -> None:
+        if self._decisions.folder is not None and self.best is None:
+            self._warn_once("No checkpoint has been kept, as no report has had a lower bound yet; see eval_env=.")

@@ -11,13 +11,13 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_obi.arrays import check_real
-from sb3_obi.evaluation.estimate import Estimate
+from sb3_obi.core.estimate import Estimate
+from sb3_obi.evaluator.saving.archive import replaced_atomically
 from sb3_obi.inference.intervals import level_for_look
 from sb3_obi.inference.spread import SCHEME_OF_KIND
 from sb3_obi.lsa.weights import SIGNS
 from sb3_obi.plain_data import from_plain_data
 from sb3_obi.policies.loading import AnyPath
-from sb3_obi.saving import replaced_atomically
 
 
 def over_all_looks(estimate: Estimate, look: int) -> Estimate:

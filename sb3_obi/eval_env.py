@@ -5,9 +5,9 @@ from typing import Any
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_obi import targets
+from sb3_obi.core.estimate import Estimate
+from sb3_obi.core.target import Target
 from sb3_obi.evaluating import evaluate
-from sb3_obi.evaluation.estimate import Estimate
-from sb3_obi.evaluation.target import Target
 from sb3_obi.policies.loading import global_generators_kept
 from sb3_obi.policies.stand_ins import StandIn
 from sb3_obi.sources import copying, environments

@@ -10,10 +10,11 @@ from tqdm.auto import tqdm
 
 from sb3_obi import targets
 from sb3_obi.arrays import check_count, check_real
-from sb3_obi.comparison import Estimates
-from sb3_obi.evaluation.counts import can_count
-from sb3_obi.evaluation.estimate import Estimate
-from sb3_obi.evaluator import Evaluator
+from sb3_obi.core.comparison import Estimates
+from sb3_obi.core.estimate import Estimate
+from sb3_obi.core.target import can_count
+from sb3_obi.evaluator.evaluator import Evaluator
+from sb3_obi.evaluator.snapshot import Snapshot
 from sb3_obi.feeds import EnvFeed, LogFeed
 from sb3_obi.policies.loading import AnyPath
 from sb3_obi.reporting.tensorboard import TensorBoardFolder
@@ -24,6 +25,9 @@ from sb3_obi.tasks import EnvTasks, LogTasks
 from sb3_obi.workers import Workers
 
 _DEFAULT_STEPS = 100_000
+FEWEST_TO_STOP = math.ceil(math.log(0.025) / math.log(0.99))
+"""Episodes. An interval that lacks a rare outcome is narrow for that very reason, so ``precision`` waits until one that
+comes once in a hundred episodes would have shown."""
 
 
 def evaluate(
@@ -72,7 +76,8 @@ def evaluate_policies(
     :param seed: Seeds the env, the actions and the bootstrap
     :param n_jobs: Share an env's steps, or a list of logs, among this many local processes; -1 for one on each core
     :param executor: Or among the workers of this, such as Dask's ``client.get_executor()``
-    :param precision: Stop early, once every interval is within ± this. A log is read whole, as it may be sorted
+    :param precision: Stop early, once every interval is within ± this and 368 episodes have finished. A log is read
+        whole, as it may be sorted
     :param progress_bar: By default, shown on a terminal
     :param tensorboard_log: A folder for estimates, about every ``log_freq`` steps
     :param columns: A table's own names for its columns, such as ``{"observation": ["x", "y"], "episode": "stay"}``
@@ -144,8 +149,8 @@ def _run(
     precision: float | None,
 ) -> dict[str, Estimate]:
     def estimates(with_gaps: bool = False) -> dict[str, Estimate]:
-        memory = evaluator.memory
-        ends = memory.episodes.endings.caveat(memory.counts, evaluator.settings) if isinstance(feed, LogFeed) else None
+        endings, unexplained = evaluator.memory.episodes.endings, Snapshot(evaluator.memory).n_unexplained_ends
+        ends = endings.caveat(unexplained, evaluator.settings) if isinstance(feed, LogFeed) else None
         found = evaluator.estimates(with_gaps=with_gaps)
         return {name: e.remarking(feed.caveat).remarking(ends) for name, e in found.items()}
 
@@ -157,7 +162,7 @@ def _run(
             if report is not None and n_done // log_freq > n_before // log_freq:
                 reported_at = n_done
                 report.write(estimates())
-            if precision and n_done >= next_check:
+            if precision and n_done >= next_check and evaluator.memory.episodes.endings.n_finished >= FEWEST_TO_STOP:
                 next_check = 1.05 * n_done
                 if all(estimate.width <= 2 * precision for estimate in estimates().values()):
                     break

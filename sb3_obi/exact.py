@@ -4,8 +4,8 @@ import numpy as np
 
 from sb3_obi import targets
 from sb3_obi.arrays import Array, check_count, check_real
+from sb3_obi.core.settings import Settings
 from sb3_obi.envs.tables import TransitionTable
-from sb3_obi.evaluation.settings import Settings
 from sb3_obi.policies.base import action_probabilities
 from sb3_obi.sources import environments
 from sb3_obi.sources.environments import Env

@@ -9,7 +9,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_obi import targets
-from sb3_obi.evaluator import Evaluator
+from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.policies.base import Policy
 from sb3_obi.sources import environments
 from sb3_obi.sources.environments import AnyEnv

@@ -9,13 +9,13 @@ import numpy as np
 
 from sb3_obi import spaces
 from sb3_obi.arrays import Array, check_choice, check_count, check_real
+from sb3_obi.core.estimate import Estimate
+from sb3_obi.core.guards import Fit, Include, Unbounded
+from sb3_obi.core.transitions import Transitions
 from sb3_obi.envs.tables import TransitionTable
-from sb3_obi.evaluation.averaged_q import AveragedQ
-from sb3_obi.evaluation.estimate import Estimate
-from sb3_obi.evaluation.estimators import Snapshot
-from sb3_obi.evaluation.guards import Fit, Include, Unbounded
-from sb3_obi.evaluation.transitions import Transitions
-from sb3_obi.evaluator import Evaluator
+from sb3_obi.estimators.counts.averaged_q import AveragedQ
+from sb3_obi.evaluator.evaluator import Evaluator
+from sb3_obi.evaluator.snapshot import Snapshot
 from sb3_obi.inference.intervals import Interval
 from sb3_obi.lsa.step_sizes import Polynomial, StepSize
 from sb3_obi.sources import environments

@@ -44,6 +44,15 @@ def env_step(local_variables: dict[str, Any], on_policy: bool) -> EnvStep:
     )
 
 
+def dones(local_variables: dict[str, Any]) -> Array:
+    return np.asarray(local_variables["dones"])
+
+
+def total_timesteps(model: BaseAlgorithm) -> int:
+    """The timestep at which this ``learn()`` is to end."""
+    return model._total_timesteps
+
+
 def as_executed(model: Any, actions: Array) -> Array:
     """What the env was sent, for the model's own copy of some actions."""
     space = model.action_space

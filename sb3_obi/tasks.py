@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from sb3_obi.evaluation.memory import Memory
-from sb3_obi.evaluation.merging import absorb, check_mergeable, summarize
-from sb3_obi.evaluator import Evaluator
+from sb3_obi.evaluator.evaluator import Evaluator
+from sb3_obi.evaluator.memory import Memory
+from sb3_obi.evaluator.merging import absorb, check_mergeable, summarize
 from sb3_obi.feeds import EnvFeed, LogFeed, act
 from sb3_obi.sources import copying
 from sb3_obi.sources.environments import AnyEnv

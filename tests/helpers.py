@@ -4,6 +4,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from scipy import stats
+from stable_baselines3 import PPO
+from stable_baselines3.common.callbacks import BaseCallback
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from benchmarks.simulate import Simulator
@@ -17,10 +19,30 @@ def small():
     return {"policy_kwargs": {"net_arch": [16]}}
 
 
-def assert_covers(hits, level=0.95):
-    """Fails one time in a thousand if the true coverage is ``level``."""
+RUNS = 200
+"""Enough for ``assert_mostly`` to reject a true share of 85% nineteen times in twenty."""
+
+
+def assert_mostly(hits, level=0.95):
+    """Fails one time in a thousand if the true share is ``level``."""
     hits = list(hits)
+    assert len(hits) >= RUNS
     assert stats.binomtest(sum(hits), len(hits), level, alternative="less").pvalue > 1e-3, f"{sum(hits)}/{len(hits)}"
+
+
+def assert_covers(truths, estimates, widest=np.inf, level=0.95):
+    """Every interval is bounded, their median width is under ``widest``, and they hold the truth often enough."""
+    lower, upper = np.array([(estimate.lower, estimate.upper) for estimate in estimates]).T
+    assert np.isfinite(upper - lower).all()
+    assert np.median(upper - lower) < widest
+    assert_mostly(((lower <= truths) & (truths <= upper)).tolist(), level)
+
+
+def assert_all_hold(truth, estimates):
+    """For runs too slow to measure coverage by: each is bounded, and holds the truth at a stricter level."""
+    for estimate in estimates:
+        assert estimate.bounded
+        assert truth in estimate.restated(0.9999)
 
 
 def assert_same(first, second):
@@ -154,3 +176,41 @@ def drift_data(n_episodes, chance, seed, ending=0.05, limit=300):
 
 def drift_evaluator(target=None, **settings):
     return Evaluator(Drift().observation_space, Drift.action_space, target or Coin(), **{"seed": 0} | settings)
+
+
+class Noise(gym.Env, gym.utils.EzPickle):
+    """One-step episodes in which nothing that the agent does matters."""
+
+    observation_space, action_space = gym.spaces.Discrete(100), gym.spaces.Discrete(4)
+
+    def __init__(self):
+        gym.utils.EzPickle.__init__(self)
+        self.mean = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.integers(100), {}
+
+    def step(self, action):
+        return 0, self.np_random.normal(self.mean), True, False, {}
+
+
+class Hook(BaseCallback):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def _on_step(self):
+        return self.function(self.num_timesteps) is not False
+
+
+def quick_ppo(env, **options):
+    return PPO("MlpPolicy", env, **{"n_steps": 256, "batch_size": 256, "n_epochs": 2, "seed": 0, **small()} | options)
+
+
+def episodes(actions, rewards, behavior=None):
+    """Episodes of one length, from arrays with a row for each. The observation is the age."""
+    n_steps = actions.shape[1]
+    ages = np.tile(np.arange(n_steps), len(actions))[:, None]
+    log_probs, last = (behavior or Coin()).log_prob(ages, actions.ravel()), ages[:, 0] == n_steps - 1
+    return Transitions(ages, actions.ravel(), rewards.ravel(), ages + 1, last, np.zeros_like(last), log_probs)

@@ -6,28 +6,28 @@ import pytest
 import torch
 from sb3_contrib import ARS
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EveryNTimesteps
+from stable_baselines3.common.callbacks import CallbackList, EveryNTimesteps
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
 
 from sb3_obi import EpsilonGreedy, ModelPolicy, PolicyEvaluationCallback, Polynomial, exact_value, optimal_q_table
-from tests.helpers import LAKE, SEPSIS, Coin, Counter, Drift, assert_covers, assert_same, recorded, small
+from tests.helpers import (
+    LAKE,
+    SEPSIS,
+    Coin,
+    Counter,
+    Drift,
+    Hook,
+    Noise,
+    assert_all_hold,
+    assert_same,
+    quick_ppo,
+    recorded,
+    small,
+)
 
 BOTH = {"current": "current", "greedy": "greedy"}
-
-
-class Hook(BaseCallback):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def _on_step(self):
-        return self.function(self.num_timesteps) is not False
-
-
-def quick_ppo(env, **options):
-    return PPO("MlpPolicy", env, **{"n_steps": 256, "batch_size": 256, "n_epochs": 2, "seed": 0, **small()} | options)
 
 
 @pytest.mark.parametrize("n_envs", [1, 4])
@@ -47,7 +47,7 @@ def test_every_target_follows_its_own_exact_value(algorithm, options, n_envs):
 
     model.learn(8192, callback=[callback, Hook(check)])
     assert hits == [True] * 12
-    assert [e.timestep for e in callback.history[::3]] == [2048, 4096, 6144, 8192, 8192]
+    assert [e.timestep for e in callback.history[::3]] == [2048, 4096, 6144, 8192]
     assert callback.estimate().n_transitions == 8192
     assert callback.estimate().width < 0.3
     assert callback.ensemble("fixed").shape == (200, 16)
@@ -298,7 +298,8 @@ def test_without_ratios_it_says_so_once_and_invents_none():
 def test_gsde_uses_its_own_rollout_if_the_noise_is_redrawn(sde_sample_freq, bounded):
     callback = PolicyEvaluationCallback(log_freq=1024)
     quick_ppo("Pendulum-v1", n_steps=1024, use_sde=True, sde_sample_freq=sde_sample_freq).learn(2048, callback=callback)
-    assert [estimate.bounded for estimate in callback.history] == [bounded, bounded, False]
+    assert [estimate.bounded for estimate in callback.history] == [bounded, bounded]
+    assert not callback.estimate().bounded
 
 
 @pytest.mark.parametrize("disturbed", [False, True])
@@ -323,23 +324,6 @@ def test_a_placeholder_after_termination_does_no_harm():
     assert callback.estimate().bounded
 
 
-class Noise(gym.Env, gym.utils.EzPickle):
-    """One-step episodes in which nothing that the agent does matters."""
-
-    observation_space, action_space = gym.spaces.Discrete(100), gym.spaces.Discrete(4)
-
-    def __init__(self):
-        gym.utils.EzPickle.__init__(self)
-        self.mean = 0
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        return self.np_random.integers(100), {}
-
-    def step(self, action):
-        return 0, self.np_random.normal(self.mean), True, False, {}
-
-
 def test_luck_in_training_is_not_taken_for_skill():
     def estimates():
         for seed in range(8):
@@ -349,7 +333,7 @@ def test_luck_in_training_is_not_taken_for_skill():
             )
             yield callback.estimate()
 
-    assert_covers(0 in estimate for estimate in estimates())
+    assert_all_hold(0, estimates())
 
 
 def test_auto_copies_every_env_as_it_is_now():

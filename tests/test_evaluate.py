@@ -7,7 +7,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_obi import EpsilonGreedy, ModelPolicy, TabularPolicy, evaluate, exact_value, optimal_q_table
-from tests.helpers import LAKE, SEPSIS, Coin, Drift, assert_covers, assert_same, events, small
+from tests.helpers import LAKE, SEPSIS, Coin, Drift, assert_all_hold, assert_same, events, small
 
 Q = optimal_q_table(LAKE)
 
@@ -22,10 +22,10 @@ def test_it_is_seeded_and_holds_the_exact_value(env, behavior):
     assert_same(estimate, evaluate(Q, env, behavior, n_steps=10_001, confidence_level=0.999))
 
 
-def test_coverage_through_real_envs():
+def test_through_a_real_env():
     policy = EpsilonGreedy(optimal_q_table(SEPSIS), 0.2)
     truth = exact_value(SEPSIS, policy)
-    assert_covers(truth in evaluate(policy, SEPSIS, n_steps=3200, seed=seed) for seed in range(30))
+    assert_all_hold(truth, (evaluate(policy, SEPSIS, n_steps=3200, seed=seed) for seed in range(30)))
 
 
 def test_progress_bar_and_tensorboard(tmp_path, capsys):

@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 
 from sb3_obi import Constant, EpsilonGreedy, Evaluator, Polynomial, TabularPolicy, Transitions, optimal_q_table
-from sb3_obi.evaluation import counts
+from sb3_obi.estimators.counts import table as counts
 from tests.helpers import LAKE, Coin, assert_same, drift_data, drift_evaluator, fed, lake_data, lake_evaluator
 
 ONE_ACTION = TabularPolicy(np.ones((2, 1)))
@@ -142,7 +142,8 @@ def test_an_estimate_is_frozen_and_names_its_policy_and_discount():
     estimate = fed(lake_evaluator({"best": optimal_q_table(LAKE)}), lake_data(50_000)).estimate()
     assert str(estimate) == (
         f"best: value {estimate.value:.4f}, 95% interval [{estimate.lower:.4f}, {estimate.upper:.4f}] "
-        "(gamma=0.99, 50,000 transitions)"
+        "(gamma=0.99, 50,000 transitions)\n"
+        "  This assumes that the observations are Markov: that they hold all that matters of the past."
     )
     assert estimate.std_error == pytest.approx(float(estimate.replicates.std()))
     with pytest.raises(FrozenInstanceError):
@@ -213,7 +214,7 @@ def test_td_diverges_on_bairds_counterexample_and_tdc_does_not(reward):
         (lake_evaluator, replace(lake_data(500), rewards=lake_data(500).actions * 5e307), "overflowed"),
         (drift_evaluator, replace(drift_data(50, 0.5, 0), behavior_log_probs=None), "importance ratio"),
         (lambda: drift_evaluator(Coin(1)), drift_data(200, 0.5, 0), "eval_env"),
-        (lambda: drift_evaluator(Coin(0.1)), drift_data(200, 0, 0), "actions that the data never do"),
+        (lambda: drift_evaluator(Coin(0.9)), drift_data(200, 0, 0), "actions that the data never do"),
         (drift_evaluator, drift_data(1, 0.5, 0, ending=0, limit=5000), "Too few episodes"),
     ],
 )
@@ -334,7 +335,7 @@ def test_bad_arguments_name_the_fix(build, message):
 
 def test_features_must_keep_their_width():
     width = 3
-    evaluator = fed(drift_evaluator(features=lambda x: np.repeat(x, width, axis=1)), drift_data(300, 0.5, 0))
+    evaluator = fed(drift_evaluator(features=lambda x: np.repeat(x, width, axis=1)), drift_data(500, 0.45, 0))
     width = 2
     with pytest.raises(ValueError, match="always give 3 columns"):
         evaluator.estimate()

@@ -16,7 +16,7 @@ from sb3_obi import (
     optimal_q_table,
 )
 from sb3_obi.inference import random_scaling
-from tests.helpers import LAKE, Coin, Drift, assert_covers, drift_data, lake_data
+from tests.helpers import LAKE, RUNS, Coin, Drift, assert_covers, drift_data, lake_data
 
 Q = optimal_q_table(LAKE)
 
@@ -66,11 +66,10 @@ def test_rounds_match_a_plain_transcription():
     assert estimate.value == pytest.approx(weights @ [np.average(values, weights=each) for each in starts], rel=1e-9)
 
 
-@pytest.mark.parametrize(("local_steps", "growth"), [(200, 0), (30, 0.5)])
-def test_intervals_cover(local_steps, growth):
-    estimates = list(federated.runs(range(40), 4, 100, local_steps, growth))
+def test_intervals_cover():
+    estimates = [*federated.runs(range(100), 4, 100, 200, 0), *federated.runs(range(100, 200), 4, 100, 30, 0.5)]
     assert max(estimate.width for estimate in estimates) < 0.2
-    assert_covers(exact_value(federated.ENV, federated.TARGET, federated.GAMMA) in each for each in estimates)
+    assert_covers(exact_value(federated.ENV, federated.TARGET, federated.GAMMA), estimates)
 
 
 def test_iterates_that_have_not_arrived_say_so():
@@ -106,10 +105,9 @@ def quadratic_loss(centre, curvature):
 
 def test_local_sgd_covers_the_minimum_of_the_weighted_losses():
     gradients = [quadratic_loss(np.array([1, 0]), 1.0), quadratic_loss(np.array([3, 0]), 2.0)]
-    options = {"client_weights": [3, 1], "n_rounds": 80, "local_steps": 4, "step_size": Polynomial(0.3)}
-    estimates = [local_sgd(gradients, [0, 5], seed=seed, **options).estimate([1, 0]) for seed in range(40)]
-    assert np.median([each.upper - each.lower for each in estimates]) < 0.5
-    assert_covers(each.lower <= (3 * 1 + 2 * 3) / (3 + 2) <= each.upper for each in estimates)
+    options = {"client_weights": [3, 1], "n_rounds": 200, "local_steps": 4}
+    estimates = [local_sgd(gradients, [0, 5], seed=seed, **options).estimate([1, 0]) for seed in range(RUNS)]
+    assert_covers((3 * 1 + 2 * 3) / (3 + 2), estimates, widest=0.5)
 
 
 @pytest.mark.parametrize(("alpha", "cause"), [(1e-5, "not arrived"), (3.0, "diverged")])

@@ -28,6 +28,7 @@ from sb3_obi.inference import random_scaling
 from sb3_obi.lsa.path import segment_lengths
 from tests.helpers import (
     LAKE,
+    RUNS,
     Coin,
     Drift,
     assert_covers,
@@ -38,8 +39,8 @@ from tests.helpers import (
     fed,
     lake_data,
     lake_evaluator,
+    quick_ppo,
 )
-from tests.test_callback import quick_ppo
 
 KINDS, Q = ["plugin", "batch_means", "random_scaling"], optimal_q_table(LAKE)
 
@@ -77,36 +78,38 @@ def test_the_plugin_is_the_clustered_sandwich():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_coverage_on_finite_spaces(kind):
+    truths, pooled = [], []
     for name in (
         "Sepsis, optimal from ε = 0.05",
         "Sepsis, optimal from uniform",
         "Hidden diabetes, on-policy, ε = 0.25",
     ):
-        truth, estimates = CASES[name].run(40, interval=kind, n_bootstrap=0)
-        assert_covers(truth in estimate and estimate.bounded for estimate in estimates)
+        truth, estimates = CASES[name].run(70, interval=kind, n_bootstrap=0)
         assert not np.median([estimate.width for estimate in estimates]) > 1.6 * CASES[name].bound
-    assert len(estimates[0].replicates) == 0
+        truths += [truth] * len(estimates)
+        pooled += estimates
+    assert_covers(truths, pooled)
+    assert len(pooled[0].replicates) == 0
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_coverage_on_box_observations(kind):
     estimates = [
-        fed(drift_evaluator(Coin(0.6), interval=kind), drift_data(600, 0.5, seed)).estimate() for seed in range(60)
+        fed(drift_evaluator(Coin(0.6), interval=kind), drift_data(600, 0.5, seed)).estimate() for seed in range(RUNS)
     ]
-    assert_covers(Drift.value(0.6, 0.99) in estimate and estimate.width < 12 for estimate in estimates)
+    assert_covers(Drift.value(0.6, 0.99), estimates, widest=8)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("step_size", [None, Polynomial(0.5, 0.55, burn_in=2000)])
 def test_coverage_under_markov_noise(kind, step_size):
-    def hits():
-        for seed in range(100):
+    def estimates():
+        for seed in range(RUNS):
             solver = LinearSolver(1, step_size=step_size, interval=kind, n_bootstrap=0)
             solver.update(*two_state_chain(seed, 50_000))
-            estimate = solver.estimate([1])
-            yield estimate.lower <= 20 / 51 <= estimate.upper
+            yield solver.estimate([1])
 
-    assert_covers(hits())
+    assert_covers(20 / 51, estimates())
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -124,8 +127,8 @@ def test_batching_and_saving_change_nothing_and_the_guards_apply(kind, step_size
 def test_differences_and_the_callback(kind, tmp_path):
     policies = {"a": EpsilonGreedy(Q, 0.2), "b": EpsilonGreedy(Q, 0.3)}
     truth = exact_value(LAKE, policies["a"]) - exact_value(LAKE, policies["b"])
-    pairs = (evaluate_policies(policies, lake_data(10_000, seed=seed), interval=kind) for seed in range(40))
-    assert_covers(truth in compare(*pair.values()) for pair in pairs)
+    pairs = (evaluate_policies(policies, lake_data(10_000, seed=seed), interval=kind) for seed in range(RUNS))
+    assert_covers(truth, (compare(*pair.values()) for pair in pairs))
     callback = PolicyEvaluationCallback(EpsilonGreedy(Q, 1), interval=kind, n_bootstrap=0)
     quick_ppo(LAKE, tensorboard_log=str(tmp_path)).learn(2048, callback=callback)
     assert events(tmp_path).Scalars("value/target/upper")[-1].value == pytest.approx(callback.estimate().upper)
@@ -214,8 +217,8 @@ def test_traces_match_a_dense_loop(step_size, one_hot):
 
 def test_traces_cover_off_policy():
     policy = EpsilonGreedy(Q, 0.2)
-    estimates = (evaluate(policy, lake_data(10_000, seed=seed), trace_decay=0.7, seed=seed) for seed in range(60))
-    assert_covers(exact_value(LAKE, policy) in estimate.unguarded() for estimate in estimates)
+    estimates = (evaluate(policy, lake_data(10_000, seed=seed), trace_decay=0.7, seed=seed) for seed in range(RUNS))
+    assert_covers(exact_value(LAKE, policy), (estimate.unguarded() for estimate in estimates))
 
 
 @pytest.mark.parametrize("method", ["td", "tdc", "gtd1", "gtd2"])
@@ -257,4 +260,4 @@ def test_random_scaling_covers_when_the_behaviour_changes():
         return fed(evaluator, lake_data(30_000, 1, 999 + seed)).estimate()
 
     truth = exact_value(LAKE, optimal_q_table(LAKE))
-    assert_covers((truth in estimate(seed) for seed in range(150)), level=0.92)
+    assert_covers(truth, map(estimate, range(RUNS)), level=0.92)

@@ -15,7 +15,19 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from benchmarks.simulate import Simulator, as_frame
 from sb3_obi import EpsilonGreedy, evaluate, exact_value, optimal_q_table, read_log
 from sb3_obi.sources import table, table_files
-from tests.helpers import LAKE, Coin, Counter, Drift, assert_covers, assert_same, drift_data, lake_data, small
+from tests.helpers import (
+    LAKE,
+    RUNS,
+    Coin,
+    Counter,
+    Drift,
+    Noise,
+    assert_covers,
+    assert_same,
+    drift_data,
+    lake_data,
+    small,
+)
 
 Q, DATA = optimal_q_table(LAKE), lake_data(3000)
 FRAME = as_frame(DATA)
@@ -135,9 +147,9 @@ def test_next_observations_are_derived_within_episodes_only(batch_rows):
 @pytest.mark.parametrize("gamma", [0.99, 1])
 def test_derived_successors_do_not_bias_a_short_time_limit(gamma):
     env, policy = gym.make(LAKE, max_episode_steps=12), EpsilonGreedy(Q, 0.3)
-    logs = (as_frame(Simulator(env).sample(policy.source.probabilities, 60_000, seed)) for seed in range(20))
+    logs = (as_frame(Simulator(env).sample(policy.source.probabilities, 60_000, seed)) for seed in range(RUNS))
     estimates = (evaluate(policy, log.drop(columns="next_observation"), gamma=gamma, horizon=12) for log in logs)
-    assert_covers(exact_value(env, policy, gamma) in estimate and estimate.width < 0.1 for estimate in estimates)
+    assert_covers(exact_value(env, policy, gamma), estimates, widest=0.1)
 
 
 def test_unknown_successors_are_neither_invented_nor_counted_as_data():
@@ -151,8 +163,8 @@ def test_unknown_successors_are_neither_invented_nor_counted_as_data():
     assert not stages.bounded
 
     # From state 0, each step leads to either state with equal odds.
-    paths = (np.random.default_rng(seed).integers(2, size=(1000, 3)) * [0, 1, 1] for seed in range(100))
-    assert_covers(0.5 + 0.9 / 0.1 in evaluate(np.ones((2, 1)), log(s, p), gamma=0.9) for s, p in enumerate(paths))
+    paths = (np.random.default_rng(seed).integers(2, size=(1000, 3)) * [0, 1, 1] for seed in range(RUNS))
+    assert_covers(0.5 + 0.9 / 0.1, (evaluate(np.ones((2, 1)), log(s, p), gamma=0.9) for s, p in enumerate(paths)))
 
 
 @pytest.mark.parametrize(
@@ -176,14 +188,14 @@ def test_rows_in_time_order_across_groups_are_gathered():
 def test_one_dominant_group_is_not_many():
     def estimates():
         groups = np.append(np.zeros(1400, int), np.arange(600) % 19 + 1)
-        for seed in range(60):
+        for seed in range(RUNS):
             rng = np.random.default_rng(seed)
             columns = {"observation": 0, "action": 0, "terminated": True, "episode": np.arange(2000), "group": groups}
             yield evaluate(
                 np.ones((1, 1)), pd.DataFrame(columns | {"reward": rng.normal(size=20)[groups] + rng.normal(size=2000)})
             )
 
-    assert_covers(0 in estimate for estimate in estimates())
+    assert_covers(0, estimates())
 
 
 def test_a_groups_episodes_count_once():
@@ -240,10 +252,9 @@ def test_a_wrapped_buffer_gives_a_value_from_true_starts(shared):
 
 
 def test_a_model_judged_on_its_own_buffer_is_known_to_have_learnt_from_it():
-    model = DQN("MlpPolicy", "obi/Sepsis-v0", train_freq=16, seed=0, **small()).learn(6000)
-    assert (
-        evaluate(model, model.replay_buffer).lower < evaluate(model, model.replay_buffer, trained_on_data=False).lower
-    )
+    model = DQN("MlpPolicy", Noise(), train_freq=4, learning_rate=0.01, seed=0).learn(3000)
+    assert evaluate(model, model.replay_buffer, trained_on_data=False).lower > 0
+    assert "Hold some episodes out" in evaluate(model, model.replay_buffer).note
 
 
 def test_a_her_buffer_gives_the_real_goals():

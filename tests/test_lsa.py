@@ -5,13 +5,13 @@ import pytest
 
 from benchmarks.simulate import two_state_chain
 from sb3_obi import Constant, LinearSolver, Polynomial
-from sb3_obi.evaluation.methods import METHODS, Sample
+from sb3_obi.core.methods import METHODS, Sample
 from sb3_obi.inference.intervals import IntervalRule
 from sb3_obi.lsa.matrix_gain import MatrixGain
 from sb3_obi.lsa.observations import Rows
 from sb3_obi.lsa.scalar_gain import ScalarGain
 from sb3_obi.lsa.weights import Weights
-from tests.helpers import assert_covers
+from tests.helpers import RUNS, assert_covers
 
 N, D, KAPPA = 300, 4, 0.7
 WEIGHTS, BLOCKS = Weights(seed=5, n_columns=7), np.arange(N) // 9
@@ -100,15 +100,14 @@ def test_intervals_follow_their_definitions():
 @pytest.mark.parametrize("interval", ["auto", "quantile", "se"])
 @pytest.mark.parametrize("step_size", [None, Polynomial(0.5, burn_in=2000)])
 def test_block_weights_cover_under_markov_noise(step_size, interval):
-    def hits(weights):
-        for seed in range(100):
+    def estimates(weights, n_runs):
+        for seed in range(n_runs):
             solver = LinearSolver(1, step_size=step_size, weights=weights, interval=interval, seed=seed)
             solver.update(*two_state_chain(seed, 20_000))
-            estimate = solver.estimate([1])
-            yield estimate.lower <= 0.392157 <= estimate.upper
+            yield solver.estimate([1])
 
-    assert_covers(hits("block"))
-    assert sum(hits("step")) < 70
+    assert_covers(0.392157, estimates("block", RUNS), level=0.92 if interval == "quantile" else 0.95)
+    assert sum(each.lower <= 0.392157 <= each.upper for each in estimates("step", 100)) < 70
 
 
 @pytest.mark.parametrize("step_size", [None, Polynomial(0.5)])

@@ -10,9 +10,11 @@ from benchmarks.simulate import Simulator
 from sb3_obi import EpsilonGreedy, Evaluator, Polynomial, compare, exact_value, merge, optimal_q_table
 from tests.helpers import (
     LAKE,
+    RUNS,
     SEPSIS,
     Coin,
     Drift,
+    assert_all_hold,
     assert_covers,
     assert_same,
     drift_data,
@@ -154,9 +156,7 @@ def test_many_small_sites_cover_off_policy():
         sites = [fed(drift_evaluator(Coin(0.55), n_bootstrap=50), drift_data(15, 0.5, 99 * seed + k)) for k in range(8)]
         return merge(sites).estimate()
 
-    estimates = [estimate(seed) for seed in range(30)]
-    assert all(each.bounded for each in estimates)
-    assert_covers(Drift.value(0.55, 0.99) in each for each in estimates)
+    assert_covers(Drift.value(0.55, 0.99), map(estimate, range(RUNS)))
 
 
 def test_a_site_far_from_the_target_does_not_spoil_the_rest():
@@ -181,7 +181,7 @@ def test_hidden_state_is_found_across_sites(epsilon, gamma):
     ]
     assert all("hide" in estimate.note for estimate in estimates)
     assert np.median(ratios) == pytest.approx(1, abs=0.2)
-    assert_covers(truth in estimate for estimate in estimates)
+    assert_all_hold(truth, estimates)
     blind = merge([fed(make(), replace(part, behavior_log_probs=None)) for part in data[0]]).estimate()
     assert "Without behavior_log_probs" in blind.note
 
@@ -207,7 +207,7 @@ def test_a_site_whose_episodes_begin_elsewhere_is_never_just_dropped():
     home, truth = site(0.9, 0), Drift.value(0.9, 0.99) + 5 / (1 - 0.99 * 0.95) / 2
     assert truth not in home.estimate()
     assert truth in merge([home, site(0.7, 5)]).estimate()
-    assert "begin elsewhere" in merge([home, site(0.05, 5)]).estimate().note
+    assert not merge([home, site(0.05, 5)]).estimate().bounded
 
 
 def test_sites_too_small_to_test_are_not_taken_to_be_markov():

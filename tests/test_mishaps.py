@@ -63,12 +63,11 @@ USELESS = {
 }
 
 
-@pytest.mark.parametrize("name", USELESS)
-def test_constant_or_repeated_features_do_no_harm(name):
-    evaluators = (fed(drift_evaluator(features=USELESS[name]), drift_data(100, 0.5, seed)) for seed in range(40))
-    estimates = [evaluator.estimate() for evaluator in evaluators]
+def test_constant_or_repeated_features_do_no_harm():
+    runs = [(features, 100 * k + seed) for k, features in enumerate(USELESS.values()) for seed in range(70)]
+    estimates = [fed(drift_evaluator(features=f), drift_data(100, 0.45, seed)).estimate() for f, seed in runs]
     assert max(estimate.width for estimate in estimates) < 20
-    assert_covers(Drift.value(0.5, 0.99) in estimate for estimate in estimates)
+    assert_covers(Drift.value(0.5, 0.99), estimates)
 
 
 @contextmanager

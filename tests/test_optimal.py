@@ -15,21 +15,18 @@ from sb3_obi import (
     optimal_q_table,
     optimal_value,
 )
-from sb3_obi.evaluation.averaged_q import AveragedQ
-from tests.helpers import LAKE, SEPSIS, assert_covers, events, fed, lake_evaluator
-from tests.test_callback import quick_ppo
+from sb3_obi.estimators.counts.averaged_q import AveragedQ
+from tests.helpers import LAKE, RUNS, SEPSIS, assert_all_hold, assert_covers, events, fed, lake_evaluator, quick_ppo
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if "4x4" in name or "Random" in name])
-def test_the_default_covers(name):
-    make, gamma, n_steps = CASES[name]
-    values, entries = [], []
-    for seed in range(15):
-        q, estimate = optimal_q_table(make(seed), gamma), optimal_value(make(seed), gamma, min(n_steps, 10_000), seed)
-        values.append(estimate.bounded and q[0].max() in estimate)
-        entries.append(q[0, 1] in estimate.q_value(0, 1))
-    assert_covers(values)
-    assert_covers(entries)
+def test_the_default_covers():
+    tables, estimates = [], []
+    for make, gamma, n_steps in (case for name, case in CASES.items() if "4x4" in name or "Random" in name):
+        for seed in range(40):
+            tables.append(optimal_q_table(make(seed), gamma))
+            estimates.append(estimate := optimal_value(make(seed), gamma, min(n_steps, 10_000), seed))
+    assert_covers([q[0].max() for q in tables], estimates)
+    assert_covers([q[0, 1] for q in tables], (estimate.q_value(0, 1) for estimate in estimates))
     assert estimate.n_transitions == min(n_steps, 10_000)
 
 
@@ -84,8 +81,8 @@ def test_averaged_q_learning_covers_where_it_can_arrive(method, n_steps):
     runs = [
         optimal_value(env, 0.5, n_steps, seed, method=method, step_size=step_size, n_bootstrap=20) for seed in range(20)
     ]
-    assert_covers(q[0].max() in run.unguarded() for run in runs)
-    assert_covers(q[0, 1] in run.q_value(0, 1).unguarded() for run in runs)
+    assert_all_hold(q[0].max(), (run.unguarded() for run in runs))
+    assert_all_hold(q[0, 1], (run.q_value(0, 1).unguarded() for run in runs))
     assert (runs[0].interval, runs[0].method) == ("random_scaling", method)
 
 
@@ -132,7 +129,7 @@ def test_a_better_action_that_was_seldom_tried_is_not_ruled_out(n_tries):
         evaluator = Evaluator(gym.spaces.Discrete(1), gym.spaces.Discrete(2), "optimal", n_bootstrap=30, seed=seed)
         return fed(evaluator, Transitions(zeros, actions, rewards, zeros, zeros == 0, zeros != 0)).estimate()
 
-    assert_covers(0.4 in estimate(seed) for seed in range(60))
+    assert_covers(0.4, map(estimate, range(RUNS)))
 
 
 def test_a_table_that_the_env_does_not_follow_is_not_used():

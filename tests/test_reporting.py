@@ -31,14 +31,14 @@ def test_every_output_gets_the_numbers(tmp_path, capsys):
     rows, board, history = train(tmp_path, callback), events(tmp_path), callback.history
     for tag, field in [("mean", "value"), ("lower", "lower"), ("upper", "upper")]:
         points = board.Scalars(f"value/current/{tag}")
-        assert [point.step for point in points] == [512, 1024, 1024]
+        assert [point.step for point in points] == [512, 1024]
         np.testing.assert_allclose([point.value for point in points], [getattr(e, field) for e in history], rtol=1e-6)
         assert float(rows[1][f"value/current/{tag}"]) == getattr(history[0], field)
     for name in ("width", "effective_sample_size", "unseen_mass", "mspbe"):
-        assert len(board.Scalars(f"value_diagnostics/current/{name}")) == 3
+        assert len(board.Scalars(f"value_diagnostics/current/{name}")) == 2
     assert board.Histograms("value_replicates/current")[-1].histogram_value.num == 200
     assert bands(tmp_path) == [("value/current/mean", "value/current/lower", "value/current/upper")]
-    assert capsys.readouterr().out.count("current/lower") == 3
+    assert capsys.readouterr().out.count("current/lower") == 2
 
 
 def test_sb3s_own_logs_are_unchanged(tmp_path):

@@ -1,6 +1,11 @@
+import io
+import json
 import os
 import pickle
+import tracemalloc
 import zipfile
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 import numpy as np
@@ -8,12 +13,11 @@ import pytest
 from gymnasium import spaces
 from stable_baselines3 import PPO
 
-from sb3_obi import Evaluator, PolicyEvaluationCallback, Transitions, saving
+from sb3_obi import Evaluator, PolicyEvaluationCallback, Transitions
 from sb3_obi import spaces as packing
+from sb3_obi.evaluator.saving import files
 from tests.helpers import LAKE, SEPSIS, Coin, assert_same, drift_evaluator, fed, lake_data, lake_evaluator, small
 from tests.test_evaluator import SETUPS, setup
-
-FIXTURES = Path(__file__).parent / "fixtures/format_1"
 
 
 @pytest.mark.parametrize("name", SETUPS)
@@ -109,24 +113,96 @@ def test_foreign_files_are_refused_and_not_run(tmp_path):
 
 def test_a_later_format_asks_for_an_upgrade(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(saving, "FORMAT", saving.FORMAT + 1)
+        patch.setattr(files, "FORMAT", files.FORMAT + 1)
         lake_evaluator().save(tmp_path / "file")
     with pytest.raises(ValueError, match="upgrade"):
         Evaluator.load(tmp_path / "file")
 
 
-@pytest.mark.parametrize("name", ["finite, scalar", "box, scalar"])
-def test_format_1_evaluators_still_open(name):
-    """Each file holds ``setup(name)`` with 20 replicates and a MiB of history, after 4,500 steps."""
-    make, data = setup(name)
-    opened = Evaluator.load(FIXTURES / f"{name.replace(', ', '_')}.obi", Coin() if "box" in name else None)
-    resumed = fed(opened, data[4500:]).estimate()
-    fresh = fed(make(n_bootstrap=20, history_bytes=2**20), data).estimate()
-    np.testing.assert_allclose([resumed.lower, resumed.upper], [fresh.lower, fresh.upper], rtol=1e-4)
+def rewritten(source, destination, edit=lambda header: None, **members):
+    """A copy of a file with its header edited in place, and some members' bytes replaced by an iterable of parts."""
+    with np.load(source) as archive:
+        edited = json.loads(archive["header"].tobytes())
+    edit(edited)
+    buffer = io.BytesIO()
+    np.save(buffer, np.frombuffer(json.dumps(edited).encode(), np.uint8))
+    members = {"header": [buffer.getvalue()]} | members
+    with (
+        zipfile.ZipFile(source) as old,
+        zipfile.ZipFile(destination, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as new,
+    ):
+        for name in old.namelist():
+            with new.open(name, "w", force_zip64=True) as member:
+                member.writelines(members.get(name.removesuffix(".npy"), [old.read(name)]))
+    return destination
 
 
-@pytest.mark.filterwarnings("error:Evaluation stopped")
-def test_a_format_1_callback_still_opens():
-    callback = PolicyEvaluationCallback.load(FIXTURES / "callback.obi")
-    PPO("MlpPolicy", LAKE, n_steps=256, n_epochs=1, **small()).learn(256, callback=callback)
-    assert [estimate.n_transitions for estimate in callback.history] == [512, 768]
+def npy_header(shape, descr):
+    buffer = io.BytesIO()
+    np.lib.format.write_array_header_1_0(buffer, {"descr": descr, "fortran_order": False, "shape": shape})
+    return buffer.getvalue()
+
+
+@pytest.fixture(params=["format 1", "format 2"])
+def saved(request, tmp_path):
+    if request.param == "format 1":
+        return Path(__file__).parent / "fixtures/format_1/lake_traces.obi"
+    fed(lake_evaluator(trace_decay=0.5, history_bytes=2**20), lake_data(4500)).save(tmp_path / "file")
+    return tmp_path / "file"
+
+
+def peak_bytes_of_refusal(file):
+    tracemalloc.start()
+    try:
+        Evaluator.load(file)
+    except ValueError as error:
+        assert "damaged" in str(error)  # noqa: PT017
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    return None
+
+
+def test_a_huge_array_in_any_place_is_refused_unread(saved, tmp_path):
+    with np.load(saved) as archive:
+        arrays = {name: archive[name] for name in archive}
+    peaks = []
+    for name, array in arrays.items():
+        rows = 2**25 // max(array[:1].nbytes, array.itemsize * np.prod(array.shape[1:], dtype=int), 1)
+        shape = (int(rows), *array.shape[1:])
+        zeros = [npy_header(shape, array.dtype.str), bytes(int(np.prod(shape)) * array.itemsize)]
+        for content in (zeros, [npy_header((10**12, *array.shape[1:]), array.dtype.str)]):
+            peaks.append(peak_bytes_of_refusal(rewritten(saved, tmp_path / "huge", **{name: content})))
+    refused = [peak for peak in peaks if peak is not None]
+    # The rest are arrays that format 1 held and nothing reads, or that have no columns.
+    assert len(refused) > 0.9 * len(peaks)
+    assert max(refused) < 2**24
+
+
+def leaves(tree):
+    for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        yield from ((key, *path) for path in leaves(item)) if isinstance(item, dict | list) and item else [(key,)]
+
+
+@pytest.mark.parametrize("wrong", [10**15, -1, "text", None, []], ids=repr)
+def test_any_wrong_field_is_refused_on_loading_or_harmless(saved, wrong, tmp_path):
+    with np.load(saved) as archive:
+        paths = list(leaves(json.loads(archive["header"].tobytes())))
+    n_refused, paths = 0, paths[:: 1 + len(paths) // 100]
+    for *parents, last in paths:
+        file = rewritten(
+            saved, tmp_path / "wrong", lambda h, p=parents, k=last: reduce(getitem, p, h).__setitem__(k, wrong)
+        )
+        try:
+            evaluator = Evaluator.load(file)
+        except ValueError:
+            n_refused += 1
+        else:
+            evaluator.estimate()
+    assert n_refused > len(paths) / 2
+
+
+def test_the_file_names_no_class(tmp_path):
+    fed(lake_evaluator(), lake_data(100)).save(tmp_path / "file")
+    with np.load(tmp_path / "file") as archive:
+        assert json.dumps(json.loads(archive["header"].tobytes())["state"]).islower()

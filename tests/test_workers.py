@@ -23,7 +23,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from benchmarks.simulate import as_frame
 from sb3_obi import EpsilonGreedy, evaluate, evaluate_federated, evaluate_policies, exact_value, optimal_q_table
 from sb3_obi.cli import main
-from tests.helpers import LAKE, Coin, Drift, assert_covers, assert_same, lake_data, small
+from tests.helpers import LAKE, Coin, Drift, assert_all_hold, assert_same, lake_data, small
 
 Q = optimal_q_table(LAKE)
 BEHAVIOR = EpsilonGreedy(Q, 0.3)
@@ -172,9 +172,7 @@ def test_tasks_cover_on_box_observations(threads):
     def estimate(seed):
         return evaluate(Coin(0.55), Drift, Coin(), 4200, seed, gamma=0.9, horizon=50, executor=threads)
 
-    estimates = [estimate(seed) for seed in range(15)]
-    assert all(each.bounded for each in estimates)
-    assert_covers(Drift.value(0.55, 0.9) in each for each in estimates)
+    assert_all_hold(Drift.value(0.55, 0.9), map(estimate, range(15)))
 
 
 def test_precision_stops_between_tasks(threads):

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sb3_obi.arrays import Array, check_count, check_real, distributions, finite
-from sb3_obi.evaluation.guards import Fit, Guard, Pad, Unbounded
+from sb3_obi.core.guards import Fit, Guard, Pad, Unbounded
 from sb3_obi.lsa.step_sizes import StepSize, check_step_size
 from sb3_obi.workers import Workers, packed
 

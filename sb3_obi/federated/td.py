@@ -13,12 +13,11 @@ from stable_baselines3.common.vec_env import VecNormalize, unwrap_vec_normalize
 
 from sb3_obi import targets
 from sb3_obi.arrays import Array
-from sb3_obi.evaluation.counts import can_count
-from sb3_obi.evaluation.estimate import Estimate
-from sb3_obi.evaluation.fixed_point import n_scalar_parameters
-from sb3_obi.evaluation.guards import NO_VARIATION, Fit, Pad, Unbounded
-from sb3_obi.evaluation.target import Target
-from sb3_obi.evaluator import Evaluator
+from sb3_obi.core.estimate import Estimate
+from sb3_obi.core.guards import NO_VARIATION, Fit, Pad, Unbounded
+from sb3_obi.core.target import Target, can_count
+from sb3_obi.estimators.fixed_point.learner import n_scalar_parameters
+from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.federated.rounds import HALF, MAIN, TWIN, Path, Schedule, scattered, shares
 from sb3_obi.federated.td_clients import LARGEST_REWARD, N_STARTS, SHORTFALL, SQUARED_SHORTFALL, EnvClient, LogClient
 from sb3_obi.lsa.step_sizes import Polynomial, StepSize

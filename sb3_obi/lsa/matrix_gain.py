@@ -1,7 +1,6 @@
 """``θ̂ = Â⁻¹b̂`` and ``θʲ = θ̂ + Â⁻¹ Σ (Wʲ − 1)(b_t − A_t θ̂)``: the limit of every averaged scalar step."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -27,8 +26,8 @@ class MatrixGain:
         self.noise = torch.zeros(dim, weights.n_columns, dtype=torch.float64)
         self.n_steps = self.solved_at = 0
         # For a path: the θ at which each segment's residuals were taken, to move them all to the last.
-        self.anchors: Any = 0.0
-        self.lengths: Any = 0.0
+        self.anchors = np.zeros((dim, weights.n_columns if weights.scheme == SEGMENTS else 1))
+        self.lengths = np.zeros(self.anchors.shape[1])
 
     def update(self, observations: Observations, blocks: Array, device: str = "cpu") -> None:
         self.update_in_parts(observations.__getitem__, blocks, device)

@@ -13,6 +13,11 @@ from sb3_obi.lsa.weights import SEGMENTS, SIGNS, Weights, fill_signs
 _NO_SEED = -1
 
 
+def padded_columns(weights: Weights) -> int:
+    """Whole vector registers spare the compiled loop its scalar remainder."""
+    return -(-(weights.n_columns + 1) // 16) * 16 if weights.scheme == SIGNS else 1
+
+
 class ScalarGain:
     """Column 0 of the state is the unweighted run, and columns 1 to B are the replicates, if there are any.
 
@@ -22,10 +27,8 @@ class ScalarGain:
 
     def __init__(self, first_iterate: Array, step_size: StepSize, weights: Weights) -> None:
         self.step_size, self.weights, self.n_steps = step_size, weights, 0
-        # Whole vector registers spare the compiled loop its scalar remainder.
-        columns = -(-(weights.n_columns + 1) // 16) * 16 if weights.scheme == SIGNS else 1
         first = torch.tensor(first_iterate, dtype=torch.float64)
-        self.theta = first[None, :, None].repeat(1 + step_size.extrapolate, 1, columns)
+        self.theta = first[None, :, None].repeat(1 + step_size.extrapolate, 1, padded_columns(weights))
         self.lag = torch.zeros_like(self.theta)
         self.path = IteratePath(len(first), step_size.burn_in) if weights.scheme == SEGMENTS else None
 

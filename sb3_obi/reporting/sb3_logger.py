@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from stable_baselines3.common.logger import HumanOutputFormat, Logger, TensorBoardOutputFormat
 
-from sb3_obi.evaluation.estimate import Estimate
+from sb3_obi.core.estimate import Estimate
 from sb3_obi.reporting.tensorboard import TensorBoardReport, band_scalars, diagnostic_scalars
 
 _OUTPUTS = ("stdout", "log", "csv", "json", "tensorboard")
@@ -29,31 +29,39 @@ class LoggerReport:
         for name in names:
             candidates = (name if number == 1 else f"{name}_{number}" for number in range(1, len(owners) + 2))
             self.labels[name] = next(label for label in candidates if owners.setdefault(label, owner) is owner)
-        self.recorded: list[str] = []
+        self.values: dict[str, float] = {}
+        self.excluded: dict[str, tuple[str, ...]] = {}
+        self.timestep = 0
         self.reached_files = False
 
-    def write(self, estimates: list[Estimate], last: bool) -> None:
+    def write(self, estimates: list[Estimate]) -> None:
         """TensorBoard gets them now, and the other outputs with SB3's next dump."""
-        for board in self.boards:
-            for estimate in estimates:
-                board.write(self.labels[estimate.target], estimate)
-        self.reached_files |= any(key not in self.logger.name_to_value for key in self.recorded)
-        values: dict[str, float] = {}
+        self.reached_files |= self._was_dumped()
+        self.values, self.timestep = {}, estimates[0].timestep
         outputs: dict[str, set[str]] = {}
         for estimate in estimates:
             for key, number, wanted_in in _entries(self.labels[estimate.target], estimate):
-                values[key], outputs[key] = number, outputs.get(key, set()) | wanted_in
-        excluded = {key: tuple(name for name in _OUTPUTS if name not in outputs[key]) for key in values}
-        if not last:
-            for key, number in values.items():
-                self.logger.record(key, number, excluded[key])
-            self.recorded = list(values)
+                self.values[key], outputs[key] = number, outputs.get(key, set()) | wanted_in
+        self.excluded = {key: tuple(name for name in _OUTPUTS if name not in outputs[key]) for key in self.values}
+        for key, number in self.values.items():
+            self.logger.record(key, number, self.excluded[key])
+        for board in self.boards:
+            for estimate in estimates:
+                board.write(self.labels[estimate.target], estimate)
+
+    def _was_dumped(self) -> bool:
+        return any(key not in self.logger.name_to_value for key in self.values)
+
+    def finish(self) -> None:
+        """No dump follows the end of training. Files get a row of our own only if they would have none."""
+        if self._was_dumped() or not self.values:
             return
-        # No dump follows the end of training. Files get a row of our own only if they would have none.
+        for key in self.values:
+            del self.logger.name_to_value[key], self.logger.name_to_excluded[key]
         for output in self.logger.output_formats:
             printed = isinstance(output, HumanOutputFormat)
             if printed or not (self.reached_files or isinstance(output, TensorBoardOutputFormat)):
-                output.write(values, excluded, estimates[0].timestep)
+                output.write(self.values, self.excluded, self.timestep)
 
 
 def _entries(label: str, estimate: Estimate) -> Iterator[tuple[str, float, set[str]]]:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from sb3_obi.evaluation.estimate import Estimate
+from sb3_obi.core.estimate import Estimate
 
 if TYPE_CHECKING:
     import pandas as pd

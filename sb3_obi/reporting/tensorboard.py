@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from torch.utils.tensorboard import SummaryWriter
 
-from sb3_obi.evaluation.estimate import Estimate
+from sb3_obi.core.estimate import Estimate
 
 # TensorBoard keeps only the last layout of a run, so everyone who shares a writer must send all of them.
 _charts: MutableMapping[SummaryWriter, dict[str, list[object]]] = WeakKeyDictionary()
@@ -39,7 +39,8 @@ class TensorBoardReport:
         scalars = band_scalars(label, estimate) | _chart_scalars(label, estimate) | diagnostic_scalars(label, estimate)
         for tag, number in scalars.items():
             self.writer.add_scalar(tag, number, estimate.timestep)
-        if len(estimate.replicates) and estimate.replicates.abs().max() < 1e150:
+        # NumPy cannot cut a range that is all rounding into bins.
+        if len(estimate.replicates) and 1e-9 * abs(estimate.value) < estimate.std_error < 1e150:
             self.writer.add_histogram(f"value_replicates/{label}", estimate.replicates, estimate.timestep, "auto")
         remarks = " ".join(filter(None, (estimate.note, estimate.caveat)))
         if remarks != self.remarks.get(label, ""):

@@ -8,11 +8,11 @@ from scipy.sparse import csgraph
 
 from sb3_obi import spaces
 from sb3_obi.arrays import Array
+from sb3_obi.core.transitions import Transitions
 from sb3_obi.envs.tables import TransitionTable
-from sb3_obi.evaluation.counts import Counts
-from sb3_obi.evaluation.fitted_model import FittedModel
-from sb3_obi.evaluation.optimal import Planner
-from sb3_obi.evaluation.transitions import Transitions
+from sb3_obi.estimators.counts.fitted_model import FittedModel
+from sb3_obi.estimators.counts.optimal import Planner
+from sb3_obi.estimators.counts.table import Counts
 from sb3_obi.policies.base import NO_CONTEXT, Context, Policy
 from sb3_obi.policies.distributions import Categorical, epsilon_greedy
 from sb3_obi.spaces import Batch, Space

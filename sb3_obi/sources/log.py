@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from sb3_obi.evaluation.transitions import Transitions
+from sb3_obi.core.transitions import Transitions
 from sb3_obi.spaces import Space
 
 BATCH_ROWS = 2**16

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from sb3_obi.evaluation.transitions import Transitions
+from sb3_obi.core.transitions import Transitions
 from sb3_obi.sources.log import Log
 from sb3_obi.sources.minari_dataset import minari_log
 from sb3_obi.sources.replay_buffer import replay_buffer_log

@@ -7,7 +7,7 @@ import numpy as np
 
 from sb3_obi import spaces
 from sb3_obi.arrays import Array
-from sb3_obi.evaluation.transitions import Transitions, log_of_probabilities
+from sb3_obi.core.transitions import Transitions, log_of_probabilities
 from sb3_obi.sources.log import Log
 from sb3_obi.spaces import Space, map_batch
 

@@ -9,7 +9,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_obi import spaces
 from sb3_obi.arrays import Array
-from sb3_obi.evaluation.transitions import Transitions
+from sb3_obi.core.transitions import Transitions
 from sb3_obi.sb3_internals import EnvStep
 from sb3_obi.sources.raw import RawView
 from sb3_obi.spaces import Batch, map_batch

@@ -8,7 +8,7 @@ from gymnasium.spaces import Box
 
 from sb3_obi import spaces
 from sb3_obi.arrays import Array
-from sb3_obi.evaluation.transitions import Transitions
+from sb3_obi.core.transitions import Transitions
 from sb3_obi.policies.distributions import Bounds
 from sb3_obi.sources.log import BATCH_ROWS, Log
 from sb3_obi.spaces import Batch, Space, map_batch

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_obi.evaluation.settings import Settings
-from sb3_obi.evaluation.transitions import Transitions
+from sb3_obi.core.settings import Settings
+from sb3_obi.core.transitions import Transitions
 from sb3_obi.policies.base import Context, Policy
 from sb3_obi.sb3_internals import EnvStep
 from sb3_obi.sources.raw import wrappers

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from sb3_obi.arrays import Array
-from sb3_obi.evaluation.transitions import Transitions, log_of_probabilities
+from sb3_obi.core.transitions import Transitions, log_of_probabilities
 from sb3_obi.sources.log import BATCH_ROWS, Log
 from sb3_obi.sources.table_columns import LABELS, ColumnNames, Columns
 from sb3_obi.sources.table_files import TableSource, open_table

@@ -14,7 +14,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from sb3_obi import sb3_internals
 from sb3_obi.arrays import Array
-from sb3_obi.evaluation.transitions import Transitions
+from sb3_obi.core.transitions import Transitions
 from sb3_obi.policies import networks
 from sb3_obi.policies.acting import ActingPolicy
 from sb3_obi.policies.base import NO_CONTEXT, Context

@@ -1,0 +1,1 @@
+"""The types that sources, estimators and reports share."""

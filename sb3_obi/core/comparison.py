@@ -1,0 +1,132 @@
+"""Differences between estimates, and rankings."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+import numpy as np
+
+from sb3_obi.core.estimate import Estimate
+from sb3_obi.core.guards import Fit, clearly_narrower
+from sb3_obi.inference.spread import SCHEME_OF_KIND
+from sb3_obi.lsa.weights import SEGMENTS, SIGNS
+
+
+def compare(
+    a: Estimate, b: Estimate, *, confidence_level: float | None = None, alternative: str = "two-sided"
+) -> Estimate:
+    """The value of ``a`` less that of ``b``. They differ, at this level, if 0 is not in the result.
+
+    Replicates are subtracted one by one. Those from the same data and seed share their weights, so the noise that they
+    have in common cancels. Those from other data are independent, so their variances add.
+
+    :param confidence_level: By default, that of ``a``
+    :param alternative: "greater" gives only a lower bound, to show that ``a`` is better; "less" only an upper one
+    """
+    for name, estimate in (("a", a), ("b", b)):
+        if not isinstance(estimate, Estimate):
+            raise TypeError(f"{name} must be an Estimate, as from evaluate_policies, got {type(estimate).__name__}")
+    measured = [
+        f"{e.quantity} at gamma={e.gamma:g}" + (f" over {e.horizon} steps" if e.horizon else "") for e in (a, b)
+    ]
+    if (a.gamma, a.horizon, a.estimand) != (b.gamma, b.horizon, b.estimand):
+        raise ValueError(f"a and b must measure the same thing, got the {measured[0]} and the {measured[1]}")
+    scheme = SCHEME_OF_KIND[a.interval]
+    like_paths = (a.n_transitions, a.local_steps) == (b.n_transitions, b.local_steps)
+    if scheme != SCHEME_OF_KIND[b.interval] or (scheme == SEGMENTS and not like_paths):
+        raise ValueError(
+            "a and b must have like kinds of interval, and paths must have equal lengths; "
+            f"got {a.interval!r} on {a.n_transitions:,} transitions and {b.interval!r} on {b.n_transitions:,}"
+        )
+    names = (f"{a.target}: ", f"{b.target}: ")
+    with np.errstate(all="ignore"):
+        fit = _difference(a.fit, b.fit, names, scheme)
+        if a.fit.runner_up or b.fit.runner_up:
+            # An assumption that does little for either value may do much for their difference.
+            other = _difference(a.fit.runner_up or a.fit, b.fit.runner_up or b.fit, names, scheme)
+            fit = other if clearly_narrower(other, fit) else fit
+    difference = replace(
+        a,
+        target=f"{a.target} - {b.target}",
+        n_transitions=min(a.n_transitions, b.n_transitions),
+        timestep=max(a.timestep, b.timestep),
+        caveat=a.caveat if a.caveat == b.caveat else " ".join(f"{e.target}: {e.caveat}" for e in (a, b) if e.caveat),
+        missing_pairs=(),
+    )
+    unsaid = fit.assumption not in (a.fit.assumption, b.fit.assumption)
+    return difference.remarking(fit.assumption if unsaid else None).restated(confidence_level, alternative, fit=fit)
+
+
+def _difference(a: Fit, b: Fit, names: tuple[str, str], scheme: str) -> Fit:
+    n_replicates = min(len(a.deviations), len(b.deviations))
+    first, second = a.deviations[:n_replicates], b.deviations[:n_replicates]
+    (data, weights), (other_data, other_weights) = a.origin, b.origin
+    if data == other_data and weights != other_weights and scheme == SIGNS and first.any():
+        # The errors are related, but these replicates cannot show how, so assume the worst.
+        second = -first * second.std() / first.std()
+    return replace(
+        replace(a, deviations=first, runner_up=None).less(replace(b, deviations=second, runner_up=None), names),
+        diagnostics={"correlation": float(np.corrcoef(first, second)[0, 1])},
+        estimator=" and ".join(dict.fromkeys((a.estimator, b.estimator))),
+        assumption=a.assumption or b.assumption,
+    )
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """With chance ``confidence_level``, all the differences hold at once, and so does every claim made from them.
+
+    :param order: The names, best guess first
+    :param differences: For each pair ``(a, b)`` in that order, an estimate of ``a`` less ``b``
+    """
+
+    order: list[str]
+    differences: dict[tuple[str, str], Estimate]
+    confidence_level: float
+
+    def __iter__(self) -> Iterator[Estimate]:
+        return iter(self.differences.values())
+
+    def beats(self, name: str) -> list[str]:
+        """The policies that this one is shown to be better than."""
+        if name not in self.order:
+            raise ValueError(f"name must be one of {self.order}, got {name!r}")
+        return [b for (a, b), difference in self.differences.items() if a == name and difference.lower > 0]
+
+    @property
+    def contenders(self) -> list[str]:
+        """The policies that may be the best."""
+        beaten = {loser for name in self.order for loser in self.beats(name)}
+        return [name for name in self.order if name not in beaten]
+
+    def __str__(self) -> str:
+        lines = [f"Ranking, {100 * self.confidence_level:g}% sure of all its claims at once:"]
+        for place, name in enumerate(self.order, start=1):
+            lines.append(
+                f"  {place}. {name}" + (f", better than {', '.join(won)}" if (won := self.beats(name)) else "")
+            )
+        return "\n".join([*lines, f"May be the best: {', '.join(self.contenders)}"])
+
+
+def rank(estimates: Mapping[str, Estimate] | Iterable[Estimate], confidence_level: float | None = None) -> Ranking:
+    """Compare every pair, sharing the error rate among them (Bonferroni)."""
+    pairs = list(estimates.items()) if isinstance(estimates, Mapping) else [(e.target, e) for e in estimates]
+    if not all(isinstance(estimate, Estimate) for _, estimate in pairs):
+        raise TypeError("estimates must be Estimates, as from evaluate_policies")
+    named = {name: replace(estimate, target=name) for name, estimate in pairs}
+    if not named or len(named) != len(pairs):
+        raise ValueError("estimates must be one or more, with distinct names; pass a dict of them by name")
+    # Restating one checks the level.
+    level = pairs[0][1].restated(confidence_level).confidence_level
+    order = sorted(named, key=lambda name: math.inf if math.isnan(named[name].value) else -named[name].value)
+    each = 1 - (1 - level) / max(math.comb(len(order), 2), 1)
+    differences = {(a, b): compare(named[a], named[b], confidence_level=each) for a, b in combinations(order, 2)}
+    return Ranking(order, differences, level)
+
+
+class Estimates(dict[str, Estimate]):
+    """Estimates by name. Printing it shows each, then their ranking."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, [*self.values(), *([rank(self)] if len(self) > 1 else [])]))

@@ -1,0 +1,111 @@
+"""Allow for time limits that were logged as real ends, as an old ``done`` flag logs them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from sb3_obi.arrays import Array
+from sb3_obi.core.settings import MAX_HORIZON, Settings
+from sb3_obi.core.transitions import Steps
+
+CUT, KNOWN, DOUBTFUL = range(3)
+_MANY_EPISODES, _FEWEST_EPISODES, _NEARBY, _CLEARLY = 10, 3, 4, 4
+_NEGLIGIBLE_TAIL = 1e-4
+
+
+class Endings:
+    """How many episodes of each length were cut short, terminated, or terminated under one flag for both.
+
+    An episode whose start was not seen has the length 0.
+    """
+
+    def __init__(self) -> None:
+        self.by_kind = np.zeros((3, 1), np.int64)
+        self.n_taken_for_limit = self.n_left_out = 0
+
+    def settle(self, steps: Steps, settings: Settings) -> Steps:
+        """Count the ends. Where the limit is known, one flag cannot say whether the step that met it also ended."""
+        ends = (steps.terminated | steps.truncated).nonzero()[0]
+        if len(ends):
+            lengths, kinds = steps.times[ends] + 1, steps.terminated[ends] * (KNOWN + steps.one_flag[ends])
+            limited = (kinds == DOUBTFUL) & (lengths >= (settings.horizon or np.inf))
+            kinds[limited | ((lengths == 0) & (settings.horizon is not None))] = CUT
+            self.n_taken_for_limit += int(limited.sum())
+            self._add(kinds, np.minimum(lengths, MAX_HORIZON), 1)
+        if settings.horizon is None or not steps.one_flag.any():
+            return steps
+        # Steps go by their time alone: to go by their flags would miscount the real ends.
+        last = settings.horizon - 1
+        left_out = steps.one_flag & ((steps.times < 0) | (steps.times > last - (settings.gamma < 1)))
+        unknown = steps.one_flag & (steps.times == last)
+        self.n_left_out += int(left_out.sum())
+        return replace(steps, terminated=steps.terminated | unknown, next_unknown=steps.next_unknown | unknown)[
+            ~left_out
+        ]
+
+    def _add(self, kinds: Array, lengths: Array, counts: Array | int) -> None:
+        if (missing := int(lengths.max(initial=0)) + 1 - self.by_kind.shape[1]) > 0:
+            self.by_kind = np.pad(self.by_kind, ((0, 0), (0, missing)))
+        np.add.at(self.by_kind, (kinds, lengths), counts)
+
+    def absorb(self, other: "Endings") -> None:
+        kinds, lengths = other.by_kind.nonzero()
+        self._add(kinds, lengths, other.by_kind[kinds, lengths])
+        self.n_taken_for_limit += other.n_taken_for_limit
+        self.n_left_out += other.n_left_out
+
+    def refusal(self, n_unexplained: Callable[[], float] | None, settings: Settings) -> str | None:
+        """Such data are also those of a task of fixed length, whose value may be quite another."""
+        finding, n_unplaced = self._suspected_limit(DOUBTFUL, n_unexplained, settings), self.by_kind[DOUBTFUL, 0]
+        if n_unplaced >= _FEWEST_EPISODES and 2 * n_unplaced > self.by_kind[DOUBTFUL].sum():
+            finding = f"{n_unplaced:,} episodes are marked terminated at unknown steps"
+        return finding and (
+            f"{finding}, and one flag cannot tell a time limit from a real end. If there is a limit, pass it as "
+            "horizon= or --horizon. If those ends are real, give the log a truncated column too."
+        )
+
+    def caveat(self, n_unexplained: Callable[[], float] | None, settings: Settings) -> str | None:
+        """Where the flags say that the ends are real, they are believed."""
+        finding = self._suspected_limit(KNOWN, n_unexplained, settings)
+        return (
+            finding
+            and f"{finding}, so nothing later counts. If that is a time limit, mark those rows only as truncated."
+        )
+
+    @property
+    def n_finished(self) -> int:
+        return int(self.by_kind.sum())
+
+    @property
+    def longest(self) -> int:
+        return int(self.by_kind.shape[1]) - 1
+
+    def piles(self, kind: int) -> Iterator[tuple[int, int]]:
+        """Each length at which the chance of such an end jumps, and just after which there are few; with its count."""
+        ends = self.by_kind[kind]
+        episodes = ends + self.by_kind[CUT]
+        chances, n_steps = ends / np.maximum(np.cumsum(episodes[::-1])[::-1], 1), episodes @ np.arange(len(ends))
+        for length in (np.flatnonzero(ends[2:] >= _FEWEST_EPISODES) + 2).tolist():
+            count = int(ends[length])
+            if (
+                (count >= _MANY_EPISODES or 10 * length * count > n_steps)
+                and chances[length] > 2 * chances[max(length - _NEARBY, 1) : length].max()
+                and count > _CLEARLY * ends[length + 1 : length + 1 + _NEARBY].max(initial=0)
+            ):
+                yield length, count
+
+    def _suspected_limit(self, kind: int, n_unexplained: Callable[[], float] | None, settings: Settings) -> str | None:
+        for length, count in self.piles(kind):
+            if _matters(length, count, n_unexplained, settings):
+                return f"{count:,} episodes are marked terminated at step {length:,}"
+        return None
+
+
+def _matters(length: int, count: int, n_unexplained: Callable[[], float] | None, settings: Settings) -> bool:
+    """:param n_unexplained: On finite spaces, counts the ends that came from a pair which can also go on"""
+    if n_unexplained is None:
+        early = length < (settings.return_horizon or np.inf) and settings.gamma**length > _NEGLIGIBLE_TAIL
+        return early or settings.estimand == "fixed_point"
+    # Counts apply an end at all times, however late it came.
+    return _CLEARLY * n_unexplained() > count

@@ -1,0 +1,175 @@
+"""Follow each env's episodes through a stream of steps."""
+
+import math
+import zlib
+from dataclasses import replace
+
+import numpy as np
+
+from sb3_obi.arrays import Array, Arrays, compiled, read_only
+from sb3_obi.core.endings import Endings
+from sb3_obi.core.settings import Settings
+from sb3_obi.core.transitions import GROUPED, Steps
+from sb3_obi.lsa.weights import SEGMENTS
+
+_BETWEEN_EPISODES, _RUNNING, _START_UNSEEN = 0, 1, 2
+OUT_OF_ORDER = (
+    "Many steps do not begin where the one before ended, so the episodes' starts are unknown. "
+    "Give the rows in time order, with env_indices if several envs are interleaved."
+)
+_DIGESTED_STEPS = 4096
+_STATUS, _TIME, _ID, _EXPECTED, _BLOCK, _BLOCK_AGE = range(6)
+
+
+class Episodes:
+    """Gives each step its time within its episode, and its block of bootstrap weights."""
+
+    def __init__(self) -> None:
+        self.envs = np.zeros((0, 6), np.int64)
+        self.returns = np.zeros((0, 2))
+        self.status_of_new_envs = _BETWEEN_EPISODES
+        self.n_steps = self.n_blocks = self.n_breaks = 0
+        self.lowest_return, self.highest_return = math.inf, -math.inf
+        self.endings = Endings()
+        self.groups: Array = np.zeros(0, np.int64)
+        self.group_sizes: Array = np.zeros(0)
+        # The first ignores the order of the steps. The second tells streams apart by how they began.
+        self.checksum = self.digest = 0
+
+    @property
+    def n_independent(self) -> float:
+        """Groups of unequal size count for fewer."""
+        grouped = self.n_steps**2 / (self.group_sizes @ self.group_sizes) if len(self.groups) else math.inf
+        return float(min(grouped, self.n_blocks))
+
+    @property
+    def has_data(self) -> bool:
+        return self.n_steps > self.endings.n_left_out
+
+    @property
+    def out_of_order(self) -> bool:
+        return self.n_breaks > max(0.02 * self.n_steps, 2 * len(self.envs))
+
+    def restart(self, mid_episode: bool) -> None:
+        self.status_of_new_envs = self.envs[:, _STATUS] = _START_UNSEEN if mid_episode else _BETWEEN_EPISODES
+
+    def forget_returns(self) -> None:
+        self.lowest_return, self.highest_return = math.inf, -math.inf
+
+    def follow(self, steps: Steps, settings: Settings) -> Steps:
+        """The result lacks any steps that a ``done`` flag leaves unusable."""
+        missing = int(steps.envs.max()) + 1 - len(self.envs)
+        if missing > 0:
+            self.envs = np.pad(self.envs, ((0, missing), (0, 0)))
+            self.envs[-missing:, _STATUS] = self.status_of_new_envs
+            self.returns = np.pad(self.returns, ((0, missing), (0, 0)))
+        times, blocks = np.empty(len(steps), np.int64), np.empty(len(steps), np.int64)
+        links = (_checksums(steps.observations), _checksums(steps.next_observations))
+        columns = (steps.envs, steps.episode_ids, *links, steps.rewards, steps.terminated, steps.truncated)
+        columns_in, columns_out = tuple(map(read_only, columns)), (times, blocks)
+        numbering = (settings.block_length, self.n_blocks, self.n_steps if settings.scheme == SEGMENTS else -1)
+        self.n_blocks, breaks, low, high = _follow(
+            self.envs, self.returns, columns_in, columns_out, float(settings.gamma), numbering
+        )
+        if self.n_steps < _DIGESTED_STEPS:
+            parts = (*links, _checksums(steps.actions), steps.rewards.view(np.int64))
+            rows = np.column_stack([part[: _DIGESTED_STEPS - self.n_steps] for part in parts])
+            self.digest = zlib.crc32(rows.tobytes(), self.digest)
+        self.n_steps += len(steps)
+        self.n_breaks += breaks
+        self.lowest_return, self.highest_return = min(self.lowest_return, low), max(self.highest_return, high)
+        if steps.blocks[0] >= GROUPED:
+            blocks = steps.blocks
+            self._count_groups(blocks, np.ones(len(blocks)))
+        self.checksum = (self.checksum + int(links[0].sum()) + int(steps.terminated.sum()) * 2**32) % 2**64
+        return self.endings.settle(replace(steps, times=times, blocks=blocks), settings)
+
+    def _count_groups(self, groups: Array, sizes: Array) -> None:
+        groups, position = np.unique(np.append(self.groups, groups), return_inverse=True)
+        sizes = np.bincount(position, np.append(self.group_sizes, sizes))
+        # The many small ones hardly affect an interval.
+        largest = np.argsort(-sizes, kind="stable")[:5000]
+        self.groups, self.group_sizes = groups[largest], sizes[largest]
+
+    def detach(self, keep_groups: bool) -> None:
+        """Forget the episodes under way, and unless other streams may share the groups, which they were."""
+        self.envs, self.returns, self.status_of_new_envs = self.envs[:0], self.returns[:0], _BETWEEN_EPISODES
+        if not keep_groups:
+            self.groups = np.random.default_rng(self.digest).integers(GROUPED, size=len(self.groups))
+
+    def absorb(self, other: "Episodes") -> None:
+        self.n_steps, self.n_blocks = self.n_steps + other.n_steps, self.n_blocks + other.n_blocks
+        self.n_breaks += other.n_breaks
+        self.endings.absorb(other.endings)
+        self.lowest_return = min(self.lowest_return, other.lowest_return)
+        self.highest_return = max(self.highest_return, other.highest_return)
+        self.checksum, self.digest = (self.checksum + other.checksum) % 2**64, self.digest ^ other.digest
+        if len(other.groups):
+            self._count_groups(other.groups, other.group_sizes)
+
+
+def _checksums(packed: Array) -> Array:
+    if packed.ndim == 1 and packed.dtype == np.int64:
+        return packed
+    raw = np.ascontiguousarray(packed).reshape(len(packed), -1).view(np.uint8)
+    return np.asarray(np.einsum("ij->i", raw.view(f"i{math.gcd(raw.shape[1], 8)}"), dtype=np.int64))
+
+
+@compiled
+def _follow(
+    envs: Array, returns: Array, columns: Arrays, results: Arrays, gamma: float, numbering: tuple[int, int, int]
+) -> tuple[int, int, float, float]:
+    env_of_step, ids, here, there, rewards, terminated, truncated = columns
+    times, blocks = results
+    # Blocks are numbered in turn, or given ``n_before``, by where in the stream they begin.
+    block_length, n_blocks, n_before = numbering
+    breaks, low, high = 0, np.inf, -np.inf
+    for i in range(len(rewards)):
+        e = env_of_step[i]
+        status = envs[e, _STATUS]
+        if status == _RUNNING and ids[i] != envs[e, _ID]:
+            status = _BETWEEN_EPISODES
+        elif status == _RUNNING and here[i] != envs[e, _EXPECTED]:
+            # This step does not follow from the last, so how far into its episode it lies is unknown.
+            breaks += 1
+            envs[e, _TIME] = -1
+        if status != _RUNNING:
+            envs[e, _TIME] = 0 if status == _BETWEEN_EPISODES else -1
+            envs[e, _BLOCK_AGE] = block_length
+            returns[e, 0], returns[e, 1] = 0.0, 1.0
+        if envs[e, _BLOCK_AGE] >= block_length:
+            envs[e, _BLOCK], envs[e, _BLOCK_AGE] = n_blocks if n_before < 0 else n_before + i, 0
+            n_blocks += 1
+        times[i], blocks[i] = envs[e, _TIME], envs[e, _BLOCK]
+
+        returns[e, 0] += returns[e, 1] * rewards[i]
+        returns[e, 1] *= gamma if returns[e, 1] > 1e-30 else 0.0
+        if terminated[i]:
+            low, high = min(low, returns[e, 0]), max(high, returns[e, 0])
+        envs[e, _STATUS] = _BETWEEN_EPISODES if terminated[i] or truncated[i] else _RUNNING
+        envs[e, _TIME] += envs[e, _TIME] >= 0
+        envs[e, _BLOCK_AGE] += 1
+        envs[e, _ID], envs[e, _EXPECTED] = ids[i], there[i]
+    return n_blocks, breaks, low, high
+
+
+@compiled
+def episode_numbers(envs: Array, times: Array) -> Array:
+    """Number the episodes that begin within these steps, from 0. Steps of any other get −1."""
+    current, numbers, n_episodes = np.full(envs.max() + 1, -1), np.empty(len(envs), np.int64), 0
+    for i in range(len(envs)):
+        if times[i] <= 0:
+            current[envs[i]] = n_episodes if times[i] == 0 else -1
+            n_episodes += times[i] == 0
+        numbers[i] = current[envs[i]]
+    return numbers
+
+
+@compiled
+def sums_before(values: Array, groups: Array) -> Array:
+    """For each row, the sum of the earlier ``values`` in its group."""
+    running, sums = np.zeros(groups.max() + 1), np.empty(len(values))
+    for i in range(len(values)):
+        sums[i] = running[groups[i]]
+        running[groups[i]] += values[i]
+    return sums

@@ -1,0 +1,218 @@
+"""A fit, and the guards that widen its interval for what the bootstrap cannot see.
+
+Guards are of two kinds, and combine by one rule whatever their order. A *reach* names values that the data cannot rule
+out, and a *pad* bounds a bias:
+
+    interval = hull(bootstrap interval, every reach) + Σ pads
+"""
+
+import math
+import operator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+
+import numpy as np
+
+from sb3_obi.arrays import Array
+from sb3_obi.inference.intervals import UNBOUNDED, Interval, IntervalRule
+
+NUMERICAL_TROUBLE = "The numbers overflowed or became NaN; check the rewards, the features and the policy."
+NO_VARIATION = "No reward has varied yet, so the data say nothing about how large one can be."
+NO_START = "No episode has been seen from its start."
+NO_RATIO = (
+    "No step has a valid importance ratio for this target: the behaviour's probabilities are missing, or "
+    "one of the two policies has no density. Roll the target out itself, with eval_env= or evaluate()."
+)
+_TOO_FEW_BLOCKS = "Too few independent episodes, or groups of like size, to measure the spread."
+LUCK = (
+    "Widened because the policy was trained on the data that judge it; data held out of training would not need this."
+)
+HOLD_OUT = (
+    "This policy was fitted to these very data, so they cannot tell its skill from its luck. "
+    "Hold some episodes out of its training, and evaluate it on those."
+)
+MOSTLY_UNSEEN = 0.9
+"""The share of a target's behaviour that the data must lack for there to be no interval."""
+CLEARLY = 1.1
+"""An estimate that assumes more is used only if the other is this many times as wide."""
+_WORTH_A_NOTE = 1.02
+
+
+@dataclass(frozen=True)
+class Unbounded:
+    note: str
+
+
+@dataclass(frozen=True)
+class Remark:
+    """Says how the fit was changed, though it widens nothing."""
+
+    note: str
+
+
+@dataclass(frozen=True)
+class Pad:
+    """Allow for a bias of up to ``below`` or ``above``. A negative one counts as none."""
+
+    below: float
+    above: float
+    note: str
+
+    def added_to(self, interval: Interval) -> Interval:
+        return Interval(interval.lower - max(self.below, 0), interval.upper + max(self.above, 0))
+
+
+@dataclass(frozen=True)
+class Include:
+    """Reach at least to these values."""
+
+    values: Interval
+    note: str
+
+    def reach(self, rule: IntervalRule) -> Interval:
+        return self.values
+
+
+@dataclass(frozen=True)
+class Cover:
+    """Hold the whole interval of another fit."""
+
+    other: "Fit"
+    note: str
+
+    def reach(self, rule: IntervalRule) -> Interval:
+        return self.other.interval(rule)[0]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """For ``first`` less ``second``: go as far as their own reaches do from the values themselves.
+
+    Those often lie within one fit's own interval, but not within the narrower one of a paired difference.
+    """
+
+    first: "Fit"
+    second: "Fit"
+    note: str = "Widened for outcomes or actions that are too rare in the data to have cancelled out."
+
+    def reach(self, rule: IntervalRule) -> Interval:
+        first, second = (fit.reached(Interval(fit.value, fit.value), rule) for fit in (self.first, self.second))
+        return Interval(first.lower - second.upper, first.upper - second.lower)
+
+
+@dataclass(frozen=True)
+class RareOutcome:
+    """Allow for one outcome too rare to have shown up: the rule of three, at the interval's own level.
+
+    It has had ``n_chances`` to show, gets ``exposure`` more in an episode, and could lose ``loss`` or gain ``gain``:
+
+        reach = min(1, exposure · (1 − tail^(1 / n_chances))) · (loss, gain)
+    """
+
+    value: float
+    n_chances: float
+    loss: float
+    gain: float
+    exposure: float = 1.0
+    note: str = "Widened for an outcome too rare to have been seen in this much data."
+
+    def reach(self, rule: IntervalRule) -> Interval:
+        chance = min(self.exposure * (1 - rule.tail ** (1 / self.n_chances)), 1)
+        return Interval(self.value - chance * max(self.loss, 0), self.value + chance * max(self.gain, 0))
+
+
+Reach = Include | Cover | Difference | RareOutcome
+Guard = Unbounded | Remark | Pad | Reach
+
+
+@dataclass(frozen=True)
+class Fit:
+    """
+    :param deviations: Each bootstrap replicate less the value
+    :param n_blocks: The number of independent blocks of data behind them
+    :param origin: A checksum of the data, and the seed of the weights
+    :param estimator: The name of what made it
+    :param assumption: What that estimator has taken on trust, where the user should know
+    :param runner_up: A fit that assumes more, which the data bore out but was not clearly narrower
+    """
+
+    value: float
+    deviations: Array
+    n_blocks: float
+    guards: tuple[Guard, ...] = ()
+    diagnostics: dict[str, float] = field(default_factory=dict)
+    origin: tuple[int, int] = (0, 0)
+    estimator: str = ""
+    assumption: str | None = None
+    runner_up: "Fit | None" = None
+
+    @classmethod
+    def unbounded(cls, note: str, n_columns: int, value: float = 0.0) -> "Fit":
+        return cls(value, np.full(n_columns, np.nan), 0, (Unbounded(note),))
+
+    def guarded(self, *guards: Guard) -> "Fit":
+        return replace(self, guards=self.guards + guards)
+
+    def refusing(self, note: str) -> "Fit":
+        """With no interval, for this reason alone."""
+        return replace(self, guards=(Unbounded(note),))
+
+    @property
+    def refusal(self) -> str | None:
+        """Why there is no interval at any level, if so."""
+        for guard in self.guards:
+            if isinstance(guard, Unbounded):
+                return guard.note
+        if self.n_blocks < 2:
+            return _TOO_FEW_BLOCKS
+        return next(filter(None, (guard.other.refusal for guard in self.guards if isinstance(guard, Cover))), None)
+
+    @cached_property
+    def width(self) -> float:
+        """At the usual level, so that no choice of estimator depends on the level or kind of interval asked for."""
+        return self.interval(IntervalRule("se"))[0].width
+
+    def less(self, other: "Fit", pads_named: tuple[str, str] = ("", "")) -> "Fit":
+        """Replicate by replicate. Pads are added, since pairing cannot be trusted to cancel a bias.
+
+        :param pads_named: What to put before the notes of each fit's guards
+        """
+        guards: list[Guard] = [Difference(self, other)]
+        for fit, name, sign in zip((self, other), pads_named, (1, -1), strict=True):
+            for guard in (Unbounded(fit.refusal),) if fit.refusal else fit.guards:
+                if isinstance(guard, Pad):
+                    below, above = (guard.below, guard.above)[::sign]
+                    guards.append(Pad(below, above, name + guard.note))
+                elif isinstance(guard, Remark | Unbounded):
+                    guards.append(replace(guard, note=name + guard.note))
+        n_blocks = min(self.n_blocks, other.n_blocks)
+        return Fit(self.value - other.value, self.deviations - other.deviations, n_blocks, tuple(guards))
+
+    def reached(self, interval: Interval, rule: IntervalRule) -> Interval:
+        return reduce(operator.or_, (guard.reach(rule) for guard in self.guards if isinstance(guard, Reach)), interval)
+
+    def padded(self, interval: Interval) -> Interval:
+        for guard in self.guards:
+            interval = guard.added_to(interval) if isinstance(guard, Pad) else interval
+        return interval
+
+    def interval(self, rule: IntervalRule) -> tuple[Interval, str | None]:
+        """The guarded interval, and the notes of the guards that would each widen it noticeably."""
+        if refusal := self.refusal:
+            return UNBOUNDED, refusal
+        central = rule(self.value, self.deviations, self.n_blocks)
+        alone = [central | guard.reach(rule) if isinstance(guard, Reach) else central for guard in self.guards]
+        whole = self.padded(reduce(operator.or_, alone, central))
+        if not math.isfinite(whole.width):
+            return UNBOUNDED, NUMERICAL_TROUBLE
+        notes = []
+        for guard, interval in zip(self.guards, alone, strict=True):
+            width = guard.added_to(interval).width if isinstance(guard, Pad) else interval.width
+            if isinstance(guard, Remark) or width > _WORTH_A_NOTE * central.width + 1e-12 * abs(self.value):
+                notes.append(guard.note)
+        rounding = 1e-9 * max(abs(self.value), whole.width)
+        return whole | Interval(self.value - rounding, self.value + rounding), " ".join(dict.fromkeys(notes)) or None
+
+
+def clearly_narrower(fit: Fit, other: Fit, margin: float = 1.0) -> bool:
+    return CLEARLY * margin * fit.width < other.width

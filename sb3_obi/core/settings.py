@@ -1,0 +1,120 @@
+"""The keywords that the callback, ``evaluate`` and ``Evaluator`` share."""
+
+import dataclasses
+import difflib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from sb3_obi.arrays import check_choice, check_count, check_device, check_real
+from sb3_obi.core.methods import METHODS
+from sb3_obi.inference.intervals import IntervalRule
+from sb3_obi.inference.spread import SCHEME_OF_KIND
+from sb3_obi.lsa.step_sizes import StepSize, check_step_size
+from sb3_obi.spaces import Batch
+
+MAX_HORIZON = 200_000
+
+
+@dataclass(frozen=True)
+class Settings:
+    """
+    :param gamma: The discount. 1 means the plain return of an episode, time limit included
+    :param horizon: The time limit, which ``gamma=1`` needs, and so does a log with one flag for both kinds of end
+    :param method: "td", "tdc", "gtd1" or "gtd2". Under the matrix gain they are the same estimator
+    :param step_size: None for the matrix gain, or a ``Polynomial`` or ``Constant`` scalar step
+    :param features: A function from a batch of observations to an (n, d) array
+    :param trace_decay: The λ of TD(λ)
+    :param estimand: "value", or "fixed_point" for TD's limit with these features, which may not be the value
+    :param interval: "quantile", "se", or "auto" for their union; "anytime" holds however often you look;
+        "plugin", "batch_means" and "random_scaling" need no ensemble
+    :param alternative: "greater" for a lower bound alone, "less" for an upper one
+    :param weights: Hold each bootstrap weight for an "episode", or draw one for each "step"
+    :param n_bootstrap: The number of replicates
+    :param confidence_level: The chance that the interval holds the truth
+    :param seed: Seeds the bootstrap. No global generator is used
+    :param device: Where the matrix gain multiplies and solves dense features, and where ``ensemble()`` is put
+    :param trained_on_data: The targets were fitted to these very data. Assumed of any target that changes
+    :param history_bytes: The most that stored transitions may take
+    """
+
+    gamma: float = 0.99
+    horizon: int | None = None
+    method: str = "td"
+    step_size: StepSize | None = None
+    features: Callable[[Batch], Any] | None = None
+    trace_decay: float = 0.0
+    estimand: str = "value"
+    interval: str = "auto"
+    alternative: str = "two-sided"
+    weights: str = "episode"
+    n_bootstrap: int = 200
+    confidence_level: float = 0.95
+    seed: int | None = None
+    device: str = "cpu"
+    trained_on_data: bool = False
+    history_bytes: int = 256 * 2**20
+
+    @classmethod
+    def of(cls, keywords: dict[str, Any], **defaults: Any) -> "Settings":
+        """A keyword left out, or None, takes its value from ``defaults``."""
+        names = [field.name for field in dataclasses.fields(cls)]
+        for name in keywords.keys() - names:
+            nearest = difflib.get_close_matches(name, names, n=1)
+            advice = f"did you mean {nearest[0]!r}?" if nearest else f"the keywords are {', '.join(names)}"
+            raise TypeError(f"unknown keyword {name!r}; {advice}")
+        return cls(**defaults | {name: value for name, value in keywords.items() if value is not None})
+
+    def __post_init__(self) -> None:
+        check_real("gamma", self.gamma, lambda x: 0 <= x <= 1, "from 0 to 1")
+        check_choice("method", self.method, METHODS)
+        check_choice("estimand", self.estimand, ("value", "fixed_point"))
+        check_choice("weights", self.weights, ("episode", "step"))
+        check_device(self.device)
+        object.__setattr__(self, "device", str(self.device))
+        check_count("history_bytes", self.history_bytes, 2**20)
+        IntervalRule(self.interval, self.confidence_level, self.alternative).weights(0, self.n_bootstrap)
+        check_real("trace_decay", self.trace_decay, lambda x: 0 <= x <= 1, "from 0 to 1")
+        if self.trace_decay and self.method != "td":
+            raise ValueError("trace_decay needs method='td': the gradient methods are defined here for one step")
+        for name, least in (("horizon", 1), ("seed", 0)):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), least)
+        if not isinstance(self.trained_on_data, bool):
+            raise TypeError(f"trained_on_data must be True or False, got {self.trained_on_data!r}")
+        check_step_size(self.step_size)
+        if self.features is not None and not callable(self.features):
+            raise TypeError(f"features must be None or a function of observations, got {self.features!r}")
+        if self.gamma == 1 and self.horizon is None:
+            raise ValueError(
+                "gamma=1 needs a time limit, as an episode might never end, and none is known: "
+                "pass it as horizon= or --horizon (if episodes always end, any bound on their length), "
+                "or use gamma below 1"
+            )
+        if (self.return_horizon or 0) > MAX_HORIZON:
+            raise ValueError(
+                f"gamma=1 takes a horizon of at most {MAX_HORIZON:,} steps; lower it, or use gamma below 1"
+            )
+        if self.gamma == 1 and (self.step_size is not None or self.trace_decay or self.estimand == "fixed_point"):
+            raise ValueError(
+                "gamma=1 has no TD fixed point: leave step_size, trace_decay and estimand at their defaults"
+            )
+
+    @property
+    def scheme(self) -> str:
+        return SCHEME_OF_KIND[self.interval]
+
+    @property
+    def return_horizon(self) -> int | None:
+        """The step after which rewards stop counting, if there is one."""
+        return self.horizon if self.gamma == 1 else None
+
+    @property
+    def time_scale(self) -> float:
+        """The number of steps that count towards the value, if an episode never ends early."""
+        return self.return_horizon or 1 / (1 - self.gamma)
+
+    @property
+    def block_length(self) -> int:
+        """The steps that share a bootstrap weight, in an episode that runs this long."""
+        return 1 if self.weights == "step" else max(200, round(5 * self.time_scale))

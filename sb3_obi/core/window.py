@@ -1,0 +1,59 @@
+"""The most recent steps, in chunks whose boundaries do not depend on how they arrived."""
+
+from collections.abc import Callable, Iterable
+
+from sb3_obi.core.transitions import Steps
+
+USUAL_STEPS, _STEPS_PER_ENV = 65_536, 2048
+
+
+class Window:
+    def __init__(self, longest_chunk: int, max_bytes: int) -> None:
+        self.chunk_length, self.max_bytes = longest_chunk, max_bytes
+        self.chunks: list[Steps] = []
+        self.pending: list[Steps] = []
+        self.n_pending = 0
+        self.n_envs = 1
+
+    def __len__(self) -> int:
+        return len(self.chunks) * self.chunk_length + self.n_pending
+
+    def add(self, parts: Iterable[Steps], on_chunk: Callable[[Steps], None]) -> None:
+        """Keep a copy of what fits, and pass on each chunk that the steps complete."""
+        n_borrowed = sum(self._borrow(steps, on_chunk) for steps in parts)
+        if n_borrowed:
+            self.chunks[-n_borrowed:] = [Steps.join([chunk]) for chunk in self.chunks[-n_borrowed:]]
+
+    def _borrow(self, steps: Steps, on_chunk: Callable[[Steps], None]) -> int:
+        """Returns the number of new chunks. They may share the caller's memory, as most will soon be dropped."""
+        if not len(self):
+            self.chunk_length = max(1, min(self.chunk_length, self.max_bytes // steps.row_bytes // 8))
+        first, n_chunks = 0, 0
+        while len(steps) - first + self.n_pending >= self.chunk_length:
+            last = first + self.chunk_length - self.n_pending
+            chunk = Steps.join([*self.pending, steps[first:last]]) if self.pending else steps[first:last]
+            first, self.pending, self.n_pending = last, [], 0
+            self.chunks.append(chunk)
+            self.n_envs = max(self.n_envs, int(chunk.envs.max()) + 1)
+            # One chunk's room is left for the steps that are pending.
+            room = min(
+                max(USUAL_STEPS, _STEPS_PER_ENV * self.n_envs), self.max_bytes // chunk.row_bytes - self.chunk_length
+            )
+            del self.chunks[: -max(room // self.chunk_length, 1)]
+            n_chunks += 1
+            on_chunk(chunk)
+        if first < len(steps):
+            self.pending.append(Steps.join([steps[first:] if first else steps]))
+            self.n_pending += len(steps) - first
+        return n_chunks
+
+    def unchunked(self) -> list[Steps]:
+        """The steps after the last whole chunk, as one batch or none."""
+        if len(self.pending) > 1:
+            self.pending = [Steps.join(self.pending)]
+        return self.pending
+
+    def last(self, n_steps: int) -> Steps:
+        n_chunks = max(0, -(-(n_steps - self.n_pending) // self.chunk_length))
+        first, *later = self.chunks[max(len(self.chunks) - n_chunks, 0) :] + self.unchunked()
+        return Steps.join([first[sum(map(len, later)) - n_steps :], *later])

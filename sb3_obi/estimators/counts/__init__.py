@@ -1,0 +1,1 @@
+"""The Markov model that counts describe, for finite spaces."""

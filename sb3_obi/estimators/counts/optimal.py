@@ -1,0 +1,188 @@
+"""The optimal value of the fitted model, guarded against the upward bias of a maximum."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from sb3_obi import spaces
+from sb3_obi.arrays import Array, Arrays, compiled
+from sb3_obi.core.episodes import Episodes
+from sb3_obi.core.guards import Fit, Include, Pad, RareOutcome, Unbounded
+from sb3_obi.core.settings import Settings
+from sb3_obi.core.solution import Start
+from sb3_obi.core.target import Target
+from sb3_obi.estimators.counts.fitted_model import FittedModel
+from sb3_obi.estimators.counts.loops import RULE_OF_THREE, novelty
+from sb3_obi.estimators.counts.tabular import COUNTS, TabularSolution
+from sb3_obi.inference.intervals import Interval
+from sb3_obi.lsa.ensemble import Ensemble
+from sb3_obi.lsa.weights import SIGNS
+
+_MISSED_BIAS = math.sqrt(2)
+"""Where actions tie, the bootstrap finds only √2 − 1 of the bias of a maximum, and so misses √2 times what it finds."""
+_MAXIMUM = "Widened because the best of several noisy actions looks better than it is."
+_UNTRIED = "Widened because actions that were seldom or never tried may be better, or worse, than they look."
+
+
+def check_plannable(settings: Settings, countable: bool) -> None:
+    if not (countable and settings.scheme == SIGNS and settings.gamma < 1):
+        raise ValueError("the target 'optimal' needs finite spaces, gamma below 1 and a bootstrap interval")
+    for name in ("method", "step_size", "features", "trace_decay", "estimand"):
+        if getattr(settings, name) != getattr(Settings, name):
+            raise ValueError(f"the target 'optimal' solves the fitted model, where {name} has no part; leave it out")
+
+
+class Planner:
+    """Solves the fitted model, or one with the same triples and other chances and rewards."""
+
+    def __init__(self, model: FittedModel, gamma: float) -> None:
+        self.model, self.order = model, np.argsort(model.pair, kind="stable")
+        self.discount, self.gamma = gamma * model.continues * model.weight, gamma
+        first_pair = np.searchsorted(model.pair_state, np.arange(len(model.states) + 1))
+        first_triple = np.searchsorted(model.pair[self.order], np.arange(len(model.pair_state) + 1))
+        self.layout = (first_pair, first_triple, model.successor[self.order])
+
+    def q_values(
+        self, chance: Array, reward: Array, elsewhere: Array, guess: Array, tolerance: float
+    ) -> tuple[Array, Array]:
+        """Q* by pair and V* by state. ``elsewhere`` is what each state can get without any tried action."""
+        values, rewards = guess.copy(), np.bincount(self.model.pair, chance * reward)
+        flow, q = (chance * self.discount)[self.order], np.empty(len(rewards))
+        _iterate(self.layout, flow, rewards, elsewhere, tolerance * (1 - self.gamma), values, q)
+        return q, values
+
+    def best(self, reward: Array, elsewhere: Array) -> tuple[Array, Array]:
+        size = max(np.abs(reward).max(), 1e-300)
+        return self.q_values(self.model.chance, reward, elsewhere, np.zeros(len(elsewhere)), 1e-9 * size)
+
+
+class OptimalSolution:
+    def __init__(self, model: FittedModel, target: Target, episodes: Episodes) -> None:
+        self.model, self.planner = model, Planner(model, target.settings.gamma)
+        self.dead_ends = np.where(model.visits > 0, -np.inf, 0.0)
+        self.q, self.values = self.planner.best(model.reward, self.dead_ends)
+        greedy = np.zeros(len(self.q))
+        by_value = np.lexsort((-self.q, model.pair_state))
+        greedy[by_value[np.unique(model.pair_state[by_value], return_index=True)[1]]] = 1
+        self.greedy = TabularSolution(model, greedy, target, episodes)
+        low, high = self.greedy.lowest, self.greedy.highest
+
+        # An untried action may lead to more than was ever seen, so allow it as much again.
+        allowed = [
+            model.counts.masks[s].sum() if s in model.counts.masks else model.counts.n_actions for s in model.states
+        ]
+        untried = model.by_state(np.ones(len(self.q))) < allowed
+        # The bootstrap speaks for each state's most-tried action. Any other is given the doubt that it has beyond that.
+        n, most = model.pair_count, np.zeros(len(model.states))
+        np.maximum.at(most, model.pair_state, n)
+        most = most[model.pair_state]
+        unseen = RULE_OF_THREE / (n + RULE_OF_THREE) - RULE_OF_THREE / (most + RULE_OF_THREE)
+        noise = 2 * np.sqrt(self.greedy.variances) * (n**-0.5 - most**-0.5)
+        stuck = np.where(model.visits > 0, -np.inf, low)
+        self.hopeful = self._doubting(unseen, high, noise, np.where(untried, 2 * high - low, -np.inf))
+        self.wary = self._doubting(unseen, low, -noise, stuck)
+        # Among thinly sampled pairs, the best are those that have shown no bad outcome, and so no spread either.
+        self.unlucky = self._doubting(novelty(model) / (RULE_OF_THREE * (n + 1)), low, 0 * n, stuck)
+
+    def _doubting(self, unseen: Array, extreme: float, bonus: Array, elsewhere: Array) -> tuple[Array, Array]:
+        """The optimum if each pair has an ``unseen`` chance of an ``extreme`` return, and a ``bonus`` besides."""
+        model, seen = self.model, (1 - unseen)[self.model.pair]
+        reward = model.reward + (unseen * extreme + bonus)[model.pair] / seen
+        tolerance = 1e-9 * max(np.abs(reward).max(), 1e-300)
+        return self.planner.q_values(model.chance * seen, reward, elsewhere, self.values, tolerance)
+
+    @cached_property
+    def _replicates(self) -> tuple[Array, Array]:
+        """Each replicate's model is solved in full, so that it makes its own lucky choices."""
+        model, tolerance = self.model, 1e-4 * (self.greedy.highest - self.greedy.lowest) + 1e-300
+        solutions = []
+        for counts, rewards in model.counts.replicates():
+            count = counts[model.is_move]
+            chance = count / np.bincount(model.pair, count)[model.pair]
+            solutions.append(
+                self.planner.q_values(chance, rewards[model.is_move], self.dead_ends, self.values, tolerance)
+            )
+        q, values = map(np.array, zip(*solutions, strict=True))
+        return q, values
+
+    def fit(self, start: Start | None) -> Fit:
+        fixed = self.greedy.fit(start)
+        if not np.isfinite(fixed.deviations).all():
+            return fixed
+        c, never_met = self.greedy.start_vector(start)
+        replicates = self._replicates[1] @ c
+        if start is None:
+            errors = (self.values[self.model.start_state] - c @ self.values) / self.model.start_count.sum()
+            nothing = np.zeros(len(self.model.pair))
+            replicates += self.model.signed_sums(0 * self.model.pair, nothing, nothing, errors)[0]
+        guards = tuple(guard for guard in fixed.guards if isinstance(guard, RareOutcome | Unbounded))
+        low, high = self.greedy.lowest, 2 * self.greedy.highest - self.greedy.lowest
+        wary, unlucky = (c @ values + never_met * low for _, values in (self.wary, self.unlucky))
+        extremes = (wary, unlucky, c @ self.hopeful[1] + never_met * high)
+        return self._guarded(float(c @ self.values), replicates, extremes, fixed).guarded(*guards)
+
+    def q_fit(self, state: int, action: int) -> Fit:
+        model, n_columns = self.model, self.model.counts.weights.n_columns
+        pairs = np.flatnonzero((model.states[model.pair_state] == state) & (model.pair_action == action))
+        if not len(pairs):
+            return Fit.unbounded("This action was never tried in this state.", n_columns)
+        pair, low, high = pairs[0], self.greedy.lowest, self.greedy.highest
+        value, extremes = float(self.q[pair]), tuple(q[pair] for q, _ in (self.wary, self.unlucky, self.hopeful))
+        after = self.greedy.fit(
+            Start(spaces.from_indices(self.greedy.target.observation_space, np.array([state])), np.ones(1))
+        )
+        fit = self._guarded(value, self._replicates[0][:, pair], extremes, after)
+        refusals = (guard for guard in after.guards if isinstance(guard, Unbounded))
+        return fit.guarded(*refusals, RareOutcome(value, model.pair_count[pair], value - low, high - value))
+
+    @staticmethod
+    def _guarded(value: float, replicates: Array, extremes: tuple[float, ...], fixed: Fit) -> Fit:
+        bias, (wary, unlucky, hopeful) = max(float(replicates.mean()) - value, 0), extremes
+        # The ends reach `unlucky` and `hopeful` once the pads have been added.
+        guards = (
+            Pad(_MISSED_BIAS * bias, bias, _MAXIMUM),
+            Pad(value - wary - _MISSED_BIAS * bias, 0, _UNTRIED),
+            Include(Interval(unlucky + max(value - wary, _MISSED_BIAS * bias), hopeful - bias), _UNTRIED),
+        )
+        diagnostics = fixed.diagnostics | {"maximization_bias": bias}
+        return Fit(value - bias, replicates - replicates.mean(), fixed.n_blocks, guards, diagnostics, estimator=COUNTS)
+
+    def objectives(self, table: Array) -> dict[str, float]:
+        """The MSPBE and NEU of a flat Q-table whose rows end with their maximum."""
+        model, rows = self.model, table.reshape(self.model.counts.n_states, -1)[self.model.states]
+        errors = model.by_pair(self.greedy.outcomes(rows[:, -1])) - rows[model.pair_state, model.pair_action]
+        frequencies = model.pair_count / model.pair_count.sum()
+        return {"mspbe": float(frequencies @ errors**2), "neu": float(frequencies**2 @ errors**2)}
+
+    def ensemble(self) -> Ensemble:
+        theta = np.zeros(self.model.counts.n_states + 1)
+        deviations = np.zeros((len(theta), len(self._replicates[1])))
+        theta[self.model.states], deviations[self.model.states] = self.values, (self._replicates[1] - self.values).T
+        return Ensemble.of(theta[:-1], deviations[:-1])
+
+
+@compiled
+def _iterate(
+    layout: Arrays, flow: Array, rewards: Array, elsewhere: Array, tolerance: float, values: Array, q: Array
+) -> None:
+    """Modified policy iteration, in place: one sweep over every action, then thirty over the best alone."""
+    first_pair, first_triple, successor = layout
+    choice = np.zeros(len(values), np.int64)
+    for sweep in range(1_000_000):
+        improving, change = sweep % 31 == 0, 0.0
+        for state in range(len(values)):
+            first, last = (
+                (first_pair[state], first_pair[state + 1]) if improving else (choice[state], choice[state] + 1)
+            )
+            best = elsewhere[state]
+            choice[state] = -1 if improving else choice[state]
+            for pair in range(max(first, 0), last):
+                q[pair] = rewards[pair]
+                for triple in range(first_triple[pair], first_triple[pair + 1]):
+                    q[pair] += flow[triple] * values[successor[triple]]
+                if q[pair] > best:
+                    best, choice[state] = q[pair], pair
+            change, values[state] = max(change, abs(best - values[state])), best
+        if improving and not change > tolerance:
+            return

@@ -1,0 +1,259 @@
+"""The memory for finite spaces: counts and reward sums of each distinct (state, action, next state)."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+
+from sb3_obi.arrays import Array, Arrays, compiled, read_only
+from sb3_obi.core.transitions import Steps
+from sb3_obi.lsa.weights import SIGNS, Weights, fill_signs
+from sb3_obi.spaces import Space
+
+MAX_BYTES = 2**31
+_COUNT, _FIRST_REWARD, _EXCESS, _SQUARED_EXCESS, _LOG_PROB, _OWED = range(6)
+_NO_ENSEMBLE = -1
+_DONE, _NEEDS_ROWS, _NEEDS_REWARDS = range(3)
+
+
+class Counts:
+    """A hash table of triples. An extra state, ``n_states``, precedes each start and is any unknown successor.
+
+    A row holds a count, the first reward, the sums of later rewards' excess over it and of its square, and the sum
+    of the behaviour's log-probabilities; and while steps are being added, the visits that it is still owed. For each
+    replicate it holds the sums of ``W − 1`` and of ``(W − 1) · excess``; the second table exists only once a reward has
+    varied within a triple.
+    """
+
+    def __init__(self, n_states: int, n_actions: int, weights: Weights) -> None:
+        self.n_states, self.n_actions, self.weights = n_states, n_actions, weights
+        self.n_rows = self.n_skipped = 0
+        self.keys, self.totals = np.zeros(0, np.int64), np.zeros((0, 6))
+        self.signs = torch.zeros(0, weights.n_columns, dtype=torch.int32)
+        self.reward_signs = torch.zeros(0, weights.n_columns, dtype=torch.float64)
+        self.masks: dict[int, Array] = {}
+        self.masks_follow_states = True
+        self.slots = np.zeros(0, np.int32)
+        self._resize(256, with_rewards=False)
+
+    def _resize(self, n_rows: int, with_rewards: bool) -> bool:
+        if n_rows * self.weights.n_columns * (12 if with_rewards else 4) > MAX_BYTES:
+            return False
+        self.keys, self.totals = _resized(self.keys, n_rows), _resized(self.totals, n_rows)
+        self.signs = torch.from_numpy(_resized(self.signs.numpy(), n_rows))
+        self.reward_signs = torch.from_numpy(_resized(self.reward_signs.numpy(), n_rows * with_rewards))
+        self.reindex()
+        return True
+
+    def reindex(self) -> None:
+        self.slots = _index(self.keys[: self.n_rows], 2 ** math.ceil(math.log2(4 * len(self.keys))))
+
+    def add(self, steps: Steps, observation_space: Space, action_space: Space) -> None:
+        triples, sizes = steps.indices(observation_space, action_space), (self.n_states, self.n_actions)
+        seed, blocks = self.weights.seed, steps.blocks
+        if self.weights.scheme != SIGNS:
+            seed, blocks = _NO_ENSEMBLE, self.weights.columns(blocks)
+        details = tuple(map(read_only, (steps.rewards, steps.log_probs, steps.times, blocks)))
+        if steps.masks is not None:
+            distinct = np.unique(np.column_stack([triples[0], steps.masks]), axis=0)
+            self._note_masks((int(row[0]), row[1:].astype(bool)) for row in distinct)
+        done, fits = 0, not self.n_skipped
+        while done < len(steps) and fits:
+            tables = (self.slots, self.keys, self.totals, self.signs.numpy(), self.reward_signs.numpy())
+            done, self.n_rows, need = _add(tables, self.n_rows, triples, details, sizes, seed, done)
+            if need != _DONE:
+                n_rows = len(self.keys) * (2 if need == _NEEDS_ROWS else 1)
+                fits = self._resize(n_rows, need == _NEEDS_REWARDS or len(self.reward_signs) > 0)
+        # Once full it takes no more steps at all: to count only the triples it knows would bias the fit.
+        self.n_skipped += len(steps) - done
+
+    def _note_masks(self, masks: Iterable[tuple[int, Array]]) -> None:
+        for state, mask in masks:
+            self.masks_follow_states &= bool((self.masks.setdefault(state, mask) == mask).all())
+
+    def trim(self) -> None:
+        """Give up the room for more rows."""
+        self._resize(max(self.n_rows, 1), len(self.reward_signs) > 0)
+
+    def reorder(self, order: Array) -> None:
+        """Put the replicates in another order."""
+        self.signs, self.reward_signs = (
+            torch.from_numpy(x.numpy().take(order, 1)) for x in (self.signs, self.reward_signs)
+        )
+
+    def absorb(self, other: "Counts") -> None:
+        keys, totals = other.keys[: other.n_rows], other.totals[: other.n_rows].copy()
+        rows = _rows_of(self.slots, self.keys, keys)
+        new, n_rows = rows < 0, self.n_rows + int((rows < 0).sum())
+        # Its excesses are over its own first rewards.
+        shift = np.where(new, 0, totals[:, _FIRST_REWARD] - self.totals[rows, _FIRST_REWARD])
+        with_rewards = bool(len(self.reward_signs) or len(other.reward_signs) or shift.any())
+        fits = n_rows <= len(self.keys) and with_rewards == bool(len(self.reward_signs))
+        if not (fits or self._resize(2 * n_rows, with_rewards) or self._resize(n_rows, with_rewards)):
+            raise ValueError("the merged table of counts would pass its limit of 2 GiB; lower n_bootstrap")
+        rows[new] = np.arange(self.n_rows, n_rows)
+        self.keys[rows], self.n_rows = keys, n_rows
+        self.reindex()
+        totals[:, _SQUARED_EXCESS] += shift * (2 * totals[:, _EXCESS] + shift * totals[:, _COUNT])
+        totals[:, _EXCESS] += shift * totals[:, _COUNT]
+        totals[~new, _FIRST_REWARD] = 0
+        self.totals[rows] += totals
+        signs = other.signs.numpy()[: len(keys)]
+        self.signs.numpy()[rows] += signs
+        if with_rewards:
+            own = other.reward_signs.numpy()[: len(keys)] if len(other.reward_signs) else 0
+            self.reward_signs.numpy()[rows] += own + shift[:, None] * signs
+        self._note_masks(other.masks.items())
+        self.masks_follow_states &= other.masks_follow_states
+        self.n_skipped += other.n_skipped
+
+    def rows(self, steps: Steps, observation_space: Space, action_space: Space) -> Array:
+        """The row of each step, or −1."""
+        columns = steps.indices(observation_space, action_space)
+        return _rows_of(self.slots, self.keys, _keys(columns, (self.n_states, self.n_actions)))
+
+    def triples(self) -> tuple[Array, Array, Array, Array]:
+        """State, action, next state and whether the episode ended, by row."""
+        rest, terminated = np.divmod(self.keys[: self.n_rows], 2)
+        pairs, next_states = np.divmod(rest, self.n_states + 1)
+        return *np.divmod(pairs, self.n_actions), next_states, terminated.astype(bool)
+
+    def counts(self) -> Array:
+        return self.totals[: self.n_rows, _COUNT]
+
+    def mean_rewards(self) -> Array:
+        return np.asarray(self.totals[: self.n_rows, _FIRST_REWARD] + self._mean_excess())
+
+    def reward_variances(self) -> Array:
+        mean_square = self.totals[: self.n_rows, _SQUARED_EXCESS] / self.counts()
+        return np.asarray(np.maximum(mean_square - self._mean_excess() ** 2, 0))
+
+    def mean_log_probs(self) -> Array:
+        return np.asarray(self.totals[: self.n_rows, _LOG_PROB] / self.counts())
+
+    def _mean_excess(self) -> Array:
+        return np.asarray(self.totals[: self.n_rows, _EXCESS] / self.counts())
+
+    def signed_sums(self, groups: Array, n_groups: int, residuals: Array, reward_scale: Array) -> Array:
+        """``Σ (W − 1)(residual + reward_scale · (r − mean r))`` over the steps of each group of rows."""
+        sums = np.zeros((n_groups, self.weights.n_columns))
+        _accumulate(sums, groups, residuals - reward_scale * self._mean_excess(), self.signs.numpy())
+        if len(self.reward_signs):
+            _accumulate(sums, groups, reward_scale, self.reward_signs.numpy())
+        return sums * self.weights.scale
+
+    def replicates(self) -> Iterator[tuple[Array, Array]]:
+        """Each replicate's counts and mean rewards. To first order the counts are ``Σ W``, but never zero."""
+        counts = self.counts()
+        for j in range(self.weights.n_columns):
+            signs, rewards = self.signs.numpy()[: self.n_rows, j], self.mean_rewards()
+            if len(self.reward_signs):
+                rewards += (self.reward_signs.numpy()[: self.n_rows, j] - signs * self._mean_excess()) / counts
+            yield counts * np.exp((signs - 0.5) / counts), rewards
+
+
+def _resized(array: Array, n_rows: int) -> Array:
+    resized = np.zeros((n_rows, *array.shape[1:]), array.dtype)
+    resized[: len(array)] = array[:n_rows]
+    return resized
+
+
+@compiled
+def _key(state: int, action: int, next_state: int, terminated: bool, sizes: tuple[int, int]) -> int:
+    n_states, n_actions = sizes
+    return ((state * n_actions + action) * (n_states + 1) + next_state) * 2 + terminated
+
+
+@compiled
+def _slot(slots: Array, keys: Array, key: int) -> int:
+    """Where ``key`` is, or belongs."""
+    slot = int((np.uint64(key) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32)) & (len(slots) - 1)
+    while slots[slot] >= 0 and keys[slots[slot]] != key:
+        slot = (slot + 1) & (len(slots) - 1)
+    return slot
+
+
+@compiled
+def _index(keys: Array, n_slots: int) -> Array:
+    slots = np.full(n_slots, -1, np.int32)
+    for row in range(len(keys)):
+        slots[_slot(slots, keys, keys[row])] = row
+    return slots
+
+
+@compiled
+def _keys(triples: Arrays, sizes: tuple[int, int]) -> Array:
+    states, actions, next_states, terminated = triples
+    return np.array([_key(states[i], actions[i], next_states[i], terminated[i], sizes) for i in range(len(states))])
+
+
+@compiled
+def _rows_of(slots: Array, keys: Array, wanted: Array) -> Array:
+    rows = np.empty(len(wanted), np.int64)
+    for i in range(len(wanted)):
+        rows[i] = slots[_slot(slots, keys, wanted[i])]
+    return rows
+
+
+@compiled
+def _add(
+    tables: Arrays, n_rows: int, triples: Arrays, details: Arrays, sizes: tuple[int, int], seed: int, first: int
+) -> tuple[int, int, int]:
+    """Count the steps from ``first`` on, stopping before one that needs a larger table."""
+    slots, keys, totals, signs, reward_signs = tables
+    states, actions, next_states, terminated = triples
+    rewards, log_probs, times, blocks = details
+    sign = np.empty(signs.shape[1], np.int32)
+    owing, n_owing = np.empty(min(len(keys), 2 * len(states)), np.uint32), 0
+    for i in range(first, len(states)):
+        if seed != _NO_ENSEMBLE and not n_owing:
+            fill_signs(seed, blocks[i], sign)
+        need = _NEEDS_ROWS if n_rows + 2 > len(keys) else _DONE
+        key, reward = _key(states[i], actions[i], next_states[i], terminated[i], sizes), rewards[i]
+        for _ in range(1 + (times[i] == 0) if need == _DONE else 0):
+            slot = _slot(slots, keys, key)
+            if slots[slot] < 0:
+                slots[slot], keys[n_rows], totals[n_rows, _FIRST_REWARD] = n_rows, key, reward
+                n_rows += 1
+            row = np.uint32(slots[slot])
+            excess = reward - totals[row, _FIRST_REWARD]
+            if excess != 0:
+                if not len(reward_signs):
+                    need = _NEEDS_REWARDS
+                    break
+                totals[row, _EXCESS] += excess
+                totals[row, _SQUARED_EXCESS] += excess**2
+                if seed == _NO_ENSEMBLE:
+                    reward_signs[row, blocks[i]] += excess
+                for j in range(len(sign) if seed != _NO_ENSEMBLE else 0):
+                    reward_signs[row, j] += excess * sign[j]
+            owing[n_owing] = row
+            n_owing += totals[row, _OWED] == 0
+            totals[row, _OWED] += 1
+            totals[row, _LOG_PROB] += log_probs[i]
+            key, reward = _key(sizes[0], 0, states[i], False, sizes), 0.0
+        if need == _DONE and i + 1 < len(states) and blocks[i + 1] == blocks[i]:
+            continue
+        # Episodes revisit triples, so each row takes its block's signs once, times its visits.
+        for k in range(n_owing):
+            row = owing[k]
+            visits, totals[row, _OWED] = np.int32(totals[row, _OWED]), 0
+            totals[row, _COUNT] += visits
+            if seed == _NO_ENSEMBLE:
+                signs[row, blocks[i]] += visits
+            for j in range(len(sign) if seed != _NO_ENSEMBLE else 0):
+                signs[row, j] += visits * sign[j]
+        n_owing = 0
+        if need != _DONE:
+            return i, n_rows, need
+    return len(states), n_rows, _DONE
+
+
+@compiled
+def _accumulate(sums: Array, groups: Array, scale: Array, table: Array) -> None:
+    for row in range(len(scale)):
+        if scale[row] != 0:
+            group, factor = groups[row], scale[row]
+            for j in range(table.shape[1]):
+                sums[group, j] += factor * table[row, j]

@@ -1,0 +1,238 @@
+"""The estimator for finite spaces: TD's matrix gain on counts, with ratios against observed frequencies."""
+
+from functools import cached_property
+
+import numpy as np
+
+from sb3_obi import spaces
+from sb3_obi.arrays import Array
+from sb3_obi.core.episodes import Episodes
+from sb3_obi.core.guards import MOSTLY_UNSEEN, NO_START, NO_VARIATION, Fit, Guard, Include, Pad, RareOutcome, Unbounded
+from sb3_obi.core.solution import Start
+from sb3_obi.core.target import Target
+from sb3_obi.estimators.counts.fitted_model import Chain, FittedModel
+from sb3_obi.estimators.counts.loops import chances_of_surprise
+from sb3_obi.inference.intervals import Interval
+from sb3_obi.lsa.ensemble import Ensemble
+from sb3_obi.policies.base import Context
+
+COUNTS = "counts"
+_LARGEST_STAND_IN_RATIO = 3.0
+"""Beyond this ratio of target to behaviour, a tried action is no fair sample of the untried ones."""
+_HARMLESS_BIAS = 0.5
+"""In standard errors. It costs a 95% interval three points of coverage at most."""
+_PRIOR_SAMPLES = 4
+"""How many of a pair's own samples its state's pooled variance is worth."""
+
+
+def target_probabilities(model: FittedModel, target: Target, states: Array, actions: Array) -> Array:
+    """π(a|s), under the masks that each state has had."""
+    masks, context = model.counts.masks, Context()
+    if masks:
+        allow_all = np.ones_like(next(iter(masks.values())))
+        context = Context(action_masks=np.array([masks.get(state, allow_all) for state in states.tolist()]))
+    observations = spaces.from_indices(target.observation_space, states)
+    return np.exp(target.log_probs(observations, spaces.from_indices(target.action_space, actions), context))
+
+
+def _chance_of_being_tried(model: FittedModel, probabilities: Array) -> Array:
+    """An action that the behaviour takes about as often as the target is missing only by chance.
+
+    Dividing by this chance lets the rare actions that were tried stand in for those that were not
+    (Horvitz and Thompson, 1952). It is 1, for no such credit, where the behaviour is unknown or far off.
+    """
+    behavior = np.exp(model.by_pair(model.log_prob))
+    visits = model.visits[model.pair_state]
+    behavior = np.maximum(behavior, (model.pair_count - 1) / (2 * visits))
+    near = probabilities <= _LARGEST_STAND_IN_RATIO * behavior
+    return np.where(near, np.clip(-np.expm1(visits * np.log1p(-np.minimum(behavior, 1))), 1e-300, 1), 1.0)
+
+
+class TabularSolution:
+    """A target's values, with its probabilities rescaled over the actions tried in each state."""
+
+    def __init__(self, model: FittedModel, probabilities: Array, target: Target, episodes: Episodes) -> None:
+        self.model, self.probabilities, self.target = model, probabilities, target
+        self.n_blocks = episodes.n_blocks
+        self.extreme_returns = episodes.lowest_return, episodes.highest_return
+        self.may_end = not model.continues.all() or episodes.endings.n_taken_for_limit > 0
+        gamma, horizon = target.settings.gamma, target.settings.return_horizon
+        self.discount = gamma * model.continues
+
+        self.tried_by_chance = _chance_of_being_tried(model, probabilities)
+        self.tried = model.by_state(probabilities)
+        self.represented = model.by_state(probabilities / self.tried_by_chance)
+        # The actions that were sure to be tried make up what is missing; sharing it with the rest would be biased.
+        surest = model.normalized(probabilities * self.tried_by_chance**2)
+        share = probabilities / self.tried_by_chance + surest * (1 - self.represented)[model.pair_state]
+        self.share = model.normalized(np.maximum(share, 0))
+        self.chain = Chain(model, self.share, gamma, horizon)
+        all_tried = ((self.tried == 0) | (self.tried > 1 - 1e-9)).all()
+        self.literal_chain = self.chain if all_tried else Chain(model, probabilities, gamma, horizon)
+
+        # Where the data end, guess the average value of the states that they do cover.
+        covered = model.visits @ (1 - self.chain.leaked[0])
+        self.guess = float(model.visits @ self.chain.known[0] / covered) if covered > 1e-6 else 0.0
+        self.values = self.chain.known + self.guess * self.chain.leaked
+        self.next_values = self.values[min(1, len(self.values) - 1)]
+        returns = np.concatenate([self.outcomes(self.next_values), self.values[0, self.tried > 0]])
+        self.lowest = min(float(returns.min()), episodes.lowest_return)
+        self.highest = max(float(returns.max()), episodes.highest_return)
+
+    def outcomes(self, next_values: Array) -> Array:
+        """``r + γV(s′)`` for each triple."""
+        return np.asarray(self.model.reward + self.discount * self.model.at_successors(next_values))
+
+    @cached_property
+    def variances(self) -> Array:
+        """Of each pair's outcomes, about their own mean."""
+        model, outcomes = self.model, self.outcomes(self.next_values)
+        return model.by_pair((outcomes - model.by_pair(outcomes)[model.pair]) ** 2 + model.reward_variance)
+
+    @cached_property
+    def _hidden_variances(self) -> Array:
+        """A pair's own mean hides one step's worth of its variance. While n is small, its state helps to guess it."""
+        model, n = self.model, self.model.pair_count
+        pooled = model.by_state(n * self.variances) / np.maximum(model.by_state(n - 1), 1)
+        hidden = (n * self.variances + _PRIOR_SAMPLES * pooled[model.pair_state]) / (n - 1 + _PRIOR_SAMPLES)
+        hidden *= self.tried_by_chance
+        # The state's other actions may be far riskier than the target's, so this at most doubles the total.
+        visits = self.visits(None) if len(model.start_state) else model.visits
+        weights = (visits[model.pair_state] * self.share) ** 2 / n
+        return np.asarray(hidden * min(1, weights @ self.variances / max(weights @ (hidden / n), 1e-300)))
+
+    def _noise(self, outcomes: Array, visits: Array, groups: Array, of_starts: Array) -> Array:
+        """Each step's part in the error: its outcome against its action's mean, and the luck of a rare action.
+
+        :param outcomes: By triple, summed over the ``visits`` to its state
+        """
+        model, n = self.model, self.model.pair_count
+        q = model.by_pair(outcomes)
+        advantage = q - model.by_state(self.share * q)[model.pair_state]
+        luck = advantage * np.sqrt((1 - self.tried_by_chance) * n)
+        # Scale a pair's residuals up to its whole variance. If it has none, move it away from the typical value.
+        varies = self.variances > np.square(1e-9 * (self.highest - self.lowest))
+        stretch = np.sqrt(1 + varies * self._hidden_variances / np.where(varies, n * self.variances, 1))[model.pair]
+        away = np.where(model.by_pair(self.outcomes(self.next_values)) < self.guess, -1, 1)
+        offset = luck + ~varies * away * visits[model.pair_state] * np.sqrt(self._hidden_variances / n)
+        weight = (self.share / n)[model.pair]
+        residuals = weight * (stretch * (outcomes - q[model.pair]) + offset[model.pair])
+        return model.signed_sums(groups, residuals, weight * stretch * visits[model.source], of_starts)
+
+    def fit(self, start: Start | None) -> Fit:
+        model, n_starts = self.model, self.model.start_count.sum()
+        if start is None and not n_starts:
+            return Fit.unbounded(NO_START, self.target.weights.n_columns, self.guess)
+        c, never_met = self.start_vector(start)
+        value = float(c @ self.values[0] + never_met * self.guess)
+
+        visits, total_outcomes = np.zeros(len(c)), np.zeros(len(model.pair))
+        for present, later in self.chain.visits(c, self.values):
+            visits += present
+            total_outcomes += present[model.source] * self.outcomes(later)
+        start_errors = (self.values[0, model.start_state] - value) * (start is None) / max(n_starts, 1)
+        deviations = self._noise(total_outcomes, visits, 0 * model.pair, start_errors)[0]
+
+        exposure = np.maximum(visits[model.pair_state], 0) * self.share
+        unseen = float(c @ self.literal_chain.leaked[0] + never_met)
+        guards = self._untried_guards(value, c, never_met, unseen, visits)
+        n_effective = float(exposure.sum() ** 2 / max((exposure**2 / model.pair_count).sum(), 1e-300))
+        guards += [self._rare_outcome(value, exposure.sum()), self._loops(c, float(deviations.std()))]
+        diagnostics = {
+            "effective_sample_size": n_effective,
+            "unseen_mass": unseen,
+            **self._objectives(self.values[0], self.next_values),
+        }
+        return Fit(value, deviations, self.n_blocks, tuple(guards), diagnostics, estimator=COUNTS)
+
+    def value_under(self, share: Array, start: Start | None) -> float:
+        """Of another policy over the tried pairs."""
+        (c, never_met), settings = self.start_vector(start), self.target.settings
+        chain = Chain(self.model, share, settings.gamma, settings.return_horizon)
+        return float(c @ chain.known[0] + (c @ chain.leaked[0] + never_met) * self.guess)
+
+    def start_vector(self, start: Start | None) -> tuple[Array, float]:
+        """The chance of starting in each state met, and of starting in any other."""
+        model, c = self.model, np.zeros(len(self.model.states))
+        if start is None:
+            c[model.start_state] = model.start_count / model.start_count.sum()
+            return c, 0.0
+        states = spaces.to_indices(self.target.observation_space, start.observations)
+        met = np.isin(states, model.states)
+        np.add.at(c, np.searchsorted(model.states, states[met]), start.probabilities[met])
+        return c, float(start.probabilities[~met].sum())
+
+    def visits(self, start: Start | None) -> Array:
+        """The discounted number of visits to each state."""
+        return np.asarray(sum(present for present, _ in self.chain.visits(self.start_vector(start)[0], self.values)))
+
+    def _untried_guards(self, value: float, c: Array, never_met: float, unseen: float, visits: Array) -> list[Guard]:
+        low, high = self.lowest, self.highest
+        stranded = float(c @ self.chain.leaked[0] + never_met)
+        if stranded > MOSTLY_UNSEEN:
+            return [Unbounded("The target soon reaches states where the data hold none of its actions.")]
+        if high - low <= 1e-9 * max(abs(low), abs(high)) or not self.model.reward.any():
+            return [Unbounded(NO_VARIATION)]
+        if self.may_end:
+            low, high = min(low, 0), max(high, 0)
+        # Give every untried action the lowest return, then the highest, as far as no other stands in for it.
+        untried = visits @ (1 - self.tried)
+        part = float(np.clip(visits @ (1 - self.represented) / untried, 0, 1)) if untried > 1e-12 else 1.0
+        worst, best = (float(c @ self.literal_chain.known[0]) + unseen * extreme - value for extreme in (low, high))
+        dead_end = (
+            f"Widened for a {stranded:.2%} chance of reaching a state where none of the target's actions was tried."
+        )
+        gaps = f"Widened for a {unseen:.2%} chance of taking an action that was never tried in that state."
+        below, above = stranded * (self.guess - low), stranded * (high - self.guess)
+        # The worst and best cases hold the dead ends already, so the reach leaves room for their pad.
+        reach = Interval(value + part * worst + below, value + part * best - above)
+        return [Pad(below, above, dead_end), Include(reach, gaps)]
+
+    def _loops(self, c: Array, std_error: float) -> Guard:
+        """``pad = Σ_pairs chance of a surprise · |extreme outcome − the state's value|``, less a harmless part."""
+        chances = chances_of_surprise(self.model, self.share, c, self.target.settings)
+        outcomes, values = self.outcomes(self.next_values), self.values[0, self.model.pair_state]
+        loss, gain = chances @ (values - outcomes.min()), chances @ (outcomes.max() - values)
+        note = f"Widened for a {chances.sum():.2%} chance of looping through actions that were seldom tried."
+        return Pad(loss - _HARMLESS_BIAS * std_error, gain - _HARMLESS_BIAS * std_error, note)
+
+    def _rare_outcome(self, value: float, length: float) -> Guard:
+        """The n samples of the target's actions make ``n / length`` of its episodes, and one more may hold a surprise.
+
+        It may be as large as the range of the episodes' returns, or as any one step's surprise.
+        """
+        model, outcomes = self.model, self.outcomes(self.next_values)
+        surprises = outcomes - model.by_pair(outcomes)[model.pair]
+        loss = max(value - self.extreme_returns[0], -surprises.min())
+        gain = max(self.extreme_returns[1] - value, surprises.max())
+        if max(loss, gain) <= 1e-9 * (self.highest - self.lowest):
+            loss, gain = value - self.lowest, self.highest - value
+        return RareOutcome(value, max(float(model.pair_count @ (self.share > 0)), 1), loss, gain, length)
+
+    def ensemble(self) -> Ensemble:
+        """The value of every state at the start of an episode. States never left get the guess."""
+        model, chain = self.model, self.chain
+
+        def noise(next_values: Array) -> Array:
+            no_starts = np.zeros(len(model.start_state))
+            sums = self._noise(self.outcomes(next_values), np.ones(len(model.states)), model.source, no_starts)
+            return np.pad(sums, ((0, len(model.states) - len(sums)), (0, 0)))
+
+        met = np.zeros((len(model.states), self.target.weights.n_columns))
+        if chain.horizon is None:
+            met = chain.system.solve(noise(self.values[0]))
+        for later in self.values[:0:-1]:
+            met = noise(later) + met - chain.matrix @ met
+        theta = np.full(model.counts.n_states + 1, self.guess)
+        deviations = np.zeros((len(theta), met.shape[1]))
+        theta[model.states], deviations[model.states] = np.where(self.tried > 0, self.values[0], self.guess), met
+        return Ensemble.of(theta[:-1], deviations[:-1])
+
+    def objectives(self, theta: Array) -> dict[str, float]:
+        values = np.append(theta, self.guess)[self.model.states]
+        return self._objectives(values, values)
+
+    def _objectives(self, values: Array, next_values: Array) -> dict[str, float]:
+        model, frequencies = self.model, self.model.visits / self.model.visits.sum()
+        errors = model.by_state(self.share * (model.by_pair(self.outcomes(next_values)) - values[model.pair_state]))
+        return {"mspbe": float(frequencies @ errors**2), "neu": float(frequencies**2 @ errors**2)}

@@ -1,0 +1,1 @@
+"""TD's fixed point, as published."""

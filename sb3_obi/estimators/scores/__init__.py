@@ -1,0 +1,1 @@
+"""Episode scores: the estimator that assumes only the behaviour's probabilities."""

@@ -1,0 +1,90 @@
+"""A guess at how much better or worse than usual for its age a state is. It is the scores' control variate."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from sb3_obi import spaces
+from sb3_obi.arrays import Array
+from sb3_obi.core.features import FeatureMap
+from sb3_obi.core.methods import Sample, td
+from sb3_obi.core.target import Target
+from sb3_obi.core.transitions import Steps
+from sb3_obi.estimators.scores.by_age import backward_sums
+from sb3_obi.estimators.scores.life_table import n_ages_kept
+from sb3_obi.lsa.observations import Rows
+from sb3_obi.lsa.systems import DenseSystem, SparseSystem
+
+RIDGE = 3.0
+"""In steps: a feature needs a few to be believed."""
+N_FITTED_STEPS = 16_384
+_AGE_RATES = np.array([0, 1 / 3, 1, 3])
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """``b(s) = θᵀφ(s)``, by off-policy TD on what the age leaves of the reward, ``r + γ (1 − d) U_{t+1} − U_t``.
+
+    On finite spaces φ is one-hot over the ``states`` that were met. Otherwise it is the ``feature_map``'s, after a few
+    decaying functions of the age over ``age_scale``.
+    """
+
+    theta: Array
+    states: Array | None
+    feature_map: FeatureMap | None
+    age_scale: float
+
+    @classmethod
+    def fitted(cls, target: Target, steps: Steps, ratios: Array) -> "Baseline | None":
+        """None if these steps say nothing about the target."""
+        usable = np.isfinite(ratios) & (ratios > 0) & (steps.times >= 0) & (steps.times < n_ages_kept(target))
+        if not usable.any():
+            return None
+        steps, times = steps[usable], steps.times[usable]
+        discounts, n_by_age = target.discounts(steps), np.maximum(np.bincount(times), 1)
+        by_age = backward_sums(
+            np.bincount(times, steps.rewards) / n_by_age, np.bincount(times, discounts) / n_by_age, 0.0
+        )
+        residuals = steps.rewards + discounts * by_age[times + 1] - by_age[times]
+        weights = ratios[usable] * float(target.settings.gamma) ** (times - times.min())
+        weights /= weights.mean()
+
+        if target.countable:
+            states = np.unique(spaces.to_indices(target.observation_space, steps.observations))
+            unfitted = cls(np.zeros(0), states, None, 1.0)
+        else:
+            feature_map = FeatureMap.fitted(target, FeatureMap.inputs(target, steps.observations))
+            unfitted = cls(np.zeros(0), None, feature_map, max(float(np.mean(weights * times)), 1.0))
+        phi = unfitted._features(target, steps.observations, times)
+        next_phi = unfitted._features(target, steps.next_observations, times + 1)
+        observations = td(Sample(phi, next_phi, residuals, discounts, weights))
+        matrix = observations.matrix(target.settings.device)
+        if sparse.issparse(matrix):
+            theta = SparseSystem(matrix + RIDGE * sparse.eye_array(phi.dim)).solve(observations.vector())
+        else:
+            theta = DenseSystem(matrix + RIDGE * np.eye(phi.dim), target.settings.device).solve(observations.vector())
+        return cls(np.nan_to_num(theta, posinf=0, neginf=0), unfitted.states, unfitted.feature_map, unfitted.age_scale)
+
+    def __call__(self, target: Target, observations: Array, times: Array) -> Array:
+        if self.states is not None:
+            return np.asarray(np.append(self.theta, 0)[self._places(target, observations)])
+        return (self._features(target, observations, times) @ self.theta).astype(np.float64)
+
+    def _places(self, target: Target, observations: Array) -> Array:
+        """Among ``states``, or −1."""
+        assert self.states is not None
+        states = spaces.to_indices(target.observation_space, observations)
+        places = np.full(max(self.states[-1], states.max()) + 1, -1)
+        places[self.states] = np.arange(len(self.states))
+        return np.asarray(places[states])
+
+    def _features(self, target: Target, observations: Array, times: Array) -> Rows:
+        if self.states is not None:
+            places = self._places(target, observations)
+            return Rows.one_hot(np.maximum(places, 0), len(self.states)) * (places >= 0)
+        assert self.feature_map is not None
+        # Rounding keeps out denormal numbers, which are slow.
+        of_age = np.exp(-np.outer(np.arange(times.max() + 1) / self.age_scale, _AGE_RATES)).round(9)
+        features = self.feature_map(FeatureMap.inputs(target, observations), of_age[times])
+        return Rows(features, None, features.shape[1])

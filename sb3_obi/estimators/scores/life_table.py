@@ -1,0 +1,115 @@
+"""Sums over episodes, by the age ``t`` of each step. They add up over chunks and over sites."""
+
+import math
+
+import numpy as np
+
+from sb3_obi.arrays import Array, Arrays, compiled, read_only
+from sb3_obi.core.target import Target
+from sb3_obi.core.transitions import Steps
+from sb3_obi.estimators.scores.products import Carried
+from sb3_obi.lsa.weights import SIGNS, Weights, fill_signs
+
+# The sums, with w the product of the episode's ratios up to and including the step, w₋ that before it, d the flag for a
+# real end, and b the baseline. These four are also summed under each replicate's weights.
+WEIGHT, REWARD, CONTROL, ENDED = range(4)  # Σ w, Σ w r, Σ (w − w₋) b(s), Σ w d
+EARLIER_WEIGHT, SQUARED_WEIGHT, CHI_SQUARED = range(4, 7)  # Σ w₋, Σ w², Σ (ρ − 1)²
+# Without weights, these describe the behaviour.
+N_STEPS, N_ENDED, N_TRUNCATED = range(7, 10)
+REWARDS, SQUARED_REWARDS, LAST_REWARDS = range(10, 13)  # Σ r, Σ r², Σ d r
+N_SIGNED, N_SUMS = 4, 13
+
+MAX_BYTES = 2**30
+_NEGLIGIBLE = 1e-9
+
+
+def n_ages_kept(target: Target) -> int:
+    """Later steps count for nothing, or would not fit; the tail stands in for them."""
+    settings = target.settings
+    fitting = MAX_BYTES // (8 * N_SIGNED * target.weights.n_columns)
+    return int(min(settings.return_horizon or 1 - math.log(_NEGLIGIBLE) * settings.time_scale, fitting))
+
+
+class LifeTable:
+    """
+    ``sums`` is (ages, N_SUMS), and ``signed`` is (ages, N_SIGNED, columns). ``extremes`` is (ages, 2, 2): the least and
+    the greatest return of the episodes that were truncated at each age, and of those that ended there.
+    ``known_bias`` bounds the bias of ``Σ w r`` below and above, for sums that came from a file of format 1.
+    """
+
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+        self.sums = np.zeros((0, N_SUMS))
+        self.signed = np.zeros((0, N_SIGNED, weights.n_columns))
+        self.extremes = np.zeros((0, 2, 2))
+        self.known_bias = np.zeros(2)
+
+    def _reach(self, n_ages: int) -> None:
+        if (missing := n_ages - len(self.sums)) > 0:
+            self.sums = np.concatenate([self.sums, np.zeros((missing, N_SUMS))])
+            self.signed = np.concatenate([self.signed, np.zeros((missing, *self.signed.shape[1:]))])
+            self.extremes = np.concatenate([self.extremes, np.tile([np.inf, -np.inf], (missing, 2, 1))])
+
+    def add(self, steps: Steps, carried: Carried, ratios: Array, baselines: Array, wanted: Array) -> None:
+        """Only the rows where ``wanted`` is true."""
+        has_ensemble = self.weights.scheme == SIGNS
+        self._reach(int(((steps.times + 1) * wanted).max(initial=0)))
+        blocks = carried.blocks if has_ensemble else self.weights.columns(carried.blocks)
+        flags = tuple(map(read_only, (wanted, steps.terminated, steps.truncated)))
+        numbers = tuple(map(read_only, (steps.rewards, ratios, baselines, carried.weights, carried.returns)))
+        places = tuple(map(read_only, (steps.times, blocks)))
+        _add(self.sums, self.signed, self.extremes, flags, numbers, places, self.weights.seed if has_ensemble else -1)
+
+    def absorb(self, other: "LifeTable") -> None:
+        self._reach(len(other.sums))
+        ages = slice(len(other.sums))
+        self.sums[ages] += other.sums
+        self.signed[ages] += other.signed
+        self.known_bias += other.known_bias
+        self.extremes[ages, :, 0] = np.minimum(self.extremes[ages, :, 0], other.extremes[..., 0])
+        self.extremes[ages, :, 1] = np.maximum(self.extremes[ages, :, 1], other.extremes[..., 1])
+
+    def reorder(self, order: Array) -> None:
+        self.signed = self.signed.take(order, axis=2)
+
+
+@compiled
+def _add(
+    sums: Array, signed: Array, extremes: Array, flags: Arrays, numbers: Arrays, places: Arrays, seed: int
+) -> None:
+    """Without an ensemble the seed is −1, and a block is the number of its one column."""
+    wanted, terminated, truncated = flags
+    rewards, ratios, baselines, earlier_weights, returns = numbers
+    times, blocks = places
+    signs, signed_block = np.empty(signed.shape[2]), -1
+    for i in range(len(times)):
+        if not wanted[i]:
+            continue
+        t, r, d, earlier = times[i], rewards[i], 1.0 * terminated[i], earlier_weights[i]
+        sums[t, N_STEPS] += 1
+        sums[t, REWARDS] += r
+        sums[t, CHI_SQUARED] += (ratios[i] - 1) ** 2
+        sums[t, SQUARED_REWARDS] += r * r
+        if terminated[i] or truncated[i]:
+            sums[t, N_ENDED] += d
+            sums[t, N_TRUNCATED] += 1 - d
+            sums[t, LAST_REWARDS] += d * r
+            if not np.isnan(returns[i]):
+                extremes[t, int(d), 0] = min(extremes[t, int(d), 0], returns[i])
+                extremes[t, int(d), 1] = max(extremes[t, int(d), 1], returns[i])
+        if earlier == 0:
+            continue
+        w = earlier * ratios[i]
+        sums[t, EARLIER_WEIGHT] += earlier
+        sums[t, SQUARED_WEIGHT] += w * w
+        if seed >= 0 and blocks[i] != signed_block:
+            fill_signs(seed, blocks[i], signs)
+            signed_block = blocks[i]
+        for k, term in enumerate((w, w * r, (w - earlier) * baselines[i], w * d)):
+            if term != 0:
+                sums[t, k] += term
+                row = signed[t, k]
+                if seed < 0:
+                    row[blocks[i]] += term
+                for j in range(len(signs) if seed >= 0 else 0):
+                    row[j] += term * signs[j]

@@ -1,0 +1,144 @@
+"""Scores for a target that stays the same: each step is scored once, as it comes."""
+
+import copy
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from sb3_obi.arrays import Array
+from sb3_obi.core.features import summarize
+from sb3_obi.core.guards import clearly_narrower
+from sb3_obi.core.target import Target
+from sb3_obi.core.transitions import Steps
+from sb3_obi.core.window import Window
+from sb3_obi.estimators.scores import distance
+from sb3_obi.estimators.scores.baseline import N_FITTED_STEPS, Baseline
+from sb3_obi.estimators.scores.life_table import N_STEPS, LifeTable, n_ages_kept
+from sb3_obi.estimators.scores.products import RunningEpisodes
+from sb3_obi.estimators.scores.solution import Scored, ScoreSolution
+
+_REFITS = 4 ** np.arange(4, 31)
+"""The places in the stream at which the baseline is fitted again, to the steps before."""
+_SAMPLED_STARTS = 64
+_OTHER_STARTS = "Some episodes have no usable probabilities, and they begin elsewhere than the rest."
+
+
+@dataclass
+class Stratum:
+    """Episodes whose behaviours are about equally far from the target.
+
+    :param divergence: The ``moments`` of their steps' divergences
+    :param starts: Those of a sample of their first observations
+    """
+
+    table: LifeTable
+    divergence: Array
+    starts: Array
+
+    @property
+    def mean_divergence(self) -> float:
+        return float(self.divergence[1] / self.divergence[0])
+
+    def absorb(self, other: "Stratum") -> None:
+        self.table.absorb(other.table)
+        self.divergence = self.divergence + other.divergence
+        self.starts = self.starts + other.starts
+
+
+class ScoreStream:
+    """``left_out`` holds the moments of the starts that had no valid ratio."""
+
+    def __init__(self, target: Target) -> None:
+        self.stamp = target.stamp()
+        self.strata: list[Stratum] = []
+        self.running = RunningEpisodes()
+        self.baseline: Baseline | None = None
+        self.n_steps = 0
+        self.left_out = np.zeros((3, 1))
+        self.policy_state: dict[int, Any] = {}
+
+    def add(self, target: Target, steps: Steps, window: Window) -> None:
+        """:param window: It ends with these steps"""
+        ratios = target.ratios(steps, self.stamp, self.policy_state)
+        starts, known = steps.times == 0, ~np.isnan(ratios)
+        if not known.all():
+            self.left_out = self.left_out + _start_moments(target, steps.observations[starts & ~known])
+        # Targets that take turns to act may share a chunk.
+        own, labels = steps.actors == self.stamp, np.full(len(steps), -1)
+        for rows in filter(np.any, (own, known & ~own)):
+            divergence = distance.moments(distance.divergences(ratios if rows.all() else ratios[rows]))
+            first = _start_moments(target, steps.observations[starts & rows])
+            np.putmask(labels, rows, self._place(Stratum(LifeTable(target.weights), divergence, first), target))
+
+        carried = self.running.follow(steps, ratios, target.settings.gamma, labels)
+        wanted = ~np.isnan(carried.weights) & (steps.times < n_ages_kept(target))
+        baselines = self._baselines(target, steps, wanted & (carried.weights > 0) & (np.abs(ratios - 1) > 1e-6), window)
+        for label, stratum in enumerate(self.strata):
+            if (rows := wanted & (carried.labels == label)).any():
+                stratum.table.add(steps, carried, ratios, baselines, rows)
+        self.n_steps += len(steps)
+
+    def _place(self, new: Stratum, target: Target) -> int:
+        """Its label: the nearest stratum's, unless their mismatches differ beyond doubt by 1 and by half."""
+        if self.strata:
+            label = int(np.argmin([abs(each.mean_divergence - new.mean_divergence) for each in self.strata]))
+            near = self.strata[label]
+            n_by_age = near.table.sums[:, N_STEPS]
+            length = n_by_age @ target.settings.gamma ** np.arange(len(n_by_age)) / n_by_age[0] if len(n_by_age) else 1
+            if not distance.gap(near.divergence, new.divergence) > max(1 / length, near.mean_divergence / 2):
+                near.absorb(new)
+                return label
+        self.strata.append(new)
+        return len(self.strata) - 1
+
+    def _baselines(self, target: Target, steps: Steps, needed: Array, window: Window) -> Array:
+        """Each is fitted to earlier steps alone, so it cannot know the action that it is set against."""
+        baselines, refits = np.zeros(len(steps)), _REFITS - self.n_steps
+        refits = refits[(refits >= 0) & (refits < len(steps))].tolist()
+        for first, last in pairwise(sorted({0, *refits, len(steps)})):
+            rows = first + np.flatnonzero(needed[first:last])
+            if first in refits and len(rows):
+                earlier = window.last(N_FITTED_STEPS + len(steps) - first)[: first - len(steps)]
+                self.baseline = Baseline.fitted(target, earlier, target.ratios(earlier, self.stamp, {}))
+            if self.baseline is not None and len(rows):
+                baselines[rows] = self.baseline(target, steps.observations[rows], steps.times[rows])
+        return baselines
+
+    def detach(self) -> None:
+        """Forget the episodes under way, and keep only sums."""
+        self.running, self.baseline, self.n_steps, self.policy_state = RunningEpisodes(), None, 0, {}
+
+    def reorder(self, order: Array) -> None:
+        for stratum in self.strata:
+            stratum.table.reorder(order)
+
+    def merged(self, other: "ScoreStream", target: Target) -> "ScoreStream":
+        """Both streams. Either may be changed."""
+        for stratum in other.strata:
+            self._place(stratum, target)
+        self.left_out = self.left_out + other.left_out
+        return self
+
+    def solve(self, target: Target) -> Scored | None:
+        """From every stratum; or from the nearest few, if that is clearly narrower and the rest begin alike."""
+        strata = sorted((each for each in self.strata if len(each.table.sums)), key=lambda each: each.mean_divergence)
+        if not strata:
+            return None
+        all_starts, pooled, options = sum(each.starts for each in self.strata), strata[0], []
+        for stratum in strata:
+            if stratum is not pooled:
+                pooled = copy.deepcopy(pooled)
+                pooled.absorb(stratum)
+            if stratum is strata[-1] or not distance.begin_apart(pooled.starts, all_starts - pooled.starts):
+                solution = ScoreSolution(pooled.table, target.settings)
+                options.append((solution, solution.fit(pooled.mean_divergence)))
+        nearest = min(options, key=lambda option: option[1].width) if len(options) > 1 else options[0]
+        solution, fit = nearest if clearly_narrower(nearest[1], options[-1][1]) else options[-1]
+        apart = distance.begin_apart(pooled.starts, self.left_out)
+        return Scored(solution, fit.refusing(_OTHER_STARTS) if apart else fit, self.n_steps)
+
+
+def _start_moments(target: Target, observations: Array) -> Array:
+    return distance.moments(summarize(target.observation_space, observations[:_SAMPLED_STARTS]))

@@ -1,1 +1,0 @@
-"""From transitions to an estimate: memories, the TD family and the guards behind the promise."""

@@ -1,0 +1,1 @@
+"""The streaming object: what it keeps, its choice of estimator, and merging."""

@@ -1,0 +1,255 @@
+"""Evaluate policies from a stream of transitions."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Dict, Tuple
+from numpy.typing import ArrayLike
+
+from sb3_obi import spaces, targets
+from sb3_obi.arrays import distributions, finite
+from sb3_obi.core.comparison import Estimates
+from sb3_obi.core.estimate import Estimate
+from sb3_obi.core.features import user_features
+from sb3_obi.core.guards import Fit
+from sb3_obi.core.settings import Settings
+from sb3_obi.core.solution import Start
+from sb3_obi.core.target import Target, can_count
+from sb3_obi.core.transitions import Transitions
+from sb3_obi.estimators.counts.optimal import check_plannable
+from sb3_obi.estimators.counts.table import Counts
+from sb3_obi.estimators.fixed_point.learner import check_sizes
+from sb3_obi.evaluator.memory import Memory
+from sb3_obi.evaluator.merging import summarize
+from sb3_obi.evaluator.saving import files
+from sb3_obi.evaluator.snapshot import Snapshot
+from sb3_obi.inference.intervals import IntervalRule
+from sb3_obi.lsa.weights import SEGMENTS, SIGNS
+from sb3_obi.policies.base import Context
+from sb3_obi.policies.loading import AnyPath
+from sb3_obi.policies.stand_ins import Optimal
+from sb3_obi.spaces import Batch, Space
+from sb3_obi.targets import PolicyLike
+
+_MOST_VALUES = 10**8
+_UNCONFOUNDED = (
+    "Without behaviour probabilities, this assumes that the logged actions depended only on the observations."
+)
+
+
+class Evaluator:
+    """Takes transitions from any source, and gives each target's value with an interval.
+
+    :param target: A policy, SB3 model, saved model or Q-table; or a dict of them by name
+    :param settings: The keywords of ``Settings``. ``gamma`` defaults to the first target's, if it is a model
+    """
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        target: PolicyLike | Mapping[str, PolicyLike],
+        **settings: Any,
+    ) -> None:
+        spaces.check_supported("observation_space", observation_space)
+        spaces.check_supported("action_space", action_space)
+        if isinstance(action_space, Dict | Tuple):
+            raise ValueError(f"action_space must be Discrete, MultiDiscrete, MultiBinary or Box, got {action_space}")
+        self.observation_space, self.action_space = observation_space, action_space
+        policies = {
+            name: targets.bound(f"target {name!r}", targets.as_policy("target", given), observation_space, action_space)
+            for name, given in targets.named(target).items()
+        }
+        first = next(iter(policies.values()))
+        model_gamma = getattr(first.model, "gamma", Settings.gamma)
+        self.settings = Settings.of(targets.with_network_features(settings, first), gamma=model_gamma)
+        weights = IntervalRule(self.settings.interval).weights(self.settings.seed, self.settings.n_bootstrap)
+        self.targets = {
+            name: Target(name, policy, observation_space, action_space, self.settings, weights)
+            for name, policy in policies.items()
+        }
+        check_sizes(self._target(None))
+        counts = None
+        if can_count(observation_space, action_space):
+            counts = Counts(int(spaces.size(observation_space)), int(spaces.size(action_space)), weights)
+            if counts.n_states * (self.settings.return_horizon or 1) > _MOST_VALUES:
+                raise ValueError(
+                    f"gamma=1 keeps a value for each state and time, at most {_MOST_VALUES:,}; "
+                    "lower horizon, or use gamma below 1"
+                )
+        if any(isinstance(policy, Optimal) for policy in policies.values()):
+            check_plannable(self.settings, counts is not None)
+        self.memory = Memory(list(self.targets.values()), counts)
+
+    @property
+    def n_transitions(self) -> int:
+        return self.memory.episodes.n_steps
+
+    def update(self, transitions: Transitions, on_policy: bool | str = False) -> None:
+        """Continue the stream. Bad input raises, and changes nothing.
+
+        :param on_policy: True, or a target's name, if that target as it is now chose these actions. It then
+            needs no ``behavior_log_probs``
+        """
+        if not isinstance(transitions, Transitions):
+            raise TypeError(f"transitions must be a Transitions, got {type(transitions).__name__}")
+        steps = transitions.checked(self.observation_space, self.action_space)
+        if not len(steps):
+            return
+        if transitions.groups is not None and self.settings.scheme == SEGMENTS:
+            raise ValueError("groups have no place in a path's time order; use interval='plugin' or the default")
+        if self.settings.features is not None:
+            finite("features", user_features(self._target(None), steps.observations[:8]))
+        if on_policy:
+            actor = self._target(on_policy if isinstance(on_policy, str) else None)
+            steps = replace(steps, actors=np.broadcast_to(actor.stamp(), len(steps)))
+            if self.memory.counts is not None and transitions.behavior_log_probs is None and actor.policy.markov:
+                log_probs = actor.log_probs(steps.observations, steps.actions, Context(steps.masks))
+                if not np.isfinite(log_probs).all():
+                    raise ValueError(f"on_policy: {actor.name!r} would never take some of these actions")
+                steps = replace(steps, log_probs=log_probs)
+        with np.errstate(all="ignore"):
+            self.memory.add(steps, list(self.targets.values()))
+
+    def restart(self, mid_episode: bool = False) -> None:
+        """Cut every running episode short. The next rows begin new ones, unless ``mid_episode``."""
+        self.memory.episodes.restart(mid_episode)
+
+    def estimate(
+        self, name: str | None = None, *, start_states: Batch = None, start_distribution: ArrayLike | None = None
+    ) -> Estimate:
+        """A target's value on all the data so far; the first target's, given no name.
+
+        :param start_states: Observations to start from, in place of the data's own starts
+        :param start_distribution: The chance of each of those; without them, of every state of a finite space
+        """
+        return self._estimates(
+            Snapshot(self.memory), [self._target(name)], [self.start(start_states, start_distribution)]
+        )[0]
+
+    def estimates(self, names: Iterable[str] | None = None, *, with_gaps: bool = False) -> Estimates:
+        """The values of these targets, or of all.
+
+        :param with_gaps: On finite spaces, list what each target needs and the data lack, and its Q-table's ties
+        """
+        wanted = [self._target(name) for name in (self.targets if names is None else names)]
+        snapshot = Snapshot(self.memory)
+        estimates = Estimates((estimate.target, estimate) for estimate in self._estimates(snapshot, wanted, [None]))
+        for target in wanted if with_gaps else ():
+            with np.errstate(all="ignore"):
+                gaps = snapshot.gaps(target)
+            estimates[target.name] = replace(
+                estimates[target.name].remarking(str(gaps)), missing_pairs=gaps.missing_pairs
+            )
+        return estimates
+
+    def estimates_since_change(self, names: Iterable[str]) -> Estimates:
+        """As ``estimates``; but if the latest steps show that the env has changed, first forget the earlier ones."""
+        snapshot, wanted = Snapshot(self.memory), [self._target(name) for name in names]
+        with np.errstate(all="ignore"):
+            if n_steps := min(filter(None, map(snapshot.n_since_change, wanted)), default=None):
+                self.memory.keep_only(n_steps, list(self.targets.values()))
+                snapshot = Snapshot(self.memory)
+        return Estimates((estimate.target, estimate) for estimate in self._estimates(snapshot, wanted, [None]))
+
+    def state_values(self, states: Batch, name: str | None = None) -> list[Estimate]:
+        """The value of each state. The intervals hold one at a time, not all at once."""
+        packed = spaces.pack("states", self.observation_space, states)
+        starts: list[Start | None] = [Start(packed[i : i + 1], np.ones(1)) for i in range(len(packed))]
+        return self._estimates(Snapshot(self.memory), [self._target(name)], starts)
+
+    def ensemble(self, name: str | None = None) -> torch.Tensor:
+        """The bootstrap replicates of θ, (n_bootstrap, d). On finite spaces θ is the value of each state."""
+        if self.settings.scheme != SIGNS:
+            raise ValueError(f"interval={self.settings.interval!r} keeps no ensemble")
+        with np.errstate(all="ignore"):
+            return Snapshot(self.memory).solve(self._target(name)).ensemble().replicates.to(self.settings.device)
+
+    def _target(self, name: str | None) -> Target:
+        if name is not None and name not in self.targets:
+            raise ValueError(f"name must be one of the targets, {list(self.targets)}, got {name!r}")
+        return next(iter(self.targets.values())) if name is None else self.targets[name]
+
+    def start(self, states: Batch, distribution: ArrayLike | None) -> Start | None:
+        if states is None and distribution is None:
+            return None
+        if states is not None:
+            packed = spaces.pack("start_states", self.observation_space, states)
+        elif self.memory.counts is not None:
+            packed = spaces.from_indices(self.observation_space, np.arange(self.memory.counts.n_states))
+        else:
+            raise ValueError("start_distribution needs start_states, unless the spaces are finite")
+        chances = np.ones(len(packed)) / max(len(packed), 1) if distribution is None else distribution
+        chances = distributions("start_distribution", chances)
+        if chances.shape != (len(packed),):
+            raise ValueError(f"start_distribution must have shape ({len(packed)},), got {chances.shape}")
+        return Start(packed[chances > 0], chances[chances > 0])
+
+    def _estimates(self, snapshot: Snapshot, wanted: list[Target], starts: list[Start | None]) -> list[Estimate]:
+        estimates = []
+        # Overflow is reported in the estimate's note.
+        with np.errstate(all="ignore"):
+            for target in wanted:
+                solution = snapshot.solve(target)
+                estimates += [self.describe(target.name, solution.fit(start)) for start in starts]
+        return estimates
+
+    def describe(self, name: str, fit: Fit) -> Estimate:
+        """Turn a fit into an estimate under this evaluator's settings."""
+        counts, caveats = self.memory.counts, []
+        if self.memory.lacks_probabilities and self.targets[name].policy.markov:
+            caveats.append(_UNCONFOUNDED)
+        if counts is not None and counts.n_skipped:
+            caveats.append(f"The table of counts is full, and left out the last {counts.n_skipped:,} transitions.")
+        if n_forgotten := self.memory.n_forgotten:
+            caveats.append(f"The env appears to have changed, so the first {n_forgotten:,} transitions are left out.")
+        if n_cut := self.memory.episodes.endings.n_taken_for_limit:
+            caveats.append(f"The {n_cut:,} ends at the horizon were taken for the time limit.")
+        return Estimate.of(fit, name, self.settings, self.n_transitions, " ".join(caveats) or None)
+
+    def summary(self) -> "Evaluator":
+        """A copy with counts and sums but no transitions, for the targets as they are now. See ``merge``."""
+        summary = copy.copy(self)
+        summary.memory = summarize(self.memory, list(self.targets.values()))
+        return summary
+
+    def save(self, path: AnyPath) -> None:
+        """Write one file, atomically. It holds tabular targets, but no models and no functions.
+
+        It also holds the latest transitions. Where those must not leave, save the ``summary()`` instead.
+        """
+        files.write(path, "Evaluator", self.state())
+
+    @classmethod
+    def load(cls, path: AnyPath, target: PolicyLike = None, features: Any = None) -> "Evaluator":
+        """Continue from a saved evaluator. No code from the file is run.
+
+        :param target: The targets that the file cannot hold, as they were given at first
+        :param features: The same, if there were any
+        """
+        return cls.from_state(files.read(path, "Evaluator"), target, features)
+
+    def state(self) -> dict[str, Any]:
+        """What ``save`` writes."""
+        return {
+            "spaces": [self.observation_space, self.action_space],
+            "settings": vars(self.settings) | {"features": self.settings.features is not None},
+            "targets": {name: target.policy for name, target in self.targets.items()},
+            "weights": self._target(None).weights,
+            "memory": self.memory,
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], target: PolicyLike, features: Any) -> "Evaluator":
+        policies = files.targets_again(state["targets"], target)
+        observation_space, action_space = state["spaces"]
+        evaluator = cls(observation_space, action_space, policies, **files.settings_again(state["settings"], features))
+        evaluator.targets = {name: replace(t, weights=state["weights"]) for name, t in evaluator.targets.items()}
+        evaluator.memory = state["memory"]
+        with np.errstate(all="ignore"):
+            evaluator.memory.catch_up(list(evaluator.targets.values()))
+        return evaluator

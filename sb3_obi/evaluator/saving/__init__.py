@@ -1,0 +1,1 @@
+"""Evaluators and callbacks as files. Nothing is unpickled."""

@@ -1,0 +1,65 @@
+"""Write the present format, and read any."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sb3_obi.arrays import Array
+from sb3_obi.evaluator.saving import format_1, format_2
+from sb3_obi.evaluator.saving.archive import Archive, write_archive
+from sb3_obi.evaluator.saving.schema import Scope
+from sb3_obi.policies.loading import AnyPath
+
+FORMAT = 2
+
+
+def write(path: AnyPath, kind: str, state: dict[str, Any]) -> None:
+    arrays: list[Array] = []
+    encoded = format_2.KINDS[kind].encode(state, arrays)
+    write_archive(Path(path), {"product": "sb3_obi", "format": FORMAT, "kind": kind, "state": encoded}, arrays)
+
+
+def read(path: AnyPath, kind: str) -> dict[str, Any]:
+    with open(path, "rb") as file:
+        try:
+            archive = Archive(file)
+            header = archive.header()
+            version, found = int(header["format"]), header["kind"]
+            if header["product"] != "sb3_obi" or version < 1 or (version <= FORMAT and found not in format_2.KINDS):
+                raise ValueError("its header is another's")
+            if version <= FORMAT and found == kind:
+                return _state(archive, header["state"], version, kind)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise ValueError(f"{os.fspath(path)} is damaged, or was not saved by sb3_obi") from error
+    if version > FORMAT:
+        raise ValueError(f"{os.fspath(path)} has format {version}, and this sb3_obi reads up to {FORMAT}; upgrade it")
+    raise ValueError(f"{os.fspath(path)} holds a saved {found}; open it with {found}.load")
+
+
+def _state(archive: Archive, state: Any, version: int, kind: str) -> dict[str, Any]:
+    if version == 1:
+        with np.errstate(all="ignore"):
+            state = format_1.upgraded(state, kind, Scope(archive, format_2.BUDGETS))
+        archive.claimed.clear()
+    return dict(format_2.KINDS[kind].check(state, Scope(archive, format_2.BUDGETS))())
+
+
+def targets_again(saved: dict[str, Any], given: Any) -> dict[str, Any]:
+    """The saved targets, with those that the file could not hold filled in."""
+    missing = [name for name, policy in saved.items() if policy is None]
+    if not isinstance(given, Mapping):
+        given = {} if given is None else {next(iter(missing or saved)): given}
+    if not set(missing) <= set(given) <= set(saved):
+        raise ValueError(f"the file is for the targets {list(saved)}, and cannot hold {missing}; pass those as target=")
+    return saved | dict(given)
+
+
+def settings_again(saved: dict[str, Any], features: Any) -> dict[str, Any]:
+    if saved["features"] != (features is not None):
+        raise ValueError("features must be passed again if, and only if, they were used before saving")
+    return saved | {"features": features}

@@ -1,0 +1,216 @@
+"""Format 2: what each estimator keeps. The axis "columns" is the number of replicates, clusters or segments."""
+
+from typing import Any
+
+import numpy as np
+
+from sb3_obi.arrays import Array
+from sb3_obi.core.features import MAX_FEATURES, FeatureMap
+from sb3_obi.core.target import MAX_ACTIONS, MAX_STATES
+from sb3_obi.core.transitions import MAX_ENVS
+from sb3_obi.estimators.counts.evidence import Evidence
+from sb3_obi.estimators.counts.table import Counts
+from sb3_obi.estimators.fixed_point.learner import FixedPointLearner
+from sb3_obi.estimators.fixed_point.starts import Starts
+from sb3_obi.estimators.scores.baseline import Baseline
+from sb3_obi.estimators.scores.life_table import N_SIGNED, N_SUMS, LifeTable
+from sb3_obi.estimators.scores.products import RunningEpisodes
+from sb3_obi.estimators.scores.stream import ScoreStream, Stratum
+from sb3_obi.evaluator.saving.schema import (
+    COUNT,
+    FLAG,
+    INTEGER,
+    REAL,
+    Items,
+    Keyed,
+    Maybe,
+    Numbers,
+    OneOf,
+    Plain,
+    Record,
+    Scalar,
+    Scope,
+    Shared,
+    require,
+)
+from sb3_obi.lsa.matrix_gain import MatrixGain
+from sb3_obi.lsa.observations import Rows
+from sb3_obi.lsa.path import N_COLUMNS, IteratePath
+from sb3_obi.lsa.scalar_gain import ScalarGain, padded_columns
+
+EXTRAS = "small arrays"
+"""The budget for arrays whose size follows from nothing else."""
+MOST_DENSE = MAX_FEATURES + 16
+_POLICY_STATE = Plain(EXTRAS)
+
+
+def reals(*shape: int | str | None, **options: Any) -> Numbers:
+    return Numbers(np.float64, shape, **options)
+
+
+def integers(*shape: int | str | None, **options: Any) -> Numbers:
+    return Numbers(np.int64, shape, **options)
+
+
+class _RowsOrNone(Numbers):
+    def check_layout(self, shape: tuple[int, ...], dtype: np.dtype[Any], scope: Scope) -> None:
+        super().check_layout(shape, dtype, scope)
+        require(shape[0] in (0, scope.known["rows"]), "its arrays do not fit together")
+
+
+def _has_distinct_keys(keys: Array) -> bool:
+    """The spare rows, which are zero, are at most as many again."""
+    return bool(keys.min(initial=0) >= 0 and len(keys) <= 4 * len(np.unique(keys)) + 256)
+
+
+def _finish_counts(counts: Counts) -> None:
+    require(counts.n_rows <= len(counts.keys) > 0, "its counts have too few rows")
+    require((counts.triples()[0] <= counts.n_states).all() and (counts.counts() > 0).all(), "its counts are impossible")
+    counts.reindex()
+
+
+COUNTS = Record(
+    Counts,
+    {
+        "n_states": Scalar(int, 1, MAX_STATES),
+        "n_actions": Scalar(int, 1, MAX_ACTIONS),
+        "n_rows": COUNT,
+        "n_skipped": COUNT,
+        "keys": integers("rows", most=2**28, valid=_has_distinct_keys),
+        "totals": reals("rows", 6),
+        "signs": Numbers(np.int32, ("rows", "columns"), tensor=True),
+        "reward_signs": _RowsOrNone(np.float64, (None, "columns"), tensor=True),
+        "masks": Keyed(Numbers(bool, ("mask",), 2 * MAX_ACTIONS), int),
+        "masks_follow_states": FLAG,
+    },
+    shared=("weights",),
+    finish=_finish_counts,
+)
+EVIDENCE = Record(Evidence, {"sums": reals(5, 2), "n_tested": REAL})
+
+_FEATURE_MAP = Record(
+    FeatureMap,
+    {
+        "mean": reals("inputs", budget=EXTRAS),
+        "inverse_scale": reals("inputs"),
+        "projection": Maybe(reals("inputs", None, budget=EXTRAS)),
+        "frequencies": reals(None, "waves", most=MOST_DENSE),
+        "phases": reals("waves"),
+    },
+)
+
+_LIFE_TABLE = Record(
+    LifeTable,
+    {
+        # Every age that is kept was seen, so blank rows cannot make room for a huge table.
+        "sums": reals("ages", N_SUMS, most=2**25, valid=lambda sums: not len(sums) or sums[-1].any()),
+        "signed": reals("ages", N_SIGNED, "columns"),
+        "extremes": reals("ages", 2, 2),
+        "known_bias": reals(2),
+    },
+    shared=("weights",),
+)
+_START_MOMENTS = reals(3, None, budget=EXTRAS)
+_SCORES = Record(
+    ScoreStream,
+    {
+        "stamp": COUNT,
+        "strata": Items(Record(Stratum, {"table": _LIFE_TABLE, "divergence": reals(3), "starts": _START_MOMENTS})),
+        "running": Record(RunningEpisodes, {"numbers": reals("envs", 3, most=MAX_ENVS), "names": integers("envs", 2)}),
+        "baseline": Maybe(
+            Record(
+                Baseline,
+                {
+                    "theta": reals(None, most=MAX_STATES),
+                    "states": Maybe(integers(None, most=MAX_STATES, valid=lambda states: states.max() < MAX_STATES)),
+                    "feature_map": Maybe(_FEATURE_MAP),
+                    "age_scale": REAL,
+                },
+            )
+        ),
+        "n_steps": COUNT,
+        "left_out": _START_MOMENTS,
+        "policy_state": _POLICY_STATE,
+    },
+)
+
+MATRIX_GAIN = Record(
+    MatrixGain,
+    {
+        "matrix": reals("dim", "dim", most=MOST_DENSE),
+        "vector": reals("dim"),
+        "theta": reals("dim"),
+        "noise": reals("dim", "columns", tensor=True),
+        "n_steps": COUNT,
+        "solved_at": COUNT,
+        "anchors": reals("dim", "segments", most=N_COLUMNS),
+        "lengths": reals("segments"),
+    },
+    shared=("weights",),
+)
+
+
+class _Iterates(Numbers):
+    """Their compiled loop checks no bounds."""
+
+    def check_layout(self, shape: tuple[int, ...], dtype: np.dtype[Any], scope: Scope) -> None:
+        super().check_layout(shape, dtype, scope)
+        settings, weights, dim = (scope.known[name] for name in ("settings", "weights", "features"))
+        expected = (
+            1 + settings.step_size.extrapolate,
+            dim * (1 if settings.method == "td" else 2),
+            padded_columns(weights),
+        )
+        require(shape == expected, "its arrays do not fit together")
+
+
+_SCALAR_GAIN = Record(
+    ScalarGain,
+    {
+        "n_steps": COUNT,
+        "theta": _Iterates(np.float64, ("runs", "parameters", "padded columns"), tensor=True),
+        "lag": reals("runs", "parameters", "padded columns", tensor=True),
+        "path": Maybe(Record(IteratePath, {"totals": reals("parameters", N_COLUMNS), "burn_in": COUNT})),
+    },
+    shared=("weights", "step_size"),
+)
+STARTS = Record(
+    Starts,
+    {
+        "count": COUNT,
+        "total": reals("dim", most=MAX_STATES),
+        "signed_total": reals("dim", "columns"),
+        "signed_count": reals("columns"),
+        "settled": reals("columns"),
+    },
+    shared=("weights",),
+)
+
+
+_FIXED_POINT = Record(
+    FixedPointLearner,
+    {
+        "scalar": FLAG,
+        "stamp": COUNT,
+        "finite": FLAG,
+        "starts": Shared(STARTS, lambda starts, scope: scope.known.update(features=len(starts.total))),
+        "gain": Maybe(OneOf({"matrix": MATRIX_GAIN, "scalar": _SCALAR_GAIN})),
+        "feature_map": Maybe(_FEATURE_MAP),
+        "pair_counts": Keyed(INTEGER, int),
+        "policy_state": _POLICY_STATE,
+        "largest_reward": REAL,
+        "traces": reals(None, None, budget=EXTRAS),
+        "second_moment": reals("dim", "dim", most=MOST_DENSE),
+        "recent_features": Maybe(
+            Record(
+                Rows,
+                {
+                    "values": reals("rows", "width", budget=EXTRAS),
+                    "indices": Maybe(integers("rows", "width")),
+                    "dim": COUNT,
+                },
+            )
+        ),
+    },
+)
+LEARNER = OneOf({"scores": _SCORES, "fixed point": _FIXED_POINT})
