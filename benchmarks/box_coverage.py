@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 from scipy import special
 
-from benchmarks.monte_carlo import Pendulums, monte_carlo_value
+from benchmarks.monte_carlo import Pendulums, monte_carlo_values
 from sb3_obi import Evaluator, Policy, Transitions
 from sb3_obi.policies.distributions import Bounds, Categorical, ClippedGaussian
 
@@ -67,7 +67,7 @@ def episodes(policy, n_episodes, seed):
 
 def true_value(policy, n_episodes=40_000):
     rng = np.random.default_rng([0, 8])
-    return monte_carlo_value(policy.envs(n_episodes), lambda observations: policy.sample(observations, rng), 0.99)[0]
+    return monte_carlo_values(policy.envs(n_episodes), lambda observations: policy.sample(observations, rng), 0.99)[0]
 
 
 def run(target, behavior, n_episodes, n_runs):

@@ -57,25 +57,40 @@ class Acrobots:
         return self.observe(), swung_up - 1.0, swung_up, None, {}
 
 
-def parallel_envs(env_id):
+class FirstEpisodes:
+    """Separate envs, of which only those still running are stepped."""
+
+    def __init__(self, env_id, n):
+        self.envs = [gym.make(env_id).unwrapped for _ in range(n)]
+
+    def reset(self, seed):
+        self.observations = np.array([env.reset(seed=10**6 + seed + k)[0] for k, env in enumerate(self.envs)])
+        self.ended = np.zeros(len(self.envs), bool)
+        return self.observations, {}
+
+    def step(self, actions):
+        rewards = np.zeros(len(actions))
+        for k in np.flatnonzero(~self.ended):
+            self.observations[k], rewards[k], self.ended[k], _, _ = self.envs[k].step(actions[k])
+        return self.observations, rewards, self.ended, None, {}
+
+
+def parallel_envs(env_id, n):
     if env_id == "CartPole-v1":
-        return gym.make_vec(env_id, 2000, max_episode_steps=10**9)
-    if env_id == "Pendulum-v1":
-        return Pendulums(1500)
-    if env_id == "Acrobot-v1":
-        return Acrobots(1000)
-    return gym.make_vec(env_id, 100, vectorization_mode="sync", max_episode_steps=-1)
+        return gym.make_vec(env_id, n, max_episode_steps=10**9)
+    arrays = {"Pendulum-v1": Pendulums, "Acrobot-v1": Acrobots}
+    return arrays[env_id](n) if env_id in arrays else FirstEpisodes(env_id, n)
 
 
-def monte_carlo_value(envs, act, gamma, seed=0):
-    """Return the mean discounted return of each env's first episode, and its standard error."""
-    observations, _ = envs.reset(seed=seed)
-    returns, running = np.zeros(len(observations)), np.ones(len(observations), bool)
-    discount, rewards = 1.0, 0.0
-    while running.any() and discount > 1e-3:
+def monte_carlo_values(envs, act, gamma, limit=0):
+    """The mean discounted return of each env's first episode, and the mean sum of its first ``limit`` rewards."""
+    observations, _ = envs.reset(seed=0)
+    running, discounted, plain, t = np.ones(len(observations), bool), 0.0, 0.0, 0
+    while running.any() and (t < limit or gamma**t > 1e-3):
         observations, rewards, terminated, _, _ = envs.step(act(observations.astype(np.float32)))
-        returns += discount * rewards * running
+        reward = np.mean(rewards * running)
+        discounted += gamma**t * reward
+        plain += (t < limit) * reward
         running &= ~terminated
-        discount *= gamma
-    returns += discount * rewards * running / (1 - gamma)
-    return returns.mean(), returns.std(ddof=1) / np.sqrt(len(returns))
+        t += 1
+    return discounted + gamma**t * np.mean(rewards * running) / (1 - gamma), plain

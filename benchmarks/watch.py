@@ -1,55 +1,54 @@
-"""A callback that sets each of its reports beside the truth, and beside one from the last steps alone."""
+"""A callback that sets each of its reports beside the truth, and beside the plain interval from the same steps."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sb3_obi import Estimate, Evaluator, PolicyEvaluationCallback, Transitions, spaces
+from benchmarks.random_coverage import plain_interval
+from sb3_obi import Estimate, PolicyEvaluationCallback
+from sb3_obi.estimators.scores.products import RunningEpisodes
 
-RECENT = 2048
+COLUMNS = "Bounded | Coverage | Mean error | Median width | Plain's coverage | Over plain's width: median | most"
 
 
 @dataclass
 class Report:
+    """``plain`` is from the episodes that finished since the report before."""
+
     estimate: Estimate
     truth: float
-    recent_width: float
+    plain: tuple[float, float]
 
 
 class Watcher(PolicyEvaluationCallback):
-    """``truth`` maps a policy to its value."""
+    """``truth`` maps a policy and a discount to the value."""
 
     def __init__(self, truth, *arguments, **keywords):
         super().__init__(*arguments, **keywords)
-        self.truth, self.reports = truth, []
+        self.truth, self.reports, self.running, self.n_seen = truth, [], RunningEpisodes(), 0
 
     def _write_report(self):
+        evaluator = self._updated()
+        steps, gamma = evaluator.memory.window.last(evaluator.n_transitions - self.n_seen), evaluator.settings.gamma
+        returns = self.running.follow(steps, np.ones(len(steps)), gamma).returns
+        plain, self.n_seen = plain_interval(returns[steps.terminated | steps.truncated]), evaluator.n_transitions
         goes_on = super()._write_report()
-        recent = self._from_recent_steps().estimates()
-        for estimate in self.history[-len(recent) :]:
-            truth = self.truth(self.evaluator.targets[estimate.target].policy)
-            self.reports.append(Report(replace(estimate, replicates=None), truth, recent[estimate.target].width))
+        for estimate in self.history[-len(evaluator.targets) :]:
+            truth = self.truth(evaluator.targets[estimate.target].policy, gamma)
+            self.reports.append(Report(replace(estimate, replicates=None), truth, plain))
         return goes_on
 
-    def _from_recent_steps(self):
-        full, steps = self.evaluator, self.evaluator.memory.window.last(RECENT)
-        policies = {name: target.policy for name, target in full.targets.items()}
-        evaluator = Evaluator(full.observation_space, full.action_space, policies, **vars(full.settings))
-        evaluator.restart(mid_episode=steps.times[0] != 0)
-        here, there = (spaces.unpack(full.observation_space, x) for x in (steps.observations, steps.next_observations))
-        ends, log_probs = (steps.terminated, steps.truncated), np.ma.masked_invalid(steps.log_probs)
-        evaluator.update(Transitions(here, steps.actions, steps.rewards, there, *ends, log_probs, steps.envs))
-        return evaluator
 
-    @staticmethod
-    def summary(reports):
-        """Bounded share, then over the bounded reports: coverage, mean error, median width and median width ratio."""
-        bounded = [report for report in reports if report.estimate.bounded]
-        if not bounded:
-            return "0% | | | |"
-        coverage = np.mean([report.truth in report.estimate for report in bounded])
-        error = np.mean([report.estimate.value - report.truth for report in bounded])
-        width = np.median([report.estimate.width for report in bounded])
-        ratios = [r.estimate.width / r.recent_width for r in bounded if np.isfinite(r.recent_width)]
-        ratio = f"{np.median(ratios):.2f}" if ratios else ""
-        return f"{len(bounded) / len(reports):.0%} | {coverage:.1%} | {error:+.3g} | {width:.3g} | {ratio}"
+def summary(reports, with_plain=True):
+    """The cells of COLUMNS. Our coverage is of the bounded reports; widths are compared where plain's is above 0."""
+    bounded = [report for report in reports if report.estimate.bounded]
+    cells = [f"{len(bounded) / len(reports):.0%}"]
+    if bounded:
+        cells.append(f"{np.mean([r.truth in r.estimate for r in bounded]):.1%}")
+        cells.append(f"{np.mean([r.estimate.value - r.truth for r in bounded]):+.3g}")
+        cells.append(f"{np.median([r.estimate.width for r in bounded]):.3g}")
+    ratios = [r.estimate.width / np.ptp(r.plain) for r in bounded if 1e-9 < np.ptp(r.plain) < np.inf]
+    if with_plain and ratios:
+        cells.append(f"{np.mean([r.plain[0] <= r.truth <= r.plain[1] < np.inf for r in reports]):.0%}")
+        cells += [f"{np.median(ratios):.2f}", f"{max(ratios):.1f}"]
+    return " | ".join(cells + [""] * (7 - len(cells)))

@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from benchmarks.monte_carlo import monte_carlo_value, parallel_envs
+from benchmarks.monte_carlo import monte_carlo_values, parallel_envs
 from benchmarks.simulate import Simulator
 from sb3_obi import EpsilonGreedy, Evaluator, Policy, evaluate, exact_value, merge, optimal_q_table
 
@@ -102,8 +102,8 @@ def on_finite(env, target_epsilon, behavior_epsilon):
 
 def on_cartpole(chance):
     target, rng = Lean(chance), np.random.default_rng(0)
-    envs = parallel_envs("CartPole-v1")
-    truth = np.mean([monte_carlo_value(envs, lambda x: target.sample(x, rng), 0.99, seed)[0] for seed in range(20)])
+    envs = parallel_envs("CartPole-v1", 40_000)
+    truth = monte_carlo_values(envs, lambda x: target.sample(x, rng), 0.99)[0]
     job = (target, "CartPole-v1", Lean(0.7), 32_768)
     return truth, lambda seed: (evaluate(*job, seed, executor=Metered()), evaluate(*job, seed))
 
