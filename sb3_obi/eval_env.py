@@ -7,13 +7,14 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_obi import targets
 from sb3_obi.core.estimate import Estimate
 from sb3_obi.core.target import Target
+from sb3_obi.estimators.scores.distance import FAR
 from sb3_obi.evaluating import evaluate
 from sb3_obi.policies.loading import global_generators_kept
 from sb3_obi.policies.stand_ins import StandIn
 from sb3_obi.sources import copying, environments
 from sb3_obi.sources.environments import AnyEnv
 
-_FAR, _MUCH_UNSEEN = 2.0, 0.05
+_MUCH_UNSEEN = 0.05
 
 
 class EvalEnv:
@@ -35,7 +36,7 @@ class EvalEnv:
 
     def improve(self, target: Target, from_training: Estimate) -> Estimate:
         diagnostics = from_training.diagnostics
-        near = diagnostics.get("mismatch", 0) < _FAR and diagnostics.get("unseen_mass", 0) < _MUCH_UNSEEN
+        near = diagnostics.get("mismatch", 0) < FAR and diagnostics.get("unseen_mass", 0) < _MUCH_UNSEEN
         if (from_training.bounded and near) or isinstance(target.policy, StandIn):
             return from_training
         # Seeded by the policy, so the result does not depend on when, or how often, it was asked for.

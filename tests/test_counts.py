@@ -88,6 +88,28 @@ def test_signs_of_hidden_state_that_fall_short_of_proof_widen_the_interval():
     assert np.mean([0.6 in each for each in held]) > 0.8 > 0.3 > np.mean([0.6 in each.unguarded() for each in held])
 
 
+@pytest.mark.parametrize(("effect", "estimator"), [(4.0, "scores"), (0.55, "counts")])
+def test_the_scores_check_what_the_tests_of_the_past_cannot_see(effect, estimator):
+    def run(seed):
+        # The last step pays if the first two actions were alike, which neither shows on its own.
+        rng = np.random.default_rng(seed)
+        actions = rng.integers(2, size=(1000, 4))
+        rewards = np.pad(effect * (actions[:, :1] == actions[:, 1:2]) + rng.normal(size=(1000, 1)), ((0, 0), (3, 0)))
+        return estimate(episodes(actions, rewards), Coin(1), 5, gamma=1, horizon=4, seed=seed)
+
+    estimates = [run(seed) for seed in range(100)]
+    assert np.mean([each.estimator == estimator for each in estimates]) > 0.9
+    assert np.mean([effect in each for each in estimates]) > 0.4
+
+
+def test_a_state_that_shows_only_in_the_step_before():
+    rng = np.random.default_rng(0)
+    states = rng.integers(4, size=3001)
+    rewards, ends = (np.roll(states[:-1], 1) == states[:-1]) + rng.normal(size=3000), rng.random(3000) < 0.1
+    data = Transitions(states[:-1], 0 * ends, rewards, states[1:], ends, ends & False)
+    assert "hide part of the state" in counted(data, [[1, 0]] * 4).note
+
+
 def test_a_log_cut_at_one_step_is_not_taken_to_hide_state():
     env = other_envs.limited(random_mdp(0, 3, 2), 6)
     for state in env.unwrapped.P:

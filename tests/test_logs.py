@@ -205,7 +205,9 @@ def test_a_groups_episodes_count_once():
     alone, grouped = evaluate(Q, whole), evaluate(Q, copies)
     assert grouped.std_error == pytest.approx(alone.std_error, rel=0.2)
     assert grouped.bounded
-    assert evaluate(Q, copies.drop(columns="group")).std_error < 0.5 * alone.std_error
+    spaces = {"observation_space": gym.spaces.Discrete(16), "action_space": gym.spaces.Discrete(4)}
+    as_logged = [evaluate("behavior", log, **spaces).std_error for log in (whole, copies, copies.drop(columns="group"))]
+    assert as_logged == pytest.approx(as_logged[0] * np.array([1, 1, 1 / 3]), rel=0.2)
 
 
 def test_missing_pairs_and_ties_are_listed():

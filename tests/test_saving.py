@@ -205,4 +205,4 @@ def test_any_wrong_field_is_refused_on_loading_or_harmless(saved, wrong, tmp_pat
 def test_the_file_names_no_class(tmp_path):
     fed(lake_evaluator(), lake_data(100)).save(tmp_path / "file")
     with np.load(tmp_path / "file") as archive:
-        assert json.dumps(json.loads(archive["header"].tobytes())["state"]).islower()
+        assert json.dumps(json.loads(archive["header"].tobytes(), parse_constant=str.lower)["state"]).islower()

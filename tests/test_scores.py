@@ -7,6 +7,7 @@ import pytest
 from gymnasium import spaces
 from scipy import stats
 
+from benchmarks import box_coverage
 from sb3_obi import Evaluator, Policy, Transitions, merge
 from tests.helpers import RUNS, Coin, Drift, assert_covers, drift_data, drift_evaluator, episodes, fed
 
@@ -144,6 +145,13 @@ def test_guard_returns_that_never_vary_may_yet_be_cut_short():
     assert (found.lower, found.upper) == pytest.approx((10 * 0.025 ** (1 / 30), 10))
 
 
+def test_guard_episodes_that_nearly_all_survive_may_yet_fall_early():
+    data = episodes(np.zeros((5, 300), int), np.ones((5, 300)))
+    fell = np.arange(1500) == 1489
+    data = replace(data, terminated=fell, truncated=data.terminated)[:1490]
+    assert estimate(data).lower < 200
+
+
 def test_guard_an_action_never_tried_may_be_the_best_or_the_worst():
     found = estimate(episodes(np.ones((5000, 1), int), np.linspace(0, 1, 5000)[:, None], Coin(1)), Coin(0.7))
     assert (found.lower, found.upper) == pytest.approx((0.35, 0.65), abs=0.02)
@@ -164,6 +172,34 @@ def test_guard_a_far_target_may_earn_more_than_any_episode_seen():
     assert_covers(Drift.value(0.8, 0.99), estimates, widest=70)
 
 
+def test_guard_a_target_that_outlasts_the_behaviour():
+    estimates = box_coverage.run(box_coverage.Balance(2), box_coverage.Balance(1), 30, RUNS)
+    # From 40,000 simulated episodes.
+    assert_covers(81.5, estimates, widest=80)
+
+
+def test_guard_large_weights_that_have_not_come_up_count_against_the_effective_size():
+    # Each episode takes the rare action, whose ratio is 5, exactly once. So all the weights are equal by luck.
+    actions = np.tile(np.eye(5, dtype=int), (20, 1))
+    rewards = np.pad(np.random.default_rng(0).normal(size=(100, 1)), ((0, 0), (4, 0)))
+    found = estimate(episodes(actions, rewards, Coin(0.1)), Coin(0.5))
+    assert found.diagnostics["effective_episodes"] < 20
+
+
+@pytest.mark.parametrize("key", ["return", "first action"])
+@pytest.mark.parametrize("space", [spaces.Box(0, 9, (1,)), spaces.Discrete(9)], ids=["Box", "finite"])
+def test_a_sorted_log(key, space):
+    def run(seed):
+        rng = np.random.default_rng(seed)
+        actions = rng.integers(2, size=(3000, 3))
+        rewards = actions + rng.normal(size=actions.shape) / 3
+        order = np.argsort(rewards.sum(axis=1) if key == "return" else actions[:, 0], kind="stable")
+        evaluator = Evaluator(space, spaces.Discrete(2), Coin(0.8), gamma=1, horizon=3, seed=seed)
+        return fed(evaluator, episodes(actions[order], rewards[order])).estimate()
+
+    assert_covers(2.4, map(run, range(RUNS)), widest=0.1)
+
+
 def test_guard_too_few_episodes_for_the_distance_give_no_interval():
     estimates = (fed(drift_evaluator(Coin(0.9)), drift_data(100, 0.3, seed)).estimate() for seed in range(20))
     assert all("too far" in estimate.note and not estimate.bounded for estimate in estimates)
@@ -173,7 +209,10 @@ def test_guard_a_tail_whose_pace_still_drifts():
     def run(seed):
         return fed(drift_evaluator(Coin(0.9), seed=seed), drift_data(1000, 0.9, seed, ending=0, limit=8)).estimate()
 
-    assert_covers(Drift.value(0.9, 0.99, ending=0), map(run, range(RUNS)), widest=600)
+    assert_covers(Drift.value(0.9, 0.99, ending=0), map(run, range(RUNS)), widest=2500)
+    rising = np.arange(200) / 100 + np.random.default_rng(0).normal(size=(50, 200)) / 10
+    data = episodes(np.zeros((50, 200), int), rising)
+    assert 99 in estimate(replace(data, terminated=data.truncated, truncated=data.terminated), gamma=0.99)
 
 
 def test_guard_episodes_that_have_all_just_begun_say_nothing():

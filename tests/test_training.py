@@ -1,5 +1,7 @@
 """When the callback reports, and which of training's steps it uses."""
 
+from dataclasses import replace
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -13,10 +15,13 @@ from tests.helpers import (
     Coin,
     Drift,
     Hook,
+    assert_all_hold,
     assert_covers,
     drift_data,
     drift_evaluator,
     fed,
+    lake_data,
+    lake_evaluator,
     quick_ppo,
     small,
 )
@@ -64,6 +69,45 @@ def test_episodes_that_began_under_an_older_policy_bring_their_ratios():
         return evaluator.estimate()
 
     assert_covers(12 * 0.45, map(run, range(3 * RUNS)), widest=3)
+
+
+def test_an_episode_from_a_far_older_policy_does_not_spoil_those_of_the_latest():
+    def run(seed):
+        # The first episode is half over when the policy changes, so its weight is a long product.
+        policy, rng = Coin(0.5), np.random.default_rng(seed)
+        evaluator, data = drift_evaluator(policy, gamma=1, horizon=200), drift_data(4, 0.5, seed, ending=0, limit=200)
+        chances = np.where(np.arange(800) < 100, 0.5, 0.6)
+        actions, policy.chance = (rng.random(800) < chances) * 1, 0.6
+        log_probs = np.log(np.where(actions, chances, 1 - chances))
+        return fed(evaluator, replace(data, actions=actions, behavior_log_probs=log_probs)).estimate()
+
+    assert min(run(seed).diagnostics["effective_episodes"] for seed in range(50)) > 2.7
+
+
+def test_hidden_state_is_not_taken_for_a_change():
+    class Levels(gym.Env):
+        observation_space, action_space = gym.spaces.Discrete(5), gym.spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            self.level = self.np_random.normal()
+            return 0, {}
+
+        def step(self, action):
+            return self.np_random.integers(5), self.level + self.np_random.normal(), False, False, {}
+
+    callback = PolicyEvaluationCallback(gamma=1, seed=0)
+    quick_ppo(gym.wrappers.TimeLimit(Levels(), 50), n_steps=2048).learn(10_240, callback=callback)
+    assert callback.evaluator.memory.n_forgotten == 0
+    assert_all_hold(0, callback.history)
+
+
+def test_the_few_episodes_after_a_change_count_as_few():
+    data = lake_data(8000)
+    last = np.flatnonzero(data.terminated | data.truncated)[-16] + 1
+    evaluator = fed(lake_evaluator(), replace(data, rewards=data.rewards + 10 * (np.arange(8000) >= last)))
+    (estimate,) = evaluator.estimates_since_change(["target"]).values()
+    assert (evaluator.memory.n_forgotten, estimate.fit.n_blocks <= 16) == (last, True)
 
 
 def test_what_a_changed_target_gains_on_old_steps_may_be_luck():

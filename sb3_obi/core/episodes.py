@@ -28,7 +28,7 @@ class Episodes:
         self.envs = np.zeros((0, 6), np.int64)
         self.returns = np.zeros((0, 2))
         self.status_of_new_envs = _BETWEEN_EPISODES
-        self.n_steps = self.n_blocks = self.n_breaks = 0
+        self.n_steps = self.n_blocks = self.n_blocks_forgotten = self.n_breaks = 0
         self.lowest_return, self.highest_return = math.inf, -math.inf
         self.endings = Endings()
         self.groups: Array = np.zeros(0, np.int64)
@@ -40,7 +40,7 @@ class Episodes:
     def n_independent(self) -> float:
         """Groups of unequal size count for fewer."""
         grouped = self.n_steps**2 / (self.group_sizes @ self.group_sizes) if len(self.groups) else math.inf
-        return float(min(grouped, self.n_blocks))
+        return float(min(grouped, self.n_blocks - self.n_blocks_forgotten))
 
     @property
     def has_data(self) -> bool:
@@ -53,7 +53,8 @@ class Episodes:
     def restart(self, mid_episode: bool) -> None:
         self.status_of_new_envs = self.envs[:, _STATUS] = _START_UNSEEN if mid_episode else _BETWEEN_EPISODES
 
-    def forget_returns(self) -> None:
+    def forget_all_but(self, steps: Steps) -> None:
+        self.n_blocks_forgotten = self.n_blocks - len(np.unique(steps.blocks))
         self.lowest_return, self.highest_return = math.inf, -math.inf
 
     def follow(self, steps: Steps, settings: Settings) -> Steps:
@@ -100,6 +101,7 @@ class Episodes:
     def absorb(self, other: "Episodes") -> None:
         self.n_steps, self.n_blocks = self.n_steps + other.n_steps, self.n_blocks + other.n_blocks
         self.n_breaks += other.n_breaks
+        self.n_blocks_forgotten += other.n_blocks_forgotten
         self.endings.absorb(other.endings)
         self.lowest_return = min(self.lowest_return, other.lowest_return)
         self.highest_return = max(self.highest_return, other.highest_return)
@@ -163,6 +165,17 @@ def episode_numbers(envs: Array, times: Array) -> Array:
             n_episodes += times[i] == 0
         numbers[i] = current[envs[i]]
     return numbers
+
+
+@compiled
+def previous_rows(envs: Array, times: Array) -> Array:
+    """For each step, the row of the one before it in its episode, or −1."""
+    latest, previous = np.full(envs.max() + 1, -1), np.full(len(envs), -1)
+    for i in range(len(envs)):
+        if times[i] > 0:
+            previous[i] = latest[envs[i]]
+        latest[envs[i]] = i
+    return previous
 
 
 @compiled

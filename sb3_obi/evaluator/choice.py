@@ -6,6 +6,7 @@ from scipy import special
 
 from sb3_obi.core.guards import Cover, Fit, Remark, clearly_narrower
 from sb3_obi.estimators.counts.evidence import Evidence
+from sb3_obi.estimators.scores.distance import SAME_POLICY
 from sb3_obi.inference.intervals import IntervalRule
 from sb3_obi.inference.testing import SIGNIFICANT
 
@@ -16,13 +17,12 @@ _DOUBT = "Widened to hold the estimate that does not assume Markov observations,
 _USUAL, _STRICT = IntervalRule("se"), IntervalRule("se", 1 - 2 * float(special.ndtr(-SIGNIFICANT)))
 _SUSPICIOUS = 3.0
 """Standard errors: about one Markov data set in a hundred passes this in one of the tests of the past."""
-_SAME_POLICY = 1e-6
 
 
 def choose(counts: Fit, scores: Fit, evidence: Evidence, finding: str | None, lacks_probabilities: bool) -> Fit:
     """:param finding: HIDDEN or UNTESTED, if either applies"""
     diagnostics = {"hidden_state_score": float(evidence.scores.max())}
-    on_policy = not scores.refusal and scores.diagnostics["mismatch"] < _SAME_POLICY
+    on_policy = not scores.refusal and scores.diagnostics["mismatch"] < SAME_POLICY
     counts = replace(counts, diagnostics=counts.diagnostics | diagnostics, assumption=None if on_policy else MARKOV)
     scores = replace(scores, diagnostics=scores.diagnostics | diagnostics)
     if finding and lacks_probabilities:

@@ -154,6 +154,7 @@ class Evaluator:
             if n_steps := min(filter(None, map(snapshot.n_since_change, wanted)), default=None):
                 self.memory.keep_only(n_steps, list(self.targets.values()))
                 snapshot = Snapshot(self.memory)
+            self.memory.hid_state = any(map(snapshot.hides_state, wanted))
         return Estimates((estimate.target, estimate) for estimate in self._estimates(snapshot, wanted, [None]))
 
     def state_values(self, states: Batch, name: str | None = None) -> list[Estimate]:

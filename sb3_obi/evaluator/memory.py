@@ -62,7 +62,9 @@ class Memory:
         self.learners = {target.name: self.new_learners(target) for target in targets}
         self.first_stamps = {target.name: target.stamp() for target in targets}
         self.lacks_probabilities = False
+        # From the last look for a change in the env.
         self.n_forgotten = 0
+        self.hid_state = False
         self.probes = {target.name: Probe.of(target) for target in targets}
         # For a summary: the digests of its streams, what they said of hidden state, and who had learnt from them.
         self.merged: list[int] = []
@@ -97,7 +99,7 @@ class Memory:
         """Forget all but the latest steps. Episodes under way carry on."""
         steps, counts = self.window.last(n_steps), self.counts
         self.n_forgotten = self.episodes.n_steps - len(steps)
-        self.episodes.forget_returns()
+        self.episodes.forget_all_but(steps)
         self.counts = counts and Counts(counts.n_states, counts.n_actions, counts.weights)
         self.window = Window(self.window.chunk_length, self.window.max_bytes)
         self.learners |= {target.name: self.new_learners(target) for target in targets if self._unchanged(target)}

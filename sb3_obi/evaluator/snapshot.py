@@ -47,6 +47,7 @@ class Snapshot:
         self._optimal: OptimalSolution | None = None
         self._counted: dict[str, TabularSolution | None] = {}
         self._scored: dict[str, Scored | None] = {}
+        self._evidence: dict[str, Evidence] = {}
 
     @cached_property
     def _model(self) -> FittedModel:
@@ -189,19 +190,31 @@ class Snapshot:
 
     def evidence(self, target: Target) -> Evidence:
         """From the window, and from any streams that were merged."""
-        earlier, stored = self.memory.evidence.get(target.name, Evidence.none()), self._stored_steps(target)
-        return earlier + stored.evidence(self._counts(target), self.memory.trained(target)) if stored else earlier
+        if target.name not in self._evidence:
+            evidence, stored = self.memory.evidence.get(target.name, Evidence.none()), self._stored_steps(target)
+            if stored:
+                evidence += stored.evidence(self._counts(target), self.memory.trained(target))
+            self._evidence[target.name] = evidence
+        return self._evidence[target.name]
 
     def n_since_change(self, target: Target) -> int | None:
         """How many of the latest steps seem to come from another env than the earlier ones, if any do."""
         kinds = self.memory.estimators(target)
         if not self.memory.episodes.has_data or target.weights.scheme == SEGMENTS:
             return None
-        if SCORES in kinds:
+        # Under hidden state, the counts drift with the policy.
+        if SCORES in kinds or self.memory.hid_state:
             scored = self._scores(target)
             return scores.n_since_change(scored, self.window, target) if scored else None
         stored = self._stored_steps(target) if {COUNTS, OPTIMAL} & set(kinds) else None
         return stored.n_since_change(self._counts(target)) if stored else None
+
+    def hides_state(self, target: Target) -> bool:
+        return (
+            self.memory.episodes.has_data
+            and COUNTS in self.memory.estimators(target)
+            and self.evidence(target).hides_state
+        )
 
     def gaps(self, target: Target) -> Gaps:
         counted = self.memory.episodes.has_data and COUNTS in self.memory.estimators(target)

@@ -9,13 +9,17 @@ SIGNIFICANT = 4.0
 
 
 def change_point(errors: Array, variances: Array) -> int | None:
-    """The index from which errors of mean zero have clearly moved to one side, if there is one (Page, 1954).
+    """The index from which episodes' errors have clearly moved from zero to one side, if there is one (Page, 1954).
 
-    The sum of each suffix is set against the larger of two variances. The sum of ``variances`` cannot shrink because a
-    stretch lacks a rare outcome. The suffix's own spread, with a few errors of zero added, cannot be outrun by one.
+    The sum of each suffix is set against the largest of three variances. That of independent steps, ``variances``,
+    cannot shrink because a stretch lacks a rare outcome. That between neighbours sees steps that go together, but not
+    a jump. The suffix's own, with one error of zero added, cannot be outrun by a rare outcome.
     The best of so many suffixes must pass one standard error more than a single test.
     """
+    if len(errors) < 2:
+        return None
+    variances = np.maximum(variances, np.mean(np.diff(errors) ** 2) / 2)
     sums, expected, squares = (np.cumsum(x[::-1])[::-1] for x in (errors, variances, errors**2))
-    spread = squares - sums**2 / (np.arange(len(errors), 0, -1) + SIGNIFICANT)
-    scores = np.nan_to_num(np.abs(sums) / np.sqrt(np.maximum(expected, spread) + 1e-300))
-    return int(scores.argmax()) if scores.max(initial=0) > SIGNIFICANT + 1 else None
+    own = squares - sums**2 / np.arange(len(errors) + 1, 1, -1)
+    scores = np.nan_to_num(np.abs(sums) / np.sqrt(np.maximum(expected, own) + 1e-300))
+    return int(scores.argmax()) if scores.max() > SIGNIFICANT + 1 else None

@@ -4,16 +4,18 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy import special
 
 from sb3_obi.arrays import Array
-from sb3_obi.core.episodes import episode_numbers, sums_before
+from sb3_obi.core.episodes import episode_numbers, previous_rows, sums_before
 from sb3_obi.core.target import Target
 from sb3_obi.core.transitions import GROUPED, Steps
 from sb3_obi.estimators.counts.fitted_model import FittedModel
 from sb3_obi.estimators.counts.tabular import TabularSolution
 from sb3_obi.inference.testing import SIGNIFICANT, change_point
 
-SURPRISE, REWARD, AGE, ACTIONS, PROPENSITY = range(5)
+SURPRISE, REWARD, LAST_STEP, AGE, ACTIONS, PROPENSITY = range(6)
+N_SUMS = 6
 _ENOUGH_TRIES = 5
 _FAR_BETTER = 3
 
@@ -22,10 +24,11 @@ _FAR_BETTER = 3
 class Evidence:
     """Sums that add up over streams.
 
-    :param sums: (5, 2). In the first four rows, the sum of each step's error times something from its past, and of the
-        squares. The first over the root of the second is standard normal if the observations are Markov:
-        SURPRISE and REWARD set an error of that kind against the episode's earlier ones; AGE sets the target's TD error
-        against t; and ACTIONS sets it against ``Σ_{k<t} (ρ_k − 1)``, which gives the counts' bias to first order.
+    :param sums: (N_SUMS, 2). Four rows hold the sum of each step's error times something from its past, and of the
+        squares; the first over the root of the second is standard normal if the observations are Markov. SURPRISE and
+        REWARD set an error of that kind against the episode's earlier ones. AGE sets the target's TD error against t,
+        and ACTIONS against ``Σ_{k<t} (ρ_k − 1)``, which gives the counts' bias to first order.
+        LAST_STEP holds χ² and its degrees of freedom, for TD errors that depend on the pair before.
         PROPENSITY holds ``Σ ρ u²`` and ``Σ ρ``, with u the step's ``1/μ`` over its pair's mean of that
     :param n_tested: The steps whose pair was tried often enough, in their own stream, for an error to show
     """
@@ -35,7 +38,7 @@ class Evidence:
 
     @classmethod
     def none(cls) -> "Evidence":
-        return cls(np.zeros((5, 2)), 0.0)
+        return cls(np.zeros((N_SUMS, 2)), 0.0)
 
     def __add__(self, other: "Evidence") -> "Evidence":
         return Evidence(self.sums + other.sums, self.n_tested + other.n_tested)
@@ -49,6 +52,8 @@ class Evidence:
     @property
     def scores(self) -> Array:
         scores = self.sums[:PROPENSITY, 0] / np.sqrt(self.sums[:PROPENSITY, 1] + 1e-300)
+        chi_squared, freedom = self.sums[LAST_STEP]
+        scores[LAST_STEP] = -special.ndtri(max(special.chdtrc(freedom, chi_squared), 1e-300)) if freedom else 0
         # Centring within a pair makes errors look slightly anticorrelated, so only persistence counts.
         return np.append(scores[:AGE], np.abs(scores[AGE:]))
 
@@ -102,19 +107,46 @@ class StoredSteps:
 
     @cached_property
     def _persistence(self) -> list[tuple[float, float]]:
-        blocks = self.steps.blocks
-        runs = self.episodes if blocks.max() >= GROUPED else blocks - blocks.min()
-        scale = 1 / np.sqrt(sums_before(np.ones(len(runs)), runs) + 1)
+        """Whether an episode's earlier errors predict its next."""
+        scale = 1 / np.sqrt(sums_before(np.ones(len(self.steps)), self._runs) + 1)
         kinds = self._errors(self.surprises, False), self._errors(self.model.reward, True)
-        return [self._sums(errors * sums_before(errors, runs) * scale) for errors in kinds]
+        return [self._sums(errors * sums_before(errors, self._runs) * scale) for errors in kinds]
+
+    @cached_property
+    def _runs(self) -> Array:
+        """Episodes, or stretches of long ones, numbered as they begin."""
+        blocks = self.steps.blocks
+        return self.episodes if blocks.max() >= GROUPED else np.asarray(blocks - blocks.min())
+
+    @cached_property
+    def _contexts(self) -> Array:
+        """Steps have the same number if they have the same pair, and so had the steps before them."""
+        before = previous_rows(self.steps.envs, self.steps.times)
+        earlier = np.where(before >= 0, self.pairs[before] + 1, 0)
+        return np.unique(earlier * len(self.model.pair_count) + self.pairs, return_inverse=True)[1]
+
+    def _by_context(self, errors: Array) -> tuple[float, float]:
+        """Each context's variance is its pair's, or its own if a rare outcome makes that the larger."""
+        errors = errors - self._pair_means(errors)
+        sums, own, usual = (np.bincount(self._contexts, x) for x in (errors, errors**2, self._pair_means(errors**2)))
+        if self.steps.blocks.max() >= GROUPED:
+            groups = np.unique(self.steps.blocks, return_inverse=True)[1]
+            cells, of_steps = np.unique(groups * len(sums) + self._contexts, return_inverse=True)
+            own = np.bincount(cells % len(sums), np.bincount(of_steps, errors) ** 2)
+        varies = usual > 1e-18 * usual.max()
+        chi_squared = (sums[varies] ** 2 / np.maximum(own, usual)[varies]).sum()
+        n_pairs = np.count_nonzero(np.bincount(self.pairs, varies[self._contexts]))
+        return float(chi_squared), float(varies.sum() - n_pairs)
 
     def evidence(self, solution: TabularSolution | None, trained: bool) -> Evidence:
         """:param trained: The target's ratios then go with the errors by luck, so they test nothing"""
         model, steps, sums = self.model, self.steps, Evidence.none().sums
-        sums[:AGE] = self._persistence
+        sums[:LAST_STEP] = self._persistence
         if solution is not None:
             ratios = (solution.share / model.pair_count * model.visits[model.pair_state])[self.pairs]
-            errors = ratios * (self.episodes > 0) * self._errors(solution.outcomes(solution.next_values), True)
+            errors = self._errors(solution.outcomes(solution.next_values), True)
+            sums[LAST_STEP] = self._by_context(errors)
+            errors *= ratios * (self.episodes > 0)
             sums[AGE] = self._sums(errors * (steps.times - self._pair_means(steps.times)))
         if solution is not None and not trained:
             earlier = sums_before(ratios - 1, self.episodes)
@@ -127,12 +159,15 @@ class StoredSteps:
     def n_since_change(self, solution: TabularSolution | None) -> int | None:
         """How many of the latest steps have clearly other outcomes, rewards or starts than the rest, if any do."""
         model, found = self.model, []
+        _, begins, runs = np.unique(self._runs, return_index=True, return_inverse=True)
         kinds = [(self.surprises, False)]
         if solution is not None:
             kinds.append((solution.outcomes(solution.next_values), True))
         for of_triples, with_rewards in kinds:
             variances = (of_triples - model.by_pair(of_triples)[model.pair]) ** 2 + with_rewards * model.reward_variance
-            found.append(change_point(self._errors(of_triples, with_rewards), model.by_pair(variances)[self.pairs]))
+            by_step = self._errors(of_triples, with_rewards), model.by_pair(variances)[self.pairs]
+            place = change_point(*(np.bincount(runs, each) for each in by_step))
+            found.append(None if place is None else int(begins[place]))
         first = np.flatnonzero(self.steps.times == 0)
         if solution is not None and len(first):
             values, chances = solution.values[0], model.start_count / model.start_count.sum()

@@ -81,7 +81,6 @@ class OptimalSolution:
         noise = 2 * np.sqrt(self.greedy.variances) * (n**-0.5 - most**-0.5)
         stuck = np.where(model.visits > 0, -np.inf, low)
         self.hopeful = self._doubting(unseen, high, noise, np.where(untried, 2 * high - low, -np.inf))
-        self.wary = self._doubting(unseen, low, -noise, stuck)
         # Among thinly sampled pairs, the best are those that have shown no bad outcome, and so no spread either.
         self.unlucky = self._doubting(novelty(model) / (RULE_OF_THREE * (n + 1)), low, 0 * n, stuck)
 
@@ -118,8 +117,7 @@ class OptimalSolution:
             replicates += self.model.signed_sums(0 * self.model.pair, nothing, nothing, errors)[0]
         guards = tuple(guard for guard in fixed.guards if isinstance(guard, RareOutcome | Unbounded))
         low, high = self.greedy.lowest, 2 * self.greedy.highest - self.greedy.lowest
-        wary, unlucky = (c @ values + never_met * low for _, values in (self.wary, self.unlucky))
-        extremes = (wary, unlucky, c @ self.hopeful[1] + never_met * high)
+        extremes = (c @ self.unlucky[1] + never_met * low, c @ self.hopeful[1] + never_met * high)
         return self._guarded(float(c @ self.values), replicates, extremes, fixed).guarded(*guards)
 
     def q_fit(self, state: int, action: int) -> Fit:
@@ -128,7 +126,7 @@ class OptimalSolution:
         if not len(pairs):
             return Fit.unbounded("This action was never tried in this state.", n_columns)
         pair, low, high = pairs[0], self.greedy.lowest, self.greedy.highest
-        value, extremes = float(self.q[pair]), tuple(q[pair] for q, _ in (self.wary, self.unlucky, self.hopeful))
+        value, extremes = float(self.q[pair]), tuple(q[pair] for q, _ in (self.unlucky, self.hopeful))
         after = self.greedy.fit(
             Start(spaces.from_indices(self.greedy.target.observation_space, np.array([state])), np.ones(1))
         )
@@ -138,12 +136,11 @@ class OptimalSolution:
 
     @staticmethod
     def _guarded(value: float, replicates: Array, extremes: tuple[float, ...], fixed: Fit) -> Fit:
-        bias, (wary, unlucky, hopeful) = max(float(replicates.mean()) - value, 0), extremes
+        bias, (unlucky, hopeful) = max(float(replicates.mean()) - value, 0), extremes
         # The ends reach `unlucky` and `hopeful` once the pads have been added.
         guards = (
             Pad(_MISSED_BIAS * bias, bias, _MAXIMUM),
-            Pad(value - wary - _MISSED_BIAS * bias, 0, _UNTRIED),
-            Include(Interval(unlucky + max(value - wary, _MISSED_BIAS * bias), hopeful - bias), _UNTRIED),
+            Include(Interval(unlucky + _MISSED_BIAS * bias, hopeful - bias), _UNTRIED),
         )
         diagnostics = fixed.diagnostics | {"maximization_bias": bias}
         return Fit(value - bias, replicates - replicates.mean(), fixed.n_blocks, guards, diagnostics, estimator=COUNTS)

@@ -80,13 +80,13 @@ class ValuesByAge:
 
     @property
     def tail_doubt(self) -> float:
-        """How far the tail may be off, if its pace drifts like a random walk with a step for each stretch:
+        """How far the tail is off if its pace goes on drifting as it did from the stretch before, whose value is R′:
 
-        γ^T alive_T · |R − R′| · √max(1, length / stretch),    R′ from the stretch before
+        γ^T alive_T · |R − R′| · (½ + length / stretch)
         """
         before = self.sums[-2 * self.stretch :][: self.stretch].sum(axis=0)
         drift = abs(self.tail.value - Tail(before, self.gamma, self.n_left).value)
-        return float(self.reach[-1] * drift * math.sqrt(max(1, self.tail.length / self.stretch)))
+        return float(self.reach[-1] * drift * (0.5 + self.tail.length / self.stretch))
 
     def controls(self) -> Array:
         """U with the control variate in the place of the reward."""

@@ -5,6 +5,8 @@ import numpy as np
 from sb3_obi.arrays import Array
 from sb3_obi.inference.testing import SIGNIFICANT
 
+SAME_POLICY = 1e-6
+"""A mismatch, or a gap between a ratio and 1, that is only rounding."""
 FAR = 2.0
 """The mismatch beyond which the products of ratios lose most of the data."""
 

@@ -73,10 +73,7 @@ def n_since_change(scored: Scored, window: Window, target: Target) -> int | None
         (ended, ending, ending * (1 - ending)),
     ):
         errors = np.bincount(labels, weights * (seen - expected[times]), len(first))
-        # An episode's steps may go together, which only their sums show. Rounding is no evidence.
-        least = errors.var() + (1e-6 * np.abs(expected).max()) ** 2 if len(first) else 0.0
-        places.append(
-            change_point(errors, np.maximum(np.bincount(labels, weights**2 * variances[times], len(first)), least))
-        )
+        rounding = (1e-6 * np.abs(expected).max()) ** 2
+        places.append(change_point(errors, np.bincount(labels, weights**2 * variances[times], len(first)) + rounding))
     latest = max((place for place in places if place is not None), default=None)
     return None if latest is None else len(steps) - int(first[latest])

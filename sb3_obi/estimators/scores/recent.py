@@ -12,7 +12,7 @@ from sb3_obi.arrays import Array
 from sb3_obi.core.target import Target
 from sb3_obi.core.transitions import Steps
 from sb3_obi.core.window import Window
-from sb3_obi.estimators.scores.distance import divergences
+from sb3_obi.estimators.scores.distance import SAME_POLICY, divergences
 from sb3_obi.estimators.scores.life_table import LifeTable, n_ages_kept
 from sb3_obi.estimators.scores.luck import luck_of_shift
 from sb3_obi.estimators.scores.products import RunningEpisodes
@@ -64,7 +64,7 @@ def recent_scores(window: Window, target: Target, longest: int) -> Scored | None
     used = np.arange(len(steps)) >= len(steps) - n_used
     solution = ScoreSolution(_table(steps, ratios, used, target), target.settings)
     fit = solution.fit(float(divergences(ratios[used]).mean()))
-    if fit.diagnostics["mismatch"] > 1e-6:
+    if fit.diagnostics["mismatch"] > SAME_POLICY:
         as_played = ScoreSolution(_table(steps, np.where(used, 1.0, ratios), used, target), target.settings)
         fit = fit.guarded(luck_of_shift(solution.value - as_played.value))
     return Scored(solution, fit, n_used)

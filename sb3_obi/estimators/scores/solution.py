@@ -34,7 +34,7 @@ class ScoreSolution:
     :param table: With at least one step of age 0
     """
 
-    def __init__(self, table: lt.LifeTable, settings: Settings) -> None:
+    def __init__(self, table: lt.LifeTable, settings: Settings, with_control: bool = True) -> None:
         self.table, self.settings = table, settings
         n_ages = _n_ages_seen(table.sums)
         self.sums = sums = table.sums[:n_ages]
@@ -49,7 +49,7 @@ class ScoreSolution:
         noise = target.noise(signed, target.values, lt.REWARD)
         control_noise = target.noise(signed, controls, lt.CONTROL)
         errors, control_errors = target.reach @ noise, target.reach @ control_noise
-        beta = np.clip(errors @ control_errors / (control_errors @ control_errors + _VANISHING), 0, 1)
+        beta = np.clip(errors @ control_errors / (control_errors @ control_errors + _VANISHING), 0, with_control)
         self.values = target.values - beta * controls
         self.value = float(self.values[0])
         # The mean absorbs one episode's worth of the spread.
@@ -58,11 +58,16 @@ class ScoreSolution:
         )
 
     @cached_property
+    def _returns_vary(self) -> bool:
+        """By their extremes, which rounding spoils less than it does their squares."""
+        return sum(self._distances_to_extremes) > 1e-12 * abs(self.value) * len(self.sums)
+
+    @cached_property
     def reward_variances(self) -> Array:
         """At each age, under the behaviour."""
         squares = self.behavior.means[:, lt.REWARD] ** 2
         variances = self.sums[:, lt.SQUARED_REWARDS] / self.sums[:, lt.N_STEPS] - squares
-        return np.where(variances < 1e-12 * squares, 0, variances)
+        return np.asarray(np.maximum(variances, 0) * self._returns_vary)
 
     @cached_property
     def variances(self) -> Array:
@@ -138,10 +143,11 @@ class ScoreSolution:
 
     def _rare_outcomes(self) -> list[Guard]:
         rare: list[Guard] = [RareOutcome(self.value, self.n_effective, *self._distances_to_extremes)]
-        if not self.variances.any():
-            # Every return is the same, so the one surprise that can be named is an end, at any step.
+        if (self.reward_variances <= 1e-13 * self.behavior.means[:, lt.REWARD] ** 2).all():
+            # Only its end can set an episode apart, and those that have shown none might meet one at any step.
             n_chances = self.n_effective * len(self.sums) / self.target.reach[:-1].sum()
-            rare.append(RareOutcome(self.value, n_chances, self.value, -self.value))
+            unended = float(self.target.alive[-1]) if self._returns_vary else 1.0
+            rare.append(RareOutcome(self.value, n_chances, self.value, -self.value, unended))
         return rare
 
     def _missing_weight(self) -> Guard:
@@ -161,7 +167,7 @@ class ScoreSolution:
     def _tail(self) -> Guard:
         target = self.target
         below = above = target.tail_doubt
-        if not self.variances.any():
+        if not self._returns_vary:
             # Nothing tells such a task from one that ends just after the longest episode.
             beyond = float(target.reach[-1] * target.tail.value)
             below, above = max(below, beyond), max(above, -beyond)

@@ -15,7 +15,9 @@ from sb3_obi.core.transitions import Steps
 from sb3_obi.core.window import Window
 from sb3_obi.estimators.scores import distance
 from sb3_obi.estimators.scores.baseline import N_FITTED_STEPS, Baseline
+from sb3_obi.estimators.scores.distance import SAME_POLICY
 from sb3_obi.estimators.scores.life_table import N_STEPS, LifeTable, n_ages_kept
+from sb3_obi.estimators.scores.order import Order
 from sb3_obi.estimators.scores.products import RunningEpisodes
 from sb3_obi.estimators.scores.solution import Scored, ScoreSolution
 
@@ -55,12 +57,18 @@ class ScoreStream:
         self.strata: list[Stratum] = []
         self.running = RunningEpisodes()
         self.baseline: Baseline | None = None
+        self.order = Order()
         self.n_steps = 0
         self.left_out = np.zeros((3, 1))
         self.policy_state: dict[int, Any] = {}
 
     def add(self, target: Target, steps: Steps, window: Window) -> None:
         """:param window: It ends with these steps"""
+        refits = _REFITS - self.n_steps
+        for first, last in pairwise([0, *refits[(refits > 0) & (refits < len(steps))].tolist(), len(steps)]):
+            self._add_part(target, steps[first:last], window, len(steps) - first)
+
+    def _add_part(self, target: Target, steps: Steps, window: Window, steps_ago: int) -> None:
         ratios = target.ratios(steps, self.stamp, self.policy_state)
         starts, known = steps.times == 0, ~np.isnan(ratios)
         if not known.all():
@@ -74,7 +82,16 @@ class ScoreStream:
 
         carried = self.running.follow(steps, ratios, target.settings.gamma, labels)
         wanted = ~np.isnan(carried.weights) & (steps.times < n_ages_kept(target))
-        baselines = self._baselines(target, steps, wanted & (carried.weights > 0) & (np.abs(ratios - 1) > 1e-6), window)
+        finished = wanted & (steps.terminated | steps.truncated)
+        self.order.add(ratios if known.all() else ratios[known], carried.returns[finished])
+        baselines = np.zeros(len(steps))
+        if len(rows := np.flatnonzero(wanted & (carried.weights > 0) & (np.abs(ratios - 1) > SAME_POLICY))):
+            if self.n_steps in _REFITS:
+                # It sees only earlier steps, so it cannot know the action that it is set against.
+                earlier = window.last(N_FITTED_STEPS + steps_ago)[:-steps_ago]
+                self.baseline = Baseline.fitted(target, earlier, target.ratios(earlier, self.stamp, {}))
+            if self.baseline is not None:
+                baselines[rows] = self.baseline(target, steps.observations[rows], steps.times[rows])
         for label, stratum in enumerate(self.strata):
             if (rows := wanted & (carried.labels == label)).any():
                 stratum.table.add(steps, carried, ratios, baselines, rows)
@@ -93,22 +110,10 @@ class ScoreStream:
         self.strata.append(new)
         return len(self.strata) - 1
 
-    def _baselines(self, target: Target, steps: Steps, needed: Array, window: Window) -> Array:
-        """Each is fitted to earlier steps alone, so it cannot know the action that it is set against."""
-        baselines, refits = np.zeros(len(steps)), _REFITS - self.n_steps
-        refits = refits[(refits >= 0) & (refits < len(steps))].tolist()
-        for first, last in pairwise(sorted({0, *refits, len(steps)})):
-            rows = first + np.flatnonzero(needed[first:last])
-            if first in refits and len(rows):
-                earlier = window.last(N_FITTED_STEPS + len(steps) - first)[: first - len(steps)]
-                self.baseline = Baseline.fitted(target, earlier, target.ratios(earlier, self.stamp, {}))
-            if self.baseline is not None and len(rows):
-                baselines[rows] = self.baseline(target, steps.observations[rows], steps.times[rows])
-        return baselines
-
     def detach(self) -> None:
         """Forget the episodes under way, and keep only sums."""
         self.running, self.baseline, self.n_steps, self.policy_state = RunningEpisodes(), None, 0, {}
+        self.order.last_return = np.nan
 
     def reorder(self, order: Array) -> None:
         for stratum in self.strata:
@@ -119,10 +124,14 @@ class ScoreStream:
         for stratum in other.strata:
             self._place(stratum, target)
         self.left_out = self.left_out + other.left_out
+        self.order.absorb(other.order)
         return self
 
     def solve(self, target: Target) -> Scored | None:
-        """From every stratum; or from the nearest few, if that is clearly narrower and the rest begin alike."""
+        """From every stratum; or from the nearest few, if that is clearly narrower and the rest begin alike.
+
+        In a sorted log, strata are no fair samples, and an episode's baseline depends on its actions through its place.
+        """
         strata = sorted((each for each in self.strata if len(each.table.sums)), key=lambda each: each.mean_divergence)
         if not strata:
             return None
@@ -131,8 +140,9 @@ class ScoreStream:
             if stratum is not pooled:
                 pooled = copy.deepcopy(pooled)
                 pooled.absorb(stratum)
-            if stratum is strata[-1] or not distance.begin_apart(pooled.starts, all_starts - pooled.starts):
-                solution = ScoreSolution(pooled.table, target.settings)
+            fair = not (self.order.by_actions or distance.begin_apart(pooled.starts, all_starts - pooled.starts))
+            if fair or stratum is strata[-1]:
+                solution = ScoreSolution(pooled.table, target.settings, with_control=self.order.is_blind)
                 options.append((solution, solution.fit(pooled.mean_divergence)))
         nearest = min(options, key=lambda option: option[1].width) if len(options) > 1 else options[0]
         solution, fit = nearest if clearly_narrower(nearest[1], options[-1][1]) else options[-1]

@@ -94,7 +94,8 @@ class _Upgrade:
         n_stored = len(window["chunks"]) * window["chunk_length"] + window["n_pending"]
         episodes = memory["episodes"]
         all_stored = not memory["merged"] and n_stored == episodes["n_steps"] - episodes["endings"]["n_left_out"]
-        memory |= {"n_forgotten": 0, "unscored": [], "evidence": self.evidence()}
+        episodes["n_blocks_forgotten"] = 0
+        memory |= {"n_forgotten": 0, "hid_state": False, "unscored": [], "evidence": self.evidence()}
         for name, learners in memory["learners"].items():
             weighted, stamp = learners.pop("weighted", None), memory["first_stamps"][name]
             for learner in learners.values():
@@ -110,7 +111,7 @@ class _Upgrade:
         old = self.memory["evidence"]
         if old is None:
             return {}
-        sums = np.pad(self.read(reals(2, 2), old["sums"]), ((0, 3), (0, 0)))
+        sums = np.pad(self.read(reals(2, 2), old["sums"]), ((0, 4), (0, 0)))
         return {name: {"sums": _held(sums), "n_tested": old["n_tested"]} for name in self.memory["learners"]}
 
     def fill_in(self, learner: Node) -> None:
@@ -246,6 +247,7 @@ def _stream(stamp: int, strata: list[Node]) -> Node:
         "strata": strata,
         "running": {"numbers": _held(np.zeros((0, 3))), "names": {"array": np.zeros((0, 2), np.int64)}},
         "baseline": None,
+        "order": {"by_actions": False, "sums": _held(np.zeros(4)), "last_return": math.nan},
         "n_steps": 0,
         "left_out": _held(np.zeros((3, 1))),
         "policy_state": {"dict": []},

@@ -185,7 +185,9 @@ _EPISODES = Record(
     {
         "envs": integers("envs", 6, most=MAX_ENVS),
         "returns": reals("envs", 2),
-        **dict.fromkeys(("status_of_new_envs", "n_steps", "n_blocks", "n_breaks", "checksum", "digest"), COUNT),
+        **dict.fromkeys(
+            ("status_of_new_envs", "n_steps", "n_blocks", "n_blocks_forgotten", "n_breaks", "checksum", "digest"), COUNT
+        ),
         "lowest_return": REAL,
         "highest_return": REAL,
         "endings": Record(
@@ -215,6 +217,7 @@ _MEMORY = Record(
         "first_stamps": Keyed(COUNT),
         "lacks_probabilities": FLAG,
         "n_forgotten": COUNT,
+        "hid_state": FLAG,
         "probes": Keyed(_PROBE),
         "merged": Items(COUNT),
         "evidence": Keyed(EVIDENCE),

@@ -8,12 +8,13 @@ from sb3_obi.arrays import Array
 from sb3_obi.core.features import MAX_FEATURES, FeatureMap
 from sb3_obi.core.target import MAX_ACTIONS, MAX_STATES
 from sb3_obi.core.transitions import MAX_ENVS
-from sb3_obi.estimators.counts.evidence import Evidence
+from sb3_obi.estimators.counts import evidence
 from sb3_obi.estimators.counts.table import Counts
 from sb3_obi.estimators.fixed_point.learner import FixedPointLearner
 from sb3_obi.estimators.fixed_point.starts import Starts
 from sb3_obi.estimators.scores.baseline import Baseline
 from sb3_obi.estimators.scores.life_table import N_SIGNED, N_SUMS, LifeTable
+from sb3_obi.estimators.scores.order import Order
 from sb3_obi.estimators.scores.products import RunningEpisodes
 from sb3_obi.estimators.scores.stream import ScoreStream, Stratum
 from sb3_obi.evaluator.saving.schema import (
@@ -86,7 +87,7 @@ COUNTS = Record(
     shared=("weights",),
     finish=_finish_counts,
 )
-EVIDENCE = Record(Evidence, {"sums": reals(5, 2), "n_tested": REAL})
+EVIDENCE = Record(evidence.Evidence, {"sums": reals(evidence.N_SUMS, 2), "n_tested": REAL})
 
 _FEATURE_MAP = Record(
     FeatureMap,
@@ -128,6 +129,7 @@ _SCORES = Record(
                 },
             )
         ),
+        "order": Record(Order, {"by_actions": FLAG, "sums": reals(4), "last_return": REAL}),
         "n_steps": COUNT,
         "left_out": _START_MOMENTS,
         "policy_state": _POLICY_STATE,

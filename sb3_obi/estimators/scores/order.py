@@ -1,0 +1,40 @@
+"""Whether a stream's order owes something to what happened in its episodes, as that of a sorted log does."""
+
+import math
+
+import numpy as np
+
+from sb3_obi.arrays import Array
+from sb3_obi.inference.testing import SIGNIFICANT
+
+
+class Order:
+    """
+    ``by_actions``: some stretch's ratios average clearly over 1, which no behaviour can bring about.
+    ``sums`` holds the count, sum and sum of squares of the returns, and the squared differences between neighbours.
+    """
+
+    def __init__(self) -> None:
+        self.by_actions = False
+        self.sums = np.zeros(4)
+        self.last_return = math.nan
+
+    def add(self, ratios: Array, returns: Array) -> None:
+        excess = ratios - 1
+        self.by_actions |= bool(excess.sum() > SIGNIFICANT * math.sqrt(excess @ excess) + 1e-4 * len(ratios))
+        if len(returns):
+            steps = np.nan_to_num(np.diff(returns, prepend=self.last_return))
+            self.sums += np.array([len(returns), returns.sum(), returns @ returns, steps @ steps])
+            self.last_return = float(returns[-1])
+
+    def absorb(self, other: "Order") -> None:
+        self.by_actions |= other.by_actions
+        self.sums += other.sums
+
+    @property
+    def is_blind(self) -> bool:
+        """Whether neither the actions nor, by von Neumann's ratio (1941), the returns show in it."""
+        n, total, squares, steps = self.sums
+        spread = squares - total**2 / max(n, 1)
+        correlation = 1 - steps / (2 * spread) if spread > 1e-12 * squares else 0.0
+        return not (self.by_actions or correlation * math.sqrt(n) > SIGNIFICANT)
