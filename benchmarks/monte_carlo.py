@@ -88,6 +88,7 @@ def monte_carlo_values(envs, act, gamma, limit=0):
     running, discounted, plain, t = np.ones(len(observations), bool), 0.0, 0.0, 0
     while running.any() and (t < limit or gamma**t > 1e-3):
         observations, rewards, terminated, _, _ = envs.step(act(observations.astype(np.float32)))
+        rewards = rewards.astype(float)
         reward = np.mean(rewards * running)
         discounted += gamma**t * reward
         plain += (t < limit) * reward
