@@ -113,11 +113,8 @@ def evaluate_policies(
     with ExitStack() as cleanup:
         cleanup.callback(feed.close)
         cleanup.callback(workers.close)
-        named = {name: targets.as_policy("target", p, feed.statistics) for name, p in targets.named(policies).items()}
-        settings |= {
-            "horizon": feed.time_limit if settings.get("horizon") is None else settings["horizon"],
-            "seed": seed,
-        }
+        named = feed.open(targets.named(policies))
+        settings = feed.limits | {name: value for name, value in settings.items() if value is not None} | {"seed": seed}
         if any(getattr(policy.model, "replay_buffer", None) is env for policy in named.values()):
             settings = {"trained_on_data": True} | settings
         evaluators = [Evaluator(*feed.spaces(named), named, **settings)]

@@ -8,7 +8,7 @@ from sb3_obi.core.settings import Settings
 from sb3_obi.envs.tables import TransitionTable
 from sb3_obi.policies.base import action_probabilities
 from sb3_obi.sources import environments
-from sb3_obi.sources.environments import Env
+from sb3_obi.sources.single_env import Env
 from sb3_obi.targets import PolicyLike
 
 

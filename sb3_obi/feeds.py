@@ -1,8 +1,9 @@
 """Feed an evaluator from an env or from a log."""
 
 import math
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from sb3_obi import targets
 from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.policies.base import Policy
+from sb3_obi.policies.zoo import ZooRun
 from sb3_obi.sources import environments
 from sb3_obi.sources.environments import AnyEnv
 from sb3_obi.sources.log import Log
+from sb3_obi.sources.raw import observation_space
 from sb3_obi.sources.rollout import longest_useful_episode, needs_masks, roll_out
 from sb3_obi.spaces import Space
 from sb3_obi.targets import PolicyLike
@@ -44,25 +47,42 @@ class EnvFeed:
 
     def __init__(self, env: AnyEnv, behavior: PolicyLike, n_steps: int, seed: int | None, batch_size: int) -> None:
         self.given, self.behavior, self.n_rows, self.seed, self.batch_size = env, behavior, n_steps, seed, batch_size
-        self.env = environments.vectorized("env", env)
-        self.statistics, self.time_limit = unwrap_vec_normalize(self.env), environments.time_limit(self.env)
-        self.caveat = environments.reward_caveat(self.env)
+        self.make: Callable[[int], VecEnv] = partial(environments.vectorized, "env", env)
+        self.env: VecEnv | None = None
+        self.zoo_run: ZooRun | None = None
+
+    def open(self, given: Mapping[str, PolicyLike]) -> dict[str, Policy]:
+        """Make the env, and the targets. A model may borrow the env's statistics, or say what an id stands for."""
+        if not isinstance(self.given, str):
+            self.env = self.make(1)
+        statistics = None if self.env is None else unwrap_vec_normalize(self.env)
+        policies = {name: targets.as_policy("target", policy, statistics) for name, policy in given.items()}
+        acting = self.behavior.values() if isinstance(self.behavior, Mapping) else [self.behavior]
+        self.behaviors = [targets.as_policy("behavior", each, statistics) for each in acting if each is not None]
+        if isinstance(self.given, str):
+            self.zoo_run = targets.zoo_run([*policies.values(), *self.behaviors])
+            self.make = partial(self.zoo_run.make_env, self.given) if self.zoo_run else self.make
+        self.env = self.env or self.make(1)
+        self.limits = {"time_limit": environments.time_limit(self.env)}
+        remarks = environments.reward_caveat(self.env), self.zoo_run.caveat if self.zoo_run else None
+        self.caveat = " ".join(filter(None, remarks)) or None
+        return policies
 
     def spaces(self, policies: Mapping[str, Policy]) -> tuple[Space, Space]:
-        return self.env.observation_space, self.env.action_space
+        assert self.env is not None
+        return observation_space(self.env), self.env.action_space
 
     def close(self) -> None:
-        environments.close_if_made(self.given, self.env)
+        if self.env is not None:
+            environments.close_if_made(self.given, self.env)
 
     def actors(self, evaluator: Evaluator) -> list[Actor]:
         if self.behavior is None:
             return [(name, target.policy) for name, target in evaluator.targets.items()]
-        given = self.behavior.values() if isinstance(self.behavior, Mapping) else [self.behavior]
-        policies = [targets.as_policy("behavior", policy, self.statistics) for policy in given]
-        return [("", targets.bound("behavior", policy, *self.spaces({}))) for policy in policies]
+        return [("", targets.bound("behavior", policy, *self.spaces({}))) for policy in self.behaviors]
 
     def longest_episode(self, evaluator: Evaluator) -> float:
-        return min(self.time_limit or math.inf, longest_useful_episode(evaluator.settings))
+        return min(evaluator.settings.time_limit or math.inf, longest_useful_episode(evaluator.settings))
 
     def run(self, evaluator: Evaluator) -> Generator[None, None, None]:
         """Pauses after each batch."""
@@ -73,7 +93,8 @@ class EnvFeed:
         n_envs = min(int(n_episodes / _EPISODES_PER_ENV), _MOST_ENVS)
         if isinstance(self.given, str) and n_envs > 1:
             self.close()
-            self.env = environments.vectorized("env", self.given, n_envs)
+            self.env = self.make(n_envs)
+        assert self.env is not None
         rng = np.random.default_rng(None if self.seed is None else [self.seed, 1])
         for turn in range(n_turns):
             n_steps = (self.n_rows + turn) // n_turns
@@ -84,7 +105,10 @@ class LogFeed:
     def __init__(self, log: Log, n_steps: int | None, spaces: tuple[Space | None, Space | None]) -> None:
         self.log, self.limit, self.given_spaces = log, n_steps or math.inf, spaces
         self.n_rows = log.n_rows if n_steps is None else min(n_steps, log.n_rows or n_steps)
-        self.statistics, self.time_limit, self.caveat = None, log.time_limit, log.caveat
+        self.limits, self.caveat = {"horizon": log.time_limit}, log.caveat
+
+    def open(self, given: Mapping[str, PolicyLike]) -> dict[str, Policy]:
+        return {name: targets.as_policy("target", policy) for name, policy in given.items()}
 
     def spaces(self, policies: Mapping[str, Policy]) -> tuple[Space, Space]:
         known = self.log.spaces or next(filter(None, (policy.spaces for policy in policies.values())), (None, None))

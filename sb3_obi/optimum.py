@@ -18,7 +18,7 @@ from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.evaluator.snapshot import Snapshot
 from sb3_obi.inference.intervals import Interval
 from sb3_obi.lsa.step_sizes import Polynomial, StepSize
-from sb3_obi.sources import environments
+from sb3_obi.sources import environments, raw
 from sb3_obi.sources.environments import AnyEnv
 from sb3_obi.sources.exploring import Explorer, reachable_pairs, sample_pairs
 from sb3_obi.sources.rollout import roll_out
@@ -66,7 +66,7 @@ def optimal_value(
     table = environments.table_of(vec_env, np.random.default_rng(seed)) if method != "trajectory" else None
     if table is None and method == "synchronous":
         raise ValueError("method='synchronous' needs a table `P` of what the agent observes; try method='trajectory'")
-    both_spaces, rng = (vec_env.observation_space, vec_env.action_space), np.random.default_rng(seed)
+    both_spaces, rng = (raw.observation_space(vec_env), vec_env.action_space), np.random.default_rng(seed)
     settings: dict[str, Any] = {"gamma": gamma, "n_bootstrap": n_bootstrap, "confidence_level": confidence_level}
     evaluator = Evaluator(*both_spaces, "optimal", seed=seed, **settings)
     n_states, n_actions = (int(spaces.size(space)) for space in both_spaces)

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.distributions import SquashedDiagGaussianDistribution
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 from sb3_obi.arrays import Array
 from sb3_obi.spaces import Batch
 
-TIME_LIMIT_ATTRIBUTE = "_max_episode_steps"
-"""Of Gymnasium's TimeLimit wrapper. An env made without an id has no spec to read it from."""
 _FORWARD_METHODS = {"forward", "forward_actor", "extract_features", "get_distribution", "_get_action_dist_from_latent"}
+_ACTING_METHODS = ("predict", "_predict", "forward", "get_distribution", "obs_to_tensor", "unscale_action")
 
 
 @dataclass(slots=True)
@@ -66,10 +66,36 @@ def as_executed(model: Any, actions: Array) -> Array:
     return np.asarray(model.policy.unscale_action(shaped) if rescales else np.clip(shaped, space.low, space.high))
 
 
+def is_stock(code: Any) -> bool:
+    """Whether a method or class is the libraries' own."""
+    return str(getattr(code, "__module__", "")).split(".")[0] in ("stable_baselines3", "sb3_contrib")
+
+
 def acts_in_its_own_way(model: BaseAlgorithm) -> bool:
-    """Whether an off-policy model's class has replaced a method that chooses its actions in training."""
-    methods = [getattr(type(model), name, None) for name in ("_sample_action", "predict")]
-    return all(methods) and any(m.__module__.split(".")[0] not in ("stable_baselines3", "sb3_contrib") for m in methods)
+    """Whether an off-policy model has replaced a method that chooses its actions in training."""
+    methods = [getattr(model, name, None) for name in ("_sample_action", "predict")]
+    return all(methods) and not all(map(is_stock, methods))
+
+
+def is_customised(model: BaseAlgorithm) -> bool:
+    """Whether code of the user's comes between the network's outputs and the action."""
+    heads = [getattr(model.policy, name) for name in ("q_net", "quantile_net", "actor") if hasattr(model.policy, name)]
+    methods = [
+        getattr(each, name) for each in (model, model.policy, *heads) for name in _ACTING_METHODS if hasattr(each, name)
+    ]
+    unusual = any(hasattr(each, "action_dist") and not has_usual_distribution(each) for each in (model.policy, *heads))
+    return unusual or not all(map(is_stock, methods)) or any(map(is_altered, (model.policy, *heads)))
+
+
+def has_usual_distribution(actor: Any) -> bool:
+    """Whether it is one of the libraries' own, and squashes just where the policy says so."""
+    distribution = getattr(actor, "action_dist", None)
+    squashes = isinstance(distribution, SquashedDiagGaussianDistribution) or bool(getattr(distribution, "bijector", 0))
+    return is_stock(type(distribution)) and squashes == actor.squash_output
+
+
+def has_parameters(distribution: Any) -> bool:
+    return bool(getattr(distribution, "distribution", None) or getattr(distribution, "distributions", None))
 
 
 def sampled_log_probs(local_variables: dict[str, Any]) -> list[float]:
@@ -89,11 +115,6 @@ def without_training_state(model: BaseAlgorithm) -> dict[str, Any]:
     return vars(model) | dict.fromkeys(left_out)
 
 
-def came_from_network(actions: Array) -> bool:
-    """DQN's greedy actions are a view of a tensor, and its random ones are not."""
-    return actions.base is not None and isinstance(getattr(actions.base, "base", actions.base), torch.Tensor)
-
-
 def is_altered(module: torch.nn.Module) -> bool:
     """Whether it has hooks, as for pruning, or its own version of a method on the way to an action."""
     return bool(module._forward_hooks or module._forward_pre_hooks or vars(module).keys() & _FORWARD_METHODS)
@@ -107,10 +128,9 @@ def position(model: Any) -> tuple[Any, ...] | None:
     return (model._last_obs, env, env.reset_infos) if isinstance(env, SubprocVecEnv) else None
 
 
-def last_lstm_states(model: Any) -> tuple[Any, Any]:
-    """The actor's hidden and cell states before the present step, each (layers, n_envs, size)."""
-    hidden, cell = model._last_lstm_states.pi
-    return hidden, cell
+def last_lstm_states(model: Any) -> dict[int, Any]:
+    """By env, the actor's hidden and cell states before the present step, each (layers, 1, size)."""
+    return {e: tuple(part[:, e : e + 1] for part in model._last_lstm_states.pi) for e in range(model.n_envs)}
 
 
 def last_episode_starts(model: BaseAlgorithm) -> Array:
@@ -123,8 +143,10 @@ def observations_before_normalizing(model: BaseAlgorithm) -> Batch:
     return model._last_original_obs
 
 
-def single_noise(noise: ActionNoise) -> ActionNoise:
-    return noise.base_noise if isinstance(noise, VectorizedActionNoise) else noise
+def noises_by_env(model: Any) -> list[ActionNoise]:
+    """Or one for all envs; none for an on-policy algorithm, which ignores the attribute."""
+    noise = model.action_noise if hasattr(model, "replay_buffer") else None
+    return list(noise.noises) if isinstance(noise, VectorizedActionNoise) else [] if noise is None else [noise]
 
 
 def noise_parameters(noise: Any) -> tuple[Array, Array]:

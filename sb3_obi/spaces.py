@@ -52,6 +52,16 @@ def _parts(space: Any) -> list[tuple[Any, Space]]:
     return list(space.items() if isinstance(space, spaces.Dict) else enumerate(space))
 
 
+def are_alike(first: Any, second: Any) -> bool:
+    """Equal, but for the dtypes of discrete spaces, which packing does not keep."""
+    if isinstance(first, spaces.Dict | spaces.Tuple) and type(first) is type(second):
+        ours, theirs = dict(_parts(first)), dict(_parts(second))
+        return ours.keys() == theirs.keys() and all(are_alike(ours[key], theirs[key]) for key in ours)
+    if isinstance(first, spaces.Discrete | spaces.MultiDiscrete) and type(first) is type(second):
+        return np.array_equal(limits(first), limits(second))
+    return bool(first == second)
+
+
 def leaves(space: Space, packed: Array) -> Iterator[tuple[Space, Array]]:
     """Each simple space within ``space``, with its share of a packed batch."""
     if isinstance(space, _LEAVES):

@@ -1,7 +1,7 @@
 """Turn what users pass as a policy, such as a bare model or a Q-table, into one."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from sb3_obi.policies.base import Context, Policy
 from sb3_obi.policies.epsilon_greedy import EpsilonGreedy
 from sb3_obi.policies.model import ModelPolicy
 from sb3_obi.policies.network_features import NetworkFeatures
+from sb3_obi.policies.zoo import ZooRun
 from sb3_obi.spaces import Space
 
 PolicyLike = Any
@@ -46,13 +47,24 @@ def as_policy(argument: str, given: PolicyLike, env_statistics: VecNormalize | N
         raise ValueError(f"{argument}={given!r} means the model in training, so only the callback takes it")
     if isinstance(given, str) and not os.path.exists(given) and not os.path.exists(f"{given}.zip"):
         raise ValueError(f"{argument} {given!r} is no saved model; the callback also takes 'current' and 'greedy'")
-    if isinstance(given, BaseAlgorithm) and given.get_vec_normalize_env() is not None:
-        return ModelPolicy(given, deterministic=True)
     if isinstance(given, BaseAlgorithm | str | os.PathLike):
-        return ModelPolicy(given, deterministic=True, vec_normalize=env_statistics)
+        return ModelPolicy(given, deterministic=True, fallback=env_statistics)
     if isinstance(given, np.ndarray | torch.Tensor | list):
         return EpsilonGreedy(given, 0.0)
     raise TypeError(f"{argument} must be a Policy, an SB3 model or its path, or a Q-table, got {type(given).__name__}")
+
+
+def zoo_run(policies: Iterable[Policy]) -> ZooRun | None:
+    """The Zoo run whose env an id stands for, if the models among these were trained in more than the bare id."""
+    sources = [policy.source if isinstance(policy, EpsilonGreedy) else policy for policy in policies]
+    runs = [source.zoo_run for source in sources if isinstance(source, ModelPolicy)]
+    shaped = next((run for run in runs if run and (run.env_settings or run.packages)), None)
+    if shaped and any((run.env_settings if run else {}) != shaped.env_settings for run in runs):
+        raise ValueError(
+            f"the env of the Zoo run in {shaped.folder} is not that of every model, so an id does not say which is "
+            "meant; pass an env in its place"
+        )
+    return shaped
 
 
 def bound(argument: str, policy: Policy, observation_space: Space, action_space: Space) -> Policy:

@@ -9,6 +9,7 @@ import os
 import pickle
 from collections.abc import Generator, Sequence
 from contextlib import closing
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -56,7 +57,9 @@ class EnvTasks(EnvFeed):
             0 if evaluator.memory.counts else min(_FEWEST_EPISODES * self.longest_episode(evaluator), _MOST_STEPS)
         )
         n_tasks = len(actors) * count_tasks(self.n_rows // len(actors), max(_FEWEST_STEPS, episodes))
-        job = packed((evaluator, copying.maker_of(self.given, self.env), actors, entropy))
+        assert self.env is not None
+        make_env = partial(self.make, 1) if self.zoo_run else copying.maker_of(self.given, self.env)
+        job = packed((evaluator, make_env, actors, entropy))
         tasks = ((job, index, (self.n_rows + index) // n_tasks) for index in range(n_tasks))
         return _add_up(evaluator, self.workers.in_order(collect, tasks))
 

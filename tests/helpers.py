@@ -195,6 +195,21 @@ class Noise(gym.Env, gym.utils.EzPickle):
         return 0, self.np_random.normal(self.mean), True, False, {}
 
 
+class Bandit(gym.Env):
+    """One step, which pays ``reward(action)``."""
+
+    def __init__(self, action_space=None, reward=float, observation_space=None):
+        self.action_space, self.reward = action_space or spaces.Discrete(2), reward
+        self.observation_space = observation_space or spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.zeros(self.observation_space.shape, self.observation_space.dtype), {}
+
+    def step(self, action):
+        return self.reset()[0], self.reward(action) + 0.1 * self.np_random.normal(), True, False, {}
+
+
 class Hook(BaseCallback):
     def __init__(self, function):
         super().__init__()

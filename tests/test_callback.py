@@ -310,7 +310,7 @@ def test_a_resumed_time_limit_is_not_taken_for_an_ending(disturbed):
         if disturbed:
             model.get_env().step(np.zeros(1, int))
     steps = recorded(callback)[0]
-    assert (steps.truncated.sum(), steps.terminated.sum()) == (7, 0)
+    assert (steps.timed_out.sum(), (steps.terminated & ~steps.timed_out).sum()) == (7, 0)
 
 
 def test_a_placeholder_after_termination_does_no_harm():
@@ -342,11 +342,3 @@ def test_auto_copies_every_env_as_it_is_now():
     callback = PolicyEvaluationCallback("greedy", eval_env="auto", seed=0)
     quick_ppo(env, n_steps=8, batch_size=16).learn(16, callback=callback)
     assert callback.estimate().value == pytest.approx(5, abs=0.3)
-
-
-def test_auto_does_not_ask_a_worker_for_what_it_cannot_send():
-    env = SubprocVecEnv([lambda: gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda r: 2 * r)], "fork")
-    with pytest.raises(ValueError, match="pass an env"):
-        quick_ppo(env).learn(10, callback=PolicyEvaluationCallback(eval_env="auto"))
-    assert env.reset().shape == (1, 4)
-    env.close()

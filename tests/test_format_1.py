@@ -85,11 +85,13 @@ def test_a_callback_carries_on(name, env_id):
 @pytest.mark.parametrize("name", ["finite_scalar", "box_scalar"])
 def test_a_resumed_evaluator_is_as_one_never_stopped(name):
     """Each file holds the first 4,500 steps."""
-    small_file = {"n_bootstrap": 20, "history_bytes": 2**20}
+    small_file = {"n_bootstrap": 20, "history_bytes": 2**21}
     if name == "box_scalar":
         fresh, data = drift_evaluator(step_size=Polynomial(0.01), **small_file), drift_data(500, 0.5, 0)
     else:
         fresh, data = lake_evaluator(step_size=Polynomial(), method="gtd2", **small_file), lake_data(20_000)
+    # Features are standardised on the first chunk.
+    fresh.memory.window.chunk_length = opened(name).memory.window.chunk_length
     resumed, fresh = fed(opened(name), data[4500:]).estimate(), fed(fresh, data).estimate()
     np.testing.assert_allclose([resumed.lower, resumed.upper], [fresh.lower, fresh.upper], rtol=1e-4)
 

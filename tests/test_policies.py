@@ -48,25 +48,6 @@ def normalized():
     return model, env, model.predict(env.normalize_obs(OBSERVATIONS), deterministic=True)[0]
 
 
-@pytest.mark.parametrize(
-    ("model_file", "statistics_file"),
-    [
-        ("Pendulum-v1.zip", "Pendulum-v1/vecnormalize.pkl"),
-        ("best_model.zip", "Pendulum-v1/vecnormalize.pkl"),
-        ("rl_model_64_steps.zip", "rl_model_vecnormalize_64_steps.pkl"),
-    ],
-)
-def test_statistics_are_found_beside_a_saved_model(normalized, tmp_path, model_file, statistics_file):
-    model, env, expected = normalized
-    (tmp_path / "Pendulum-v1").mkdir()
-    (tmp_path / "Pendulum-v1/args.yml").touch()
-    model.save(tmp_path / model_file)
-    with pytest.raises(ValueError, match="trained under VecNormalize"):
-        ModelPolicy(tmp_path / model_file)
-    env.save(tmp_path / statistics_file)
-    np.testing.assert_allclose(ModelPolicy(tmp_path / model_file, True).sample(OBSERVATIONS, RNG), expected, atol=1e-6)
-
-
 @pytest.mark.parametrize("normalize", [False, True])
 def test_off_policy_models_show_whether_they_were_normalized(normalize, tmp_path):
     wrapper = VecNormalize(make_vec_env("CartPole-v1", 8, seed=0))

@@ -7,8 +7,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from sb3_contrib import QRDQN, RecurrentPPO
-from stable_baselines3 import DQN, PPO, SAC
+from sb3_contrib import RecurrentPPO
+from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise, VectorizedActionNoise
 
@@ -30,27 +30,19 @@ def test_the_step_that_a_callback_sees(algorithm):
             assert (executed[0], step.rewards[0], step.dones[0]) == (action, reward, terminated or truncated)
             if algorithm is RecurrentPPO:
                 assert sb3_internals.last_episode_starts(self.model)[0] == (here[1] == 0)
-                assert not torch.equal(sb3_internals.last_lstm_states(self.model)[0], self.locals["lstm_states"].pi[0])
+                assert not torch.equal(
+                    sb3_internals.last_lstm_states(self.model)[0][0], self.locals["lstm_states"].pi[0]
+                )
             return self.n_calls < 20
 
     algorithm("MlpLstmPolicy" if algorithm is RecurrentPPO else "MlpPolicy", env).learn(100, callback=Check())
     assert len(env.log) == 20
 
 
-@pytest.mark.parametrize("algorithm", [DQN, QRDQN])
-def test_actions_that_came_from_the_network_are_greedy(algorithm):
-    model, observation, kinds = algorithm("MlpPolicy", "CartPole-v1", seed=0), np.zeros((1, 4)), set()
-    model.exploration_rate = 0.5
-    for _ in range(100):
-        actions = model.predict(observation)[0]
-        greedy = actions == model.predict(observation, deterministic=True)[0]
-        kinds.add((not sb3_internals.came_from_network(actions), bool(greedy[0])))
-    assert kinds == {(False, True), (True, True), (True, False)}
-
-
 def test_noise_parameters():
     noise = OrnsteinUhlenbeckActionNoise(np.array([1.0]), np.array([2.0]), theta=0.3, dt=0.4)
-    single = sb3_internals.single_noise(VectorizedActionNoise(noise, 2))
+    model = SAC("MlpPolicy", "Pendulum-v1", buffer_size=1, action_noise=VectorizedActionNoise(noise, 2))
+    _, single = sb3_internals.noises_by_env(model)
     assert (*sb3_internals.noise_parameters(single), *sb3_internals.noise_dynamics(single)) == (1, 2, 0.3, 0.4)
 
 

@@ -53,6 +53,7 @@ def compare(
         timestep=max(a.timestep, b.timestep),
         caveat=a.caveat if a.caveat == b.caveat else " ".join(f"{e.target}: {e.caveat}" for e in (a, b) if e.caveat),
         missing_pairs=(),
+        is_difference=True,
     )
     unsaid = fit.assumption not in (a.fit.assumption, b.fit.assumption)
     return difference.remarking(fit.assumption if unsaid else None).restated(confidence_level, alternative, fit=fit)

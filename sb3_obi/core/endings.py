@@ -6,32 +6,37 @@ from dataclasses import replace
 import numpy as np
 
 from sb3_obi.arrays import Array
+from sb3_obi.core.balance import LengthsByEnv
 from sb3_obi.core.settings import MAX_HORIZON, Settings
 from sb3_obi.core.transitions import Steps
 
-CUT, KNOWN, DOUBTFUL = range(3)
+CUT, KNOWN, DOUBTFUL, TIMED_OUT = range(4)
 _MANY_EPISODES, _FEWEST_EPISODES, _NEARBY, _CLEARLY = 10, 3, 4, 4
 _NEGLIGIBLE_TAIL = 1e-4
 
 
 class Endings:
-    """How many episodes of each length were cut short, terminated, or terminated under one flag for both.
+    """How many episodes of each length were cut short, terminated, terminated under one flag for both, or timed out.
 
-    An episode whose start was not seen has the length 0.
+    An episode whose start was not seen has the length 0. ``oldest`` is the greatest length that any has reached.
     """
 
     def __init__(self) -> None:
-        self.by_kind = np.zeros((3, 1), np.int64)
-        self.n_taken_for_limit = self.n_left_out = 0
+        self.by_kind = np.zeros((4, 1), np.int64)
+        self.n_taken_for_limit = self.n_left_out = self.oldest = 0
+        self.by_env = LengthsByEnv()
 
     def settle(self, steps: Steps, settings: Settings) -> Steps:
         """Count the ends. Where the limit is known, one flag cannot say whether the step that met it also ended."""
         ends = (steps.terminated | steps.truncated).nonzero()[0]
+        self.oldest = max(self.oldest, int(steps.times.max()) + 1)
         if len(ends):
             lengths, kinds = steps.times[ends] + 1, steps.terminated[ends] * (KNOWN + steps.one_flag[ends])
             limited = (kinds == DOUBTFUL) & (lengths >= (settings.horizon or np.inf))
             kinds[limited | ((lengths == 0) & (settings.horizon is not None))] = CUT
+            kinds[steps.timed_out[ends]] = TIMED_OUT
             self.n_taken_for_limit += int(limited.sum())
+            self.by_env.add(steps.envs[ends][lengths > 0], lengths[lengths > 0])
             self._add(kinds, np.minimum(lengths, MAX_HORIZON), 1)
         if settings.horizon is None or not steps.one_flag.any():
             return steps
@@ -54,6 +59,26 @@ class Endings:
         self._add(kinds, lengths, other.by_kind[kinds, lengths])
         self.n_taken_for_limit += other.n_taken_for_limit
         self.n_left_out += other.n_left_out
+        self.oldest = max(self.oldest, other.oldest)
+
+    def as_seen(self, settings: Settings) -> Settings:
+        """With ``gamma=1``, under the limit that the episodes show, whatever the env states."""
+        if settings.gamma < 1:
+            return settings
+        limit = settings.time_limit
+        if self._limits_met == [self.oldest]:
+            limit = self.oldest
+        elif limit is not None and self.oldest > limit:
+            limit = 2 * self.oldest
+        return replace(settings, horizon=min(limit or MAX_HORIZON, settings.last_counted_step))
+
+    def has_one_limit(self, seen: Settings) -> bool:
+        """Whether the env has timed out no episode before the horizon."""
+        return min(self._limits_met, default=MAX_HORIZON) >= (seen.return_horizon or 0)
+
+    @property
+    def _limits_met(self) -> list[int]:
+        return list(np.flatnonzero(self.by_kind[TIMED_OUT, 1:]) + 1)
 
     def refusal(self, n_unexplained: Callable[[], float] | None, settings: Settings) -> str | None:
         """Such data are also those of a task of fixed length, whose value may be quite another."""
@@ -84,7 +109,7 @@ class Endings:
     def piles(self, kind: int) -> Iterator[tuple[int, int]]:
         """Each length at which the chance of such an end jumps, and just after which there are few; with its count."""
         ends = self.by_kind[kind]
-        episodes = ends + self.by_kind[CUT]
+        episodes = ends + self.by_kind[CUT] + self.by_kind[TIMED_OUT]
         chances, n_steps = ends / np.maximum(np.cumsum(episodes[::-1])[::-1], 1), episodes @ np.arange(len(ends))
         for length in (np.flatnonzero(ends[2:] >= _FEWEST_EPISODES) + 2).tolist():
             count = int(ends[length])

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from sb3_obi.arrays import Array, Arrays, compiled, read_only
+from sb3_obi.core.balance import LengthsByEnv
 from sb3_obi.core.endings import Endings
 from sb3_obi.core.settings import Settings
 from sb3_obi.core.transitions import GROUPED, Steps
@@ -95,6 +96,7 @@ class Episodes:
     def detach(self, keep_groups: bool) -> None:
         """Forget the episodes under way, and unless other streams may share the groups, which they were."""
         self.envs, self.returns, self.status_of_new_envs = self.envs[:0], self.returns[:0], _BETWEEN_EPISODES
+        self.endings.by_env = LengthsByEnv()
         if not keep_groups:
             self.groups = np.random.default_rng(self.digest).integers(GROUPED, size=len(self.groups))
 

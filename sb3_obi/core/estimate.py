@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from sb3_obi.core.guards import Difference, Fit
+from sb3_obi.core.guards import Fit
 from sb3_obi.core.settings import Settings
 from sb3_obi.inference.intervals import IntervalRule
 from sb3_obi.inference.spread import SCHEME_OF_KIND
@@ -64,6 +64,7 @@ class Estimate:
     fit: Fit = field(repr=False)
     missing_pairs: tuple[MissingPair, ...] = ()
     local_steps: tuple[int, ...] = ()
+    is_difference: bool = False
 
     @classmethod
     def of(
@@ -126,10 +127,6 @@ class Estimate:
     def quantity(self) -> str:
         quantity = "value" if self.estimand == "value" else "TD fixed point"
         return f"difference in {quantity}" if self.is_difference else quantity
-
-    @property
-    def is_difference(self) -> bool:
-        return any(isinstance(guard, Difference) for guard in self.fit.guards)
 
     @property
     def width(self) -> float:

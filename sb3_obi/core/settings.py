@@ -36,6 +36,7 @@ class Settings:
     :param device: Where the matrix gain multiplies and solves dense features, and where ``ensemble()`` is put
     :param trained_on_data: The targets were fitted to these very data. Assumed of any target that changes
     :param history_bytes: The most that stored transitions may take
+    :param time_limit: The one that a live env states. Unlike ``horizon``, it gives way to the episodes that are seen
     """
 
     gamma: float = 0.99
@@ -54,6 +55,7 @@ class Settings:
     device: str = "cpu"
     trained_on_data: bool = False
     history_bytes: int = 256 * 2**20
+    time_limit: int | None = None
 
     @classmethod
     def of(cls, keywords: dict[str, Any], **defaults: Any) -> "Settings":
@@ -77,7 +79,7 @@ class Settings:
         check_real("trace_decay", self.trace_decay, lambda x: 0 <= x <= 1, "from 0 to 1")
         if self.trace_decay and self.method != "td":
             raise ValueError("trace_decay needs method='td': the gradient methods are defined here for one step")
-        for name, least in (("horizon", 1), ("seed", 0)):
+        for name, least in (("horizon", 1), ("time_limit", 1), ("seed", 0)):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), least)
         if not isinstance(self.trained_on_data, bool):
@@ -85,7 +87,7 @@ class Settings:
         check_step_size(self.step_size)
         if self.features is not None and not callable(self.features):
             raise TypeError(f"features must be None or a function of observations, got {self.features!r}")
-        if self.gamma == 1 and self.horizon is None:
+        if self.gamma == 1 and self.return_horizon is None:
             raise ValueError(
                 "gamma=1 needs a time limit, as an episode might never end, and none is known: "
                 "pass it as horizon= or --horizon (if episodes always end, any bound on their length), "
@@ -107,7 +109,12 @@ class Settings:
     @property
     def return_horizon(self) -> int | None:
         """The step after which rewards stop counting, if there is one."""
-        return self.horizon if self.gamma == 1 else None
+        return (self.horizon or self.time_limit) if self.gamma == 1 else None
+
+    @property
+    def last_counted_step(self) -> int:
+        """With ``gamma=1``, whatever limit the env turns out to have."""
+        return self.horizon or MAX_HORIZON
 
     @property
     def time_scale(self) -> float:

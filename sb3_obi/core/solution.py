@@ -6,17 +6,30 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sb3_obi.arrays import Array
+from sb3_obi.core.balance import equal_shares
 from sb3_obi.core.guards import Fit
+from sb3_obi.core.transitions import Steps
 from sb3_obi.lsa.ensemble import Ensemble
 from sb3_obi.lsa.systems import DenseSystem
 
 
 @dataclass(frozen=True)
 class Start:
-    """A start distribution other than the data's: packed observations, and the chance of each."""
+    """A start distribution other than the data's: packed observations, and the chance of each.
+
+    :param blocks: If they are a sample, that of each one's bootstrap weights
+    """
 
     observations: Array
     probabilities: Array
+    blocks: Array | None = None
+
+    @classmethod
+    def balanced(cls, steps: Steps) -> "Start | None":
+        """The starts among these steps, with an equal share for each env."""
+        first = steps.times == 0
+        shares = equal_shares(steps)[first]
+        return cls(steps.observations[first], shares / shares.sum(), steps.blocks[first]) if first.any() else None
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ class Target:
         own = steps.actors == stamp
         if (own.all() and self.policy.markov) or np.isnan(behavior).all():
             return np.where(own, 1.0, np.nan)
-        context = Context(steps.masks, steps.envs, steps.times == 0, memory)
+        context = Context(steps.masks, steps.envs, steps.times == 0, memory, steps.times)
         ratios = np.exp(self.log_probs(steps.observations, steps.actions, context) - behavior)
         ratios[own] = 1.0
         return np.asarray(ratios)

@@ -33,6 +33,7 @@ class Transitions:
     :param next_unknown: Marks truncated rows whose next observation was not recorded; repeat the observation there
     :param one_flag: ``terminated`` is an old ``done`` flag, which is true at time limits too
     :param action_masks: The actions that were allowed, laid out as for MaskablePPO
+    :param timed_out: With ``gamma=1``, marks the truncated rows at which the env itself ended the episode
     """
 
     observations: Batch
@@ -48,6 +49,7 @@ class Transitions:
     groups: ArrayLike | None = None
     next_unknown: ArrayLike | None = None
     one_flag: bool = False
+    timed_out: ArrayLike | None = None
 
     def __len__(self) -> int:
         return len(np.asarray(self.rewards))
@@ -87,14 +89,16 @@ class Transitions:
             blocks = column("groups", _numbered("groups", self.groups)) % GROUPED + GROUPED
         if not isinstance(self.one_flag, bool):
             raise TypeError(f"one_flag must be True or False, got {type(self.one_flag).__name__}")
-        terminated = flags("terminated")
+        terminated, truncated = flags("terminated"), flags("truncated")
+        timed_out = _constant(False, n) if self.timed_out is None else flags("timed_out") & truncated & ~terminated
         return Steps(
             observations=observations,
             actions=packed("actions", action_space),
             rewards=column("rewards", finite("rewards", self.rewards)).astype(np.float64, copy=False),
             next_observations=packed("next_observations", observation_space),
-            terminated=terminated,
-            truncated=flags("truncated"),
+            terminated=terminated if self.timed_out is None else terminated | timed_out,
+            truncated=truncated,
+            timed_out=timed_out,
             next_unknown=_constant(False, n) if self.next_unknown is None else flags("next_unknown") & ~terminated,
             one_flag=_constant(self.one_flag, n),
             log_probs=log_probs,
@@ -158,6 +162,7 @@ def _numbered(name: str, given: ArrayLike) -> Array:
 class Steps:
     """Checked transitions, with observations and actions packed into arrays.
 
+    :param timed_out: On a terminated row, it was the env's time limit that ended the return
     :param next_unknown: On a terminated row, even whether it ended is unknown
     :param log_probs: NaN where unknown
     :param actors: The stamp of the target that itself chose the action, else −1
@@ -171,6 +176,7 @@ class Steps:
     next_observations: Array
     terminated: Array
     truncated: Array
+    timed_out: Array
     next_unknown: Array
     one_flag: Array
     log_probs: Array
@@ -189,14 +195,14 @@ class Steps:
         return Steps(**columns)
 
     def indices(self, observation_space: Space, action_space: Space) -> Arrays:
-        """For finite spaces: state, action, next state and whether the episode ended."""
+        """For finite spaces: state, action, next state and whether the state ended the episode."""
         states, next_states = (
             spaces.to_indices(observation_space, x) for x in (self.observations, self.next_observations)
         )
         if self.next_unknown.any():
             next_states = np.where(self.next_unknown, int(spaces.size(observation_space)), next_states)
         actions = spaces.to_indices(action_space, self.actions)
-        return tuple(map(read_only, (states, actions, next_states, self.terminated)))
+        return tuple(map(read_only, (states, actions, next_states, self.terminated & ~self.timed_out)))
 
     @property
     def row_bytes(self) -> int:

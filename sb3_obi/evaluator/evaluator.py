@@ -97,6 +97,8 @@ class Evaluator:
         """
         if not isinstance(transitions, Transitions):
             raise TypeError(f"transitions must be a Transitions, got {type(transitions).__name__}")
+        if transitions.timed_out is not None and self.settings.gamma < 1:
+            raise ValueError("timed_out needs gamma=1: a discounted sum runs on past a time limit")
         steps = transitions.checked(self.observation_space, self.action_space)
         if not len(steps):
             return
@@ -109,7 +111,7 @@ class Evaluator:
             steps = replace(steps, actors=np.broadcast_to(actor.stamp(), len(steps)))
             if self.memory.counts is not None and transitions.behavior_log_probs is None and actor.policy.markov:
                 log_probs = actor.log_probs(steps.observations, steps.actions, Context(steps.masks))
-                if not np.isfinite(log_probs).all():
+                if np.isinf(log_probs).any():
                     raise ValueError(f"on_policy: {actor.name!r} would never take some of these actions")
                 steps = replace(steps, log_probs=log_probs)
         with np.errstate(all="ignore"):
@@ -118,6 +120,15 @@ class Evaluator:
     def restart(self, mid_episode: bool = False) -> None:
         """Cut every running episode short. The next rows begin new ones, unless ``mid_episode``."""
         self.memory.episodes.restart(mid_episode)
+
+    def forget(self) -> None:
+        """Drop all the data. The episodes under way do not count as starts."""
+        old, counts = self.memory, self.memory.counts
+        self.memory = Memory(
+            list(self.targets.values()), counts and Counts(counts.n_states, counts.n_actions, counts.weights)
+        )
+        self.memory.first_stamps = old.first_stamps
+        self.restart(mid_episode=True)
 
     def estimate(
         self, name: str | None = None, *, start_states: Batch = None, start_distribution: ArrayLike | None = None
@@ -201,7 +212,7 @@ class Evaluator:
 
     def describe(self, name: str, fit: Fit) -> Estimate:
         """Turn a fit into an estimate under this evaluator's settings."""
-        counts, caveats = self.memory.counts, []
+        counts, caveats = self.memory.counts, list(filter(None, [self.targets[name].policy.caveat]))
         if self.memory.lacks_probabilities and self.targets[name].policy.markov:
             caveats.append(_UNCONFOUNDED)
         if counts is not None and counts.n_skipped:

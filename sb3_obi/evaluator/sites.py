@@ -7,6 +7,7 @@ from typing import Any
 from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.evaluator.merging import absorb, repeats
 from sb3_obi.policies.loading import AnyPath
+from sb3_obi.spaces import are_alike
 from sb3_obi.targets import PolicyLike
 
 
@@ -55,7 +56,7 @@ def _terms(evaluator: Evaluator) -> dict[str, Any]:
 
 def _disagreements(merged: Evaluator, site: Evaluator) -> Iterable[str]:
     for (name, ours), theirs in zip(_terms(merged).items(), _terms(site).values(), strict=True):
-        if ours != theirs:
+        if not are_alike(ours, theirs):
             yield f"{name}, {theirs} against {ours}"
     for name, target in merged.targets.items():
         own = site.targets[name]

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from sb3_obi.core.episodes import OUT_OF_ORDER
-from sb3_obi.core.guards import NUMERICAL_TROUBLE, Cover, Fit, Unbounded
+from sb3_obi.core.guards import Cover, Fit, Unbounded
 from sb3_obi.core.solution import Solution, Start
 from sb3_obi.core.target import Target
 from sb3_obi.core.window import USUAL_STEPS
@@ -22,7 +22,7 @@ from sb3_obi.estimators.counts.tabular import COUNTS, TabularSolution, target_pr
 from sb3_obi.estimators.fixed_point.learner import FixedPointLearner
 from sb3_obi.estimators.scores import estimator as scores
 from sb3_obi.estimators.scores.luck import fitted_to_the_data
-from sb3_obi.estimators.scores.recent import recent_scores
+from sb3_obi.estimators.scores.recent import recent_scores, stored_scores
 from sb3_obi.estimators.scores.solution import SCORES, Scored
 from sb3_obi.estimators.scores.stream import ScoreStream
 from sb3_obi.evaluator import choice
@@ -64,7 +64,7 @@ class Snapshot:
             return Solution.unbounded("No data yet.", target.weights.n_columns, math.nan)
         if target.weights.scheme == SEGMENTS and target.stamp() != self.memory.first_stamps[target.name]:
             return Solution.unbounded(NEEDS_FIXED_TARGET, target.weights.n_columns, math.nan)
-        kinds = self.memory.estimators(target)
+        kinds, target = self.memory.estimators(target), self._as_seen(target)
         solution, *references = (self._solve(kind, target) for kind in kinds)
 
         def fit(start: Start | None) -> Fit:
@@ -82,6 +82,14 @@ class Snapshot:
             return self._for_these_episodes(result, start, target)
 
         return Solution(fit, solution.ensemble)
+
+    def _as_seen(self, target: Target) -> Target:
+        settings = self.memory.episodes.endings.as_seen(target.settings)
+        return target if settings == target.settings else replace(target, settings=settings)
+
+    @cached_property
+    def _unlike_envs(self) -> bool:
+        return not self.memory.merged and self.memory.episodes.endings.by_env.differ
 
     def _for_these_episodes(self, fit: Fit, start: Start | None, target: Target) -> Fit:
         """What holds of the data whatever the estimator."""
@@ -129,13 +137,13 @@ class Snapshot:
 
     def _scores(self, target: Target) -> Scored | None:
         if target.name not in self._scored:
-            stream, scored = self._stream(SCORES, target), None
-            if isinstance(stream, ScoreStream):
-                scored = stream.solve(target)
+            target, scored = self._as_seen(target), None
+            if isinstance(stream := self._stream(SCORES, target), ScoreStream):
+                scored = stored_scores(self.window, target) if self._unlike_envs else stream.solve(target)
                 if scored and self.memory.trained(target):
                     scored = scored._replace(fit=fitted_to_the_data(scored.fit, scored.solution.shift))
             elif len(self.window):
-                scored = recent_scores(self.window, target, self.memory.episodes.endings.longest)
+                scored = recent_scores(self.window, target, self.memory.episodes.endings.longest, self._unlike_envs)
             self._scored[target.name] = scored
         return self._scored[target.name]
 
@@ -146,14 +154,14 @@ class Snapshot:
             probabilities = target_probabilities(model, target, model.states[model.pair_state], model.pair_action)
             usable = np.isfinite(probabilities).all()
             self._counted[target.name] = (
-                TabularSolution(model, probabilities, target, self.memory.episodes) if usable else None
+                TabularSolution(model, probabilities, self._as_seen(target), self.memory.episodes) if usable else None
             )
         return self._counted[target.name]
 
     def _counts_or_scores(self, target: Target) -> Solution:
         solution, memory = self._counts(target), self.memory
-        if solution is None:
-            return Solution.unbounded(NUMERICAL_TROUBLE, target.weights.n_columns, math.nan)
+        if solution is None or not memory.episodes.endings.has_one_limit(target.settings):
+            return self._solve(SCORES, target)
         if target.settings.estimand == "fixed_point":
             return Solution(solution.fit, solution.ensemble, solution.objectives)
         evidence = self.evidence(target)
@@ -161,10 +169,11 @@ class Snapshot:
         finding = choice.HIDDEN if evidence.hides_state else choice.UNTESTED if untested else None
 
         def fit(start: Start | None) -> Fit:
-            counts = solution.fit(start)
+            weighted = Start.balanced(self.window.last(len(self.window))) if self._unlike_envs else None
+            counts = solution.fit(start or weighted)
             if memory.trained(target):
                 in_training = target.policy.model is not None and not target.settings.trained_on_data
-                counts = without_luck(counts, start, solution, in_training)
+                counts = without_luck(counts, start or weighted, solution, in_training)
             if start is not None:
                 return choice.for_chosen_start(counts, finding)
             of_episodes = self._solve(SCORES, target).fit(None)
@@ -203,9 +212,9 @@ class Snapshot:
         if not self.memory.episodes.has_data or target.weights.scheme == SEGMENTS:
             return None
         # Under hidden state, the counts drift with the policy.
-        if SCORES in kinds or self.memory.hid_state:
+        if SCORES in kinds or self.memory.hid_state or self._unlike_envs:
             scored = self._scores(target)
-            return scores.n_since_change(scored, self.window, target) if scored else None
+            return scores.n_since_change(scored, self.window, target, self._unlike_envs) if scored else None
         stored = self._stored_steps(target) if {COUNTS, OPTIMAL} & set(kinds) else None
         return stored.n_since_change(self._counts(target)) if stored else None
 

@@ -22,7 +22,7 @@ from sb3_obi.federated.rounds import HALF, MAIN, TWIN, Path, Schedule, scattered
 from sb3_obi.federated.td_clients import LARGEST_REWARD, N_STARTS, SHORTFALL, SQUARED_SHORTFALL, EnvClient, LogClient
 from sb3_obi.lsa.step_sizes import Polynomial, StepSize
 from sb3_obi.policies.stand_ins import StandIn
-from sb3_obi.sources import copying, environments
+from sb3_obi.sources import copying, environments, raw
 from sb3_obi.sources.logs import is_log, is_path
 from sb3_obi.spaces import Batch, Space
 from sb3_obi.targets import PolicyLike
@@ -105,7 +105,7 @@ class _Env:
     def of(cls, given: Any) -> "_Env":
         env = environments.vectorized("a client", given)
         described = cls(
-            copying.maker_of(given, env), (env.observation_space, env.action_space), unwrap_vec_normalize(env)
+            copying.maker_of(given, env), (raw.observation_space(env), env.action_space), unwrap_vec_normalize(env)
         )
         environments.close_if_made(given, env)
         return described

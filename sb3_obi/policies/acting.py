@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
@@ -11,12 +12,30 @@ from sb3_obi import sb3_internals
 from sb3_obi.arrays import Array
 from sb3_obi.policies import networks, noise
 from sb3_obi.policies.base import Context
-from sb3_obi.policies.distributions import Bounds, ClippedGaussian, Distribution, NoisyUniform, WithoutDensity
-from sb3_obi.policies.model import ModelPolicy
+from sb3_obi.policies.distributions import (
+    Bounds,
+    ClippedGaussian,
+    Distribution,
+    NoisyUniform,
+    PointMass,
+    WithoutDensity,
+)
+from sb3_obi.policies.model import ASKED, OPAQUE, READ, ModelPolicy, Statistics
+from sb3_obi.policies.own_methods import OwnMethods
 from sb3_obi.spaces import Batch
 
 
 class ActingPolicy(ModelPolicy):
+    def __init__(self, model: BaseAlgorithm, vec_normalize: Statistics = None) -> None:
+        super().__init__(model, False, vec_normalize)
+        self.own = OwnMethods(model, as_in_training=not isinstance(model, OffPolicyAlgorithm))
+        self.unknown = False
+
+    def distrust(self) -> None:
+        """Call it when the model has acted otherwise than this policy would."""
+        self.access = ASKED if self.access == READ and not networks.is_recurrent(self.model.policy) else OPAQUE
+        self.unknown = self.access == OPAQUE and not self.own.as_in_training
+
     def warms_up(self, timestep: int) -> bool:
         """Whether the step taken after ``timestep`` others is uniformly random."""
         model = self.model
@@ -25,35 +44,43 @@ class ActingPolicy(ModelPolicy):
         return timestep < model.learning_starts
 
     def _settings(self) -> tuple[Any, ...]:
-        return *super()._settings(), self.warms_up(self.model.num_timesteps), repr(self._noise())
+        noises = dict.fromkeys(map(repr, sb3_internals.noises_by_env(self.model)))
+        return *super()._settings(), self.warms_up(self.model.num_timesteps), *(noises or ["None"])
 
     def _epsilon(self) -> float:
         return 1.0 if self.warms_up(self.model.num_timesteps) else super()._epsilon()
 
-    def _noise(self) -> Any:
-        added = self.model.action_noise if isinstance(self.model, OffPolicyAlgorithm) else None
-        return None if added is None else sb3_internals.single_noise(added)
-
-    def distribution(self, normalized: Batch, context: Context) -> Distribution:
+    def distribution(self, normalized: Batch, context: Context, for_sampling: bool = False) -> Distribution:
+        if self.unknown and for_sampling:
+            raise ValueError("in training this model does not act as its predict() does; evaluate 'greedy' instead")
         if not isinstance(self.model.action_space, Box):
-            return super().distribution(normalized, context)
-        return self.continuous_distribution(normalized, context, self.warms_up(self.model.num_timesteps))
+            return super().distribution(normalized, context, for_sampling)
+        return self.continuous_distribution(normalized, context, self.warms_up(self.model.num_timesteps), for_sampling)
 
-    def continuous_distribution(self, normalized: Batch, context: Context, warming_up: bool) -> Distribution:
-        added, bounds = self._noise(), Bounds.of(self.model.action_space)
-        head = networks.run(self.model.policy, normalized, context)
-        zeros = np.zeros_like(head.mean)
-        plain = NoisyUniform(zeros, zeros, bounds) if warming_up else self._continuous(head, context)
-        if added is None:
+    def continuous_distribution(
+        self, normalized: Batch, context: Context, warming_up: bool, for_sampling: bool = False
+    ) -> Distribution:
+        """Each row is scored under the noise of its own env."""
+        noises, bounds = sb3_internals.noises_by_env(self.model), Bounds.of(self.model.action_space)
+        shape = networks.n_rows(normalized), len(bounds.low)
+        zeros = np.zeros(shape)
+        plain = (
+            NoisyUniform(zeros, zeros, bounds)
+            if warming_up
+            else super().distribution(normalized, context, for_sampling)
+        )
+        if not noises:
             return plain
-        if type(added) is NormalActionNoise:
-            mean, std = (zeros + parameter * bounds.radius for parameter in sb3_internals.noise_parameters(added))
+        if not for_sampling and all(type(each) is NormalActionNoise for each in noises):
+            envs = np.zeros(shape[0], int) if context.env_indices is None else context.env_indices % len(noises)
+            by_env = np.array([np.broadcast_arrays(*sb3_internals.noise_parameters(each), zeros[0]) for each in noises])
+            mean, std = by_env[envs, 0] * bounds.radius, by_env[envs, 1] * bounds.radius
             if warming_up:
                 return NoisyUniform(mean, std, bounds)
-            if head.std is None and std.all():
-                return ClippedGaussian(bounds.from_unit(head.mean) + mean, std, bounds)
+            if isinstance(plain, PointMass) and std.all():
+                return ClippedGaussian(plain.actions + mean, std, bounds)
 
         def draw(rng: np.random.Generator) -> Array:
-            return bounds.clip(plain.sample(rng) + noise.action_noise(added, zeros.shape, context, rng) * bounds.radius)
+            return bounds.clip(plain.sample(rng) + noise.action_noise(noises, shape, context, rng) * bounds.radius)
 
         return WithoutDensity(draw)

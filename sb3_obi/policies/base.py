@@ -16,12 +16,14 @@ class Context:
     """What a policy may need beyond the observations. Rows of one env are in time order.
 
     :param memory: Where a policy with memory keeps it between calls, by env. The caller owns it
+    :param ages: The steps since each row's episode began; −1 if unknown
     """
 
     action_masks: Array | None = None
     env_indices: Array | None = None
     episode_starts: Array | None = None
     memory: dict[int, Any] = field(default_factory=dict)
+    ages: Array | None = None
 
 
 NO_CONTEXT = Context()
@@ -47,6 +49,11 @@ class Policy(ABC):
     def markov(self) -> bool:
         """Whether the action depends on the present observation alone."""
         return True
+
+    @property
+    def caveat(self) -> str | None:
+        """What its estimates should say about how it was run."""
+        return None
 
     @abstractmethod
     def sample(self, observations: Batch, rng: np.random.Generator, context: Context = NO_CONTEXT) -> Array:

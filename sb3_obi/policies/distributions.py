@@ -63,12 +63,25 @@ def epsilon_greedy(scores: Array, epsilon: Any, ties: str = "first", masks: Arra
 
 @dataclass(frozen=True)
 class WithoutDensity(Distribution):
-    """A point mass, or noise that has memory or no closed form: it can be run, but gives no ratio."""
+    """Noise that has memory or no known form: it can be run, but gives no ratio."""
 
     draw: Callable[[np.random.Generator], Array]
 
     def sample(self, rng: np.random.Generator) -> Array:
         return self.draw(rng)
+
+    def log_prob(self, actions: Array) -> Array:
+        return np.full(len(actions), np.nan)
+
+
+@dataclass(frozen=True)
+class PointMass(Distribution):
+    """Continuous actions with no noise, and so no density."""
+
+    actions: Array
+
+    def sample(self, rng: np.random.Generator) -> Array:
+        return self.actions
 
     def log_prob(self, actions: Array) -> Array:
         return np.full(len(actions), np.nan)

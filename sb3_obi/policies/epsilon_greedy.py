@@ -13,7 +13,7 @@ from sb3_obi.arrays import Array, check_choice, check_real, finite
 from sb3_obi.policies.base import NO_CONTEXT, Context, Policy
 from sb3_obi.policies.distributions import Categorical, epsilon_greedy
 from sb3_obi.policies.loading import AnyPath
-from sb3_obi.policies.model import ModelPolicy
+from sb3_obi.policies.model import OPAQUE, ModelPolicy
 from sb3_obi.policies.tabular import TabularPolicy
 from sb3_obi.spaces import Batch, Space
 
@@ -61,6 +61,10 @@ class EpsilonGreedy(Policy):
     def bind(self, observation_space: Space, action_space: Space) -> "EpsilonGreedy":
         bound = copy.copy(self)
         bound.source = self.source.bind(observation_space, action_space)
+        if isinstance(self.source, ModelPolicy) and ModelPolicy(self.model, True, False).access == OPAQUE:
+            raise ValueError(
+                "EpsilonGreedy cannot tell this model's best action, which is random or has its own memory"
+            )
         return bound
 
     def fingerprint(self) -> int:
@@ -68,7 +72,7 @@ class EpsilonGreedy(Policy):
 
     def _distribution(self, observations: Batch, context: Context) -> Categorical:
         if isinstance(self.source, ModelPolicy):
-            scores = self.source.scores(observations, context)
+            scores = self.source.scores(self.source.normalizer()(observations, context.ages), context)
         else:
             scores = self.q_table[self.source.states(observations)]
         return Categorical([epsilon_greedy(scores, self.epsilon, self.ties, context.action_masks)])

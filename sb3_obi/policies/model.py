@@ -1,9 +1,9 @@
 """SB3 models as policies."""
 
-import inspect
 import math
 import os
 import zlib
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -13,23 +13,35 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_obi import sb3_internals, spaces
 from sb3_obi.arrays import Array
-from sb3_obi.policies import loading, networks, noise
+from sb3_obi.policies import loading, networks, noise, statistics
 from sb3_obi.policies.base import NO_CONTEXT, Context, Policy
 from sb3_obi.policies.distributions import (
     Bounds,
     Categorical,
     ClippedGaussian,
     Distribution,
+    PointMass,
     SquashedGaussian,
     WithoutDensity,
     epsilon_greedy,
 )
 from sb3_obi.policies.loading import AnyPath
 from sb3_obi.policies.normalization import Normalizer
+from sb3_obi.policies.own_methods import OwnMethods
+from sb3_obi.policies.zoo import ZooRun
 from sb3_obi.spaces import Batch, Space
 
 Statistics = VecNormalize | AnyPath | Literal[False] | None
+
+READ, ASKED, OPAQUE = range(3)
+"""How a model's actions are known: from its network's outputs; from its own methods; or only by running those."""
+_CAVEATS = {
+    ASKED: "The model chooses actions in its own way, so it was run through its own methods.",
+    OPAQUE: "The model chooses actions in its own way, with unknown probabilities, so only its own steps speak for it.",
+}
+_N_TRIED = 64
 
 
 class ModelPolicy(Policy):
@@ -38,13 +50,19 @@ class ModelPolicy(Policy):
     :param model_or_path: A model, or the path of a saved one. Loading runs code from the file
     :param deterministic: As in ``predict``
     :param vec_normalize: The VecNormalize, or its saved file, that the model was trained under. By default
-        the model's own, or the file that the RL Zoo or CheckpointCallback left beside it. False for none
+        the model's own, or a file beside it that was saved with it. False for none
+    :param fallback: Statistics to use if the model needs some and has none
     """
 
     model: Any
 
     def __init__(
-        self, model_or_path: BaseAlgorithm | AnyPath, deterministic: bool = False, vec_normalize: Statistics = None
+        self,
+        model_or_path: BaseAlgorithm | AnyPath,
+        deterministic: bool = False,
+        vec_normalize: Statistics = None,
+        *,
+        fallback: VecNormalize | None = None,
     ) -> None:
         path = model_or_path if isinstance(model_or_path, str | os.PathLike) else None
         model = model_or_path if path is None else loading.load_model(path)
@@ -54,16 +72,23 @@ class ModelPolicy(Policy):
             raise ValueError(f"{type(model).__name__} has no torch policy of a kind that can be evaluated")
         self.model = model
         self.deterministic = deterministic
-        self._follows_model = vec_normalize is None and model.get_vec_normalize_env() is not None
+        self.zoo_run = None if path is None else ZooRun.beside(path)
+        self.own = OwnMethods(model)
+        attached = model.get_vec_normalize_env()
+        # A trained model that was loaded into a new VecNormalize has lost its own.
+        lost = attached is not None and model.num_timesteps > 0 and statistics.is_fresh(attached)
+        self._follows_model = vec_normalize is None and attached is not None and not lost
         self._progress: tuple[int, float] | None = None
-        self._normalizer = Normalizer.of(self._find_statistics(vec_normalize, path))
+        self._normalizer = Normalizer.of(self._find_statistics(vec_normalize, path, fallback or attached))
         self.normalizer()
 
-    def _find_statistics(self, given: Statistics, path: AnyPath | None) -> VecNormalize | None:
+    def _find_statistics(
+        self, given: Statistics, path: AnyPath | None, fallback: VecNormalize | None
+    ) -> VecNormalize | None:
         if given is None and not self._follows_model:
-            return loading.training_statistics(self.model, path)
+            return statistics.training_statistics(self.model, path, self.zoo_run, fallback)
         if isinstance(given, str | os.PathLike):
-            return loading.load_statistics(given)
+            return statistics.load_statistics(given)
         if given and not isinstance(given, VecNormalize):
             raise TypeError(f"vec_normalize must be a VecNormalize or a path, got {type(given).__name__}")
         return given or None
@@ -75,17 +100,52 @@ class ModelPolicy(Policy):
             self._normalizer, self._progress = Normalizer.of(self.model.get_vec_normalize_env()), progress
         return self._normalizer
 
+    def __getstate__(self) -> dict[str, Any]:
+        # The model may be pickled without its env.
+        self.normalizer()
+        return vars(self)
+
     @property
     def markov(self) -> bool:
-        return not networks.is_recurrent(self.model.policy) and (self.deterministic or not self.model.use_sde)
+        # A raw stack of frames does not show which are padding.
+        remembers = networks.is_recurrent(self.model.policy) or self._normalizer.precedes_stack(
+            self.model.observation_space
+        )
+        return not remembers and (self.deterministic or not self.model.use_sde)
 
     @property
     def uses_masks(self) -> bool:
-        return "action_masks" in inspect.signature(self.model.predict).parameters
+        return networks.takes_masks(self.model)
+
+    @property
+    def caveat(self) -> str | None:
+        return _CAVEATS.get(self.access)
+
+    @cached_property
+    def access(self) -> int:
+        """READ, ASKED or OPAQUE, by trying the model on arbitrary observations."""
+        space, customised = self.model.observation_space, sb3_internals.is_customised(self.model)
+        n = min(_N_TRIED, 1 + 2**16 // spaces.row_bytes(space))
+        observations = spaces.unpack(space, spaces.examples(space, n))
+
+        def context() -> Context:
+            return Context(None, np.arange(n), np.ones(n, bool))
+
+        if not customised:
+            greedy = self._from_head(self._head(observations, context()), context(), True, 0.0)
+        if self.own.draws_when_deterministic(observations, context()):
+            return OPAQUE
+        if not customised:
+            predicted = self.own.actions(observations, context(), deterministic=True)
+            # Rounding may break a tie either way.
+            if np.isclose(greedy.sample(np.random.default_rng(0)), predicted, rtol=1e-3, atol=1e-4).mean() > 0.95:
+                return READ
+        known = self._is_greedy() or self.own.head(observations, context()) is not None
+        return ASKED if known and not networks.is_recurrent(self.model.policy) else OPAQUE
 
     def bind(self, observation_space: Space, action_space: Space) -> "ModelPolicy":
         own = self.model.observation_space
-        if not _accepts(own, observation_space) or self.model.action_space != action_space:
+        if not _accepts(own, observation_space) or not spaces.are_alike(self.model.action_space, action_space):
             raise ValueError(
                 f"the model's spaces are {own} and {self.model.action_space}, but the data's are "
                 f"{observation_space} and {action_space}; use the wrappers that it was trained with"
@@ -110,44 +170,80 @@ class ModelPolicy(Policy):
         return 0.0 if self.deterministic else float(getattr(self.model, "exploration_rate", 0.0))
 
     def sample(self, observations: Batch, rng: np.random.Generator, context: Context = NO_CONTEXT) -> Array:
-        space = self.model.action_space
-        actions = self.distribution(self.normalizer()(observations), context).sample(rng)
-        return actions.reshape(-1, *space.shape).astype(space.dtype)
+        space, normalized = self.model.action_space, self.normalizer()(observations, context.ages)
+        distribution = self.distribution(normalized, context, for_sampling=True)
+        return distribution.sample(rng).reshape(-1, *space.shape).astype(space.dtype)
 
     def log_prob(self, observations: Batch, actions: Array, context: Context = NO_CONTEXT) -> Array:
-        distribution = self.distribution(self.normalizer()(observations), context)
+        distribution = self.distribution(self.normalizer()(observations, context.ages), context)
         return distribution.log_prob(np.reshape(actions, (len(actions), -1)))
 
-    def distribution(self, normalized: Batch, context: Context) -> Distribution:
+    def scores(self, normalized: Batch, context: Context) -> Array:
+        """For Discrete actions, numbers that are highest at the deterministic one."""
+        if self.access == READ:
+            return networks.run(self.model.policy, normalized, context).mean
+        return np.asarray(self.own.actions(normalized, context, True) == np.arange(self.model.action_space.n), float)
+
+    def distribution(self, normalized: Batch, context: Context, for_sampling: bool = False) -> Distribution:
         """The distribution of actions, for observations as the network takes them."""
+        if self.access == READ:
+            return self._from_head(self._head(normalized, context), context, self.deterministic, self._epsilon())
+        if self._is_greedy():
+            if self.access == ASKED:
+                return self._around(self.own.actions(normalized, context, True), context)
+            return WithoutDensity(
+                lambda rng: self._around(self.own.actions(normalized, context, True, _seed(rng)), context).sample(rng)
+            )
+        if self.access == ASKED and (self.model.use_sde or not for_sampling):
+            if head := self.own.head(normalized, context):
+                return self._from_head(head, context, False, 0.0)
+            self.access = OPAQUE
+        return WithoutDensity(lambda rng: self._own_sample(normalized, context, rng))
+
+    def _own_sample(self, normalized: Batch, context: Context, rng: np.random.Generator) -> Array:
+        if self.model.use_sde:
+            raise ValueError("this model's gSDE noise cannot be drawn afresh; evaluate it with deterministic=True")
+        return self.own.actions(normalized, context, False, _seed(rng))
+
+    def _is_greedy(self) -> bool:
+        """Whether it takes the deterministic action, but for a chance of ε."""
+        network = self.model.policy
+        has_no_noise = networks.has_q_values(network) or not hasattr(getattr(network, "actor", network), "action_dist")
+        return self.deterministic or (has_no_noise and sb3_internals.is_stock(self.model.predict))
+
+    def _around(self, greedy: Array, context: Context) -> Distribution:
+        space = self.model.action_space
+        if isinstance(space, gym_spaces.Box):
+            return PointMass(greedy)
+        codes = [1.0 * (chosen[:, None] == np.arange(n)) for chosen, n in zip(greedy.T, _sizes(space), strict=True)]
+        return Categorical([epsilon_greedy(code, self._epsilon()) for code in codes])
+
+    def _head(self, normalized: Batch, context: Context) -> networks.Head:
         head = networks.run(self.model.policy, normalized, context)
         if np.isnan(head.mean).any():
             raise ValueError("the policy's network gives NaN; check its weights and the observations")
+        return head
+
+    def _from_head(self, head: networks.Head, context: Context, deterministic: bool, epsilon: float) -> Distribution:
         if networks.has_q_values(self.model.policy):
-            return Categorical([epsilon_greedy(head.mean, self._epsilon(), masks=context.action_masks)])
+            return Categorical([epsilon_greedy(head.mean, epsilon, masks=context.action_masks)])
         if isinstance(self.model.action_space, gym_spaces.Box):
-            return self._continuous(head, context)
-        return self._discrete(head.mean, context.action_masks)
+            return self._continuous(head, context, deterministic)
+        return self._discrete(head.mean, context.action_masks, deterministic)
 
-    def scores(self, observations: Batch, context: Context) -> Array:
-        """The Q-values or logits of Discrete actions."""
-        return networks.run(self.model.policy, self.normalizer()(observations), context).mean
-
-    def _discrete(self, logits: Array, masks: Array | None) -> Distribution:
-        space = self.model.action_space
-        sizes = np.ravel(space.nvec) if isinstance(space, gym_spaces.MultiDiscrete) else [logits.shape[1]]
-        if isinstance(space, gym_spaces.MultiBinary):
-            sizes = [2] * int(np.prod(space.shape))
-            if logits.shape[1] == len(sizes):
-                logits = np.stack([np.zeros_like(logits), logits], axis=2).reshape(len(logits), -1)
+    def _discrete(self, logits: Array, masks: Array | None, deterministic: bool) -> Distribution:
+        sizes = _sizes(self.model.action_space)
+        if logits.shape[1] < sum(sizes):
+            # A binary action has one logit.
+            logits = np.stack([np.zeros_like(logits), logits], axis=2).reshape(len(logits), -1)
         if masks is not None:
             logits = np.where(masks, logits, -1e8)
         components = np.split(logits, np.cumsum(sizes)[:-1], axis=1)
-        if self.deterministic:
+        if deterministic:
             return Categorical([epsilon_greedy(component, 0.0) for component in components])
         return Categorical([special.softmax(component, axis=1) for component in components])
 
-    def _continuous(self, head: networks.Head, context: Context) -> Distribution:
+    def _continuous(self, head: networks.Head, context: Context, deterministic: bool) -> Distribution:
         bounds, squashed = Bounds.of(self.model.action_space), self.model.policy.squash_output
         std, latent = head.std, head.sde_latent
 
@@ -159,8 +255,8 @@ class ModelPolicy(Policy):
             # RecurrentPPO trains without rescaling a squashed action.
             return bounds.clip(unit) if networks.is_recurrent(self.model.policy) else bounds.from_unit(unit)
 
-        if self.deterministic or std is None:
-            return WithoutDensity(lambda rng: executed(head.mean))
+        if deterministic or std is None:
+            return PointMass(executed(head.mean))
         if latent is not None:
             held_for = self.sde_noise_lasts
             return WithoutDensity(
@@ -178,6 +274,17 @@ class ModelPolicy(Policy):
         return min(frequency, float(steps) if unit.value == "step" else math.inf)
 
 
+def _seed(rng: np.random.Generator) -> int:
+    return int(rng.integers(2**31))
+
+
+def _sizes(space: Any) -> list[int]:
+    """The number of choices in each component of a discrete action."""
+    if isinstance(space, gym_spaces.MultiBinary):
+        return [2] * math.prod(space.shape)
+    return list(np.ravel(space.nvec if isinstance(space, gym_spaces.MultiDiscrete) else space.n))
+
+
 def _accepts(own: Any, given: Any) -> bool:
     """Whether a network built for ``own`` can take observations from ``given``."""
     if isinstance(own, gym_spaces.Dict) and isinstance(given, gym_spaces.Dict):
@@ -185,4 +292,4 @@ def _accepts(own: Any, given: Any) -> bool:
     if isinstance(own, gym_spaces.Box) and isinstance(given, gym_spaces.Box):
         transposed = (*own.shape[1:], own.shape[0]) if is_image_space(own) else None
         return given.shape in (own.shape, transposed)
-    return bool(own == given)
+    return spaces.are_alike(own, given)

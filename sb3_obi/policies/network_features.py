@@ -12,7 +12,7 @@ from sb3_obi.arrays import Array
 from sb3_obi.policies import networks
 from sb3_obi.policies.loading import AnyPath
 from sb3_obi.policies.model import ModelPolicy
-from sb3_obi.spaces import Batch
+from sb3_obi.spaces import Batch, take
 
 
 class NetworkFeatures:
@@ -26,11 +26,11 @@ class NetworkFeatures:
         self.layers = copy.deepcopy(torch.nn.Sequential(*_hidden_layers(network))).cpu().eval()
 
     def __call__(self, observations: Batch) -> Array:
-        outputs = []
-        with torch.no_grad():
-            for part in networks.passes(self.normalizer(observations)):
-                inputs = preprocess_obs(networks.to_tensors(part, self.space, "cpu"), self.space, self.normalize_images)
-                outputs.append(self.layers(inputs).numpy())
+        outputs, normalized = [], self.normalizer(observations)
+        with networks.evaluating(self.layers):
+            for rows in networks.passes(normalized):
+                inputs = networks.to_tensors(take(normalized, rows), self.space, "cpu")
+                outputs.append(self.layers(preprocess_obs(inputs, self.space, self.normalize_images)).numpy())
         return np.concatenate(outputs)
 
 

@@ -1,5 +1,6 @@
 """Run the networks of SB3's policies without changing them or drawing from a global generator."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,9 +15,11 @@ from stable_baselines3.common.preprocessing import maybe_transpose
 from sb3_obi import sb3_internals
 from sb3_obi.arrays import Array
 from sb3_obi.policies.base import Context
+from sb3_obi.policies.generators import global_generators_kept
 from sb3_obi.policies.plain_mlp import plain_layers, run_layers
 from sb3_obi.spaces import Batch, take
 
+NEEDS_EPISODE = "a recurrent policy depends on the episode so far, not on one observation"
 _INPUTS_PER_PASS = 2**22
 
 
@@ -42,6 +45,10 @@ def is_recurrent(network: Any) -> bool:
     return hasattr(network, "lstm_actor")
 
 
+def takes_masks(model: Any) -> bool:
+    return "action_masks" in inspect.signature(model.predict).parameters
+
+
 def is_readable(network: Any) -> bool:
     known = has_q_values(network) or hasattr(network, "get_distribution") or hasattr(network, "actor")
     return known and isinstance(network, torch.nn.Module)
@@ -49,16 +56,20 @@ def is_readable(network: Any) -> bool:
 
 @contextmanager
 def evaluating(network: torch.nn.Module) -> Iterator[None]:
-    """No gradients, no dropout and no updates to batch statistics; the modes are put back after."""
-    training = [module for module in network.modules() if module.training] if network.training else []
-    for module in training:
-        module.training = False
+    """No gradients and no dropout. The modes, the buffers and the global generators are put back after."""
+    modes = {module: module.training for module in network.modules()}
+    buffers = [(module, name, held, held.clone()) for module in modes for name, held in module.named_buffers("", False)]
     try:
-        with torch.no_grad():
+        for module in filter(modes.get, modes):
+            module.training = False
+        with torch.no_grad(), global_generators_kept():
             yield
     finally:
-        for module in training:
-            module.training = True
+        for module, training in modes.items():
+            vars(module)["training"] = training
+        for module, name, held, values in buffers:
+            held.data.copy_(values)
+            setattr(module, name, held)
 
 
 def to_tensors(observations: Batch, space: Any, device: Any) -> Any:
@@ -67,12 +78,15 @@ def to_tensors(observations: Batch, space: Any, device: Any) -> Any:
     return torch.tensor(maybe_transpose(np.asarray(observations), space), device=device)
 
 
-def passes(observations: Batch) -> Iterator[Batch]:
+def n_rows(observations: Batch) -> int:
+    return len(next(iter(observations.values())) if isinstance(observations, dict) else observations)
+
+
+def passes(observations: Batch) -> Iterator[slice]:
     """Cut a batch so that no forward pass needs much memory."""
     parts = list(observations.values()) if isinstance(observations, dict) else [observations]
-    n_rows = min(4096, max(1, _INPUTS_PER_PASS * len(parts[0]) // max(sum(map(np.size, parts)), 1)))
-    for first in range(0, len(parts[0]), n_rows):
-        yield take(observations, slice(first, first + n_rows))
+    length = min(4096, max(1, _INPUTS_PER_PASS * len(parts[0]) // max(sum(map(np.size, parts)), 1)))
+    return (slice(first, first + length) for first in range(0, len(parts[0]), length))
 
 
 def run(network: Any, observations: Batch, context: Context) -> Head:
@@ -85,7 +99,8 @@ def run(network: Any, observations: Batch, context: Context) -> Head:
         if is_recurrent(network):
             return _run_recurrent(network, observations, context)
         space, device = network.observation_space, network.device
-        return _join([_forward(network, to_tensors(part, space, device)) for part in passes(observations)])
+        inputs = (to_tensors(take(observations, rows), space, device) for rows in passes(observations))
+        return join([_forward(network, part) for part in inputs])
 
 
 def _array(tensor: torch.Tensor) -> Array:
@@ -98,7 +113,7 @@ def _forward(network: Any, inputs: Any) -> Head:
     if hasattr(network, "quantile_net"):
         return Head(_array(network.quantile_net(inputs).mean(dim=1)))
     if hasattr(network, "get_distribution"):
-        return _read(network, network.get_distribution(inputs))
+        return read(network, network.get_distribution(inputs))
     actor = network.actor
     if not hasattr(actor, "get_action_dist_params"):
         return Head(_array(actor(inputs)))
@@ -108,7 +123,7 @@ def _forward(network: Any, inputs: Any) -> Head:
     return Head(_array(mean), _array(log_std.exp()))
 
 
-def _read(network: Any, distribution: Any) -> Head:
+def read(network: Any, distribution: Any) -> Head:
     inner = distribution.distributions if hasattr(distribution, "distributions") else distribution.distribution
     if isinstance(distribution, sb3_distributions.StateDependentNoiseDistribution):
         latent = sb3_internals.sde_latent(distribution)
@@ -120,7 +135,7 @@ def _read(network: Any, distribution: Any) -> Head:
     return Head(_array(torch.cat([component.logits for component in components], dim=1)))
 
 
-def _join(heads: list[Head], order: Any = slice(None)) -> Head:
+def join(heads: list[Head], order: Any = slice(None)) -> Head:
     if len(heads) == 1:
         return heads[0]
     by_row = ["mean", "sde_latent"] if heads[0].sde_latent is not None else ["mean", "std"]
@@ -131,7 +146,7 @@ def _join(heads: list[Head], order: Any = slice(None)) -> Head:
 
 def _run_recurrent(network: Any, observations: Batch, context: Context) -> Head:
     if context.env_indices is None or context.episode_starts is None:
-        raise ValueError("a recurrent policy depends on the episode so far, not on one observation")
+        raise ValueError(NEEDS_EPISODE)
     envs, starts = context.env_indices, context.episode_starts
     blank = (torch.zeros(network.lstm_hidden_state_shape, device=network.device),) * 2
 
@@ -142,10 +157,10 @@ def _run_recurrent(network: Any, observations: Batch, context: Context) -> Head:
         distribution, after = network.get_distribution(inputs, state, torch.zeros(len(rows), device=network.device))
         for position, row in enumerate(first_rows):
             context.memory[int(envs[row])] = tuple(part[:, position : position + 1] for part in after)
-        return _read(network, distribution)
+        return read(network, distribution)
 
     if len(np.unique(envs)) == len(envs):
         return run_sequences(np.arange(len(envs)), np.arange(len(envs)))
     order = np.argsort(envs, kind="stable")
     cuts = np.flatnonzero(starts[order][1:] | (np.diff(envs[order]) != 0)) + 1
-    return _join([run_sequences(rows, rows[:1]) for rows in np.split(order, cuts)], np.argsort(order))
+    return join([run_sequences(rows, rows[:1]) for rows in np.split(order, cuts)], np.argsort(order))

@@ -34,17 +34,25 @@ def sde_noise(latent: Array, std: Array, held_for: float, context: Context, rng:
     return noise
 
 
-def action_noise(noise: ActionNoise, shape: tuple[int, ...], context: Context, rng: np.random.Generator) -> Array:
-    """What an off-policy algorithm adds to its actions, on the [−1, 1] scale."""
+def action_noise(
+    noises: list[ActionNoise], shape: tuple[int, int], context: Context, rng: np.random.Generator
+) -> Array:
+    """What an off-policy algorithm adds to its actions, on the [−1, 1] scale. An episode has that of a random env."""
+    values = np.empty(shape)
+    for row, notes in _episodes(context, shape[0]):
+        if "kind" not in notes:
+            notes["kind"] = noises[rng.integers(len(noises))]
+        values[row] = notes["noise"] = _next_noise(notes["kind"], notes.get("noise"), shape[1], rng)
+    return values
+
+
+def _next_noise(noise: ActionNoise, previous: Array | None, size: int, rng: np.random.Generator) -> Array:
     if type(noise) not in (NormalActionNoise, OrnsteinUhlenbeckActionNoise):
         raise ValueError(f"{type(noise).__name__} cannot be reproduced; evaluate the target 'greedy' instead")
     mean, sigma = sb3_internals.noise_parameters(noise)
     if not isinstance(noise, OrnsteinUhlenbeckActionNoise):
-        return rng.normal(mean, sigma, shape)
+        return rng.normal(mean, sigma, size)
     theta, dt = sb3_internals.noise_dynamics(noise)
-    values = rng.normal(0, sigma * np.sqrt(dt), shape)
-    for row, notes in _episodes(context, shape[0]):
-        previous = notes.get("noise", 0.0 if noise.initial_noise is None else noise.initial_noise)
-        values[row] += previous + theta * (mean - previous) * dt
-        notes["noise"] = values[row]
-    return values
+    if previous is None:
+        previous = np.zeros(size) if noise.initial_noise is None else noise.initial_noise
+    return np.asarray(previous + theta * (mean - previous) * dt + rng.normal(0, sigma * np.sqrt(dt), size))

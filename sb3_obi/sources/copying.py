@@ -1,82 +1,87 @@
-"""Copy an env, for rollouts that leave it alone or run elsewhere."""
+"""Copy a VecEnv, for rollouts that leave it alone or run elsewhere."""
 
-import contextlib
-import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.utils import EzPickle
+import numpy as np
 from stable_baselines3.common import vec_env
-from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
-from sb3_obi.sources.environments import WATCH_ONLY, AnyEnv, Env, recipes, vectorized
-from sb3_obi.sources.raw import wrappers
+from sb3_obi import spaces
+from sb3_obi.frozen import Frozen
+from sb3_obi.policies.normalization import moments_of
+from sb3_obi.sources import freezing
+from sb3_obi.sources.asking import ask
+from sb3_obi.sources.environments import AnyEnv, statistics_held, vectorized
+from sb3_obi.sources.raw import WATCH_ONLY, is_stock, wrappers
 
 EnvMaker = Callable[[], VecEnv]
+_TRIAL_STEPS = 32
 
 
 class _OneOf(gym.Wrapper[Any, Any, Any, Any]):
-    """Each episode is in one of the envs, chosen at random. The training envs need not be alike."""
+    """Each episode is in one of the envs, all equally likely. Each is thawed when it is first needed."""
 
-    def __init__(self, envs: list[Env]) -> None:
-        super().__init__(envs[0])
-        self.envs = envs
+    def __init__(self, copies: list[Frozen]) -> None:
+        self.copies, self.envs = copies, {0: freezing.thawed(copies[0])}
+        self.rng, self.seeded = np.random.default_rng(0), set[int]()
+        super().__init__(self.envs[0])
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
-            self.rng = gym.utils.seeding.np_random(seed)[0]
-        self.env = self.envs[self.rng.integers(len(self.envs))]
-        return self.env.reset(seed=int(self.rng.integers(2**31)), options=options)
+            self.rng, self.seeded = np.random.default_rng(seed), set()
+        index = int(self.rng.integers(len(self.copies)))
+        if index not in self.envs:
+            self.envs[index] = freezing.thawed(self.copies[index])
+        self.env, seed = self.envs[index], None if index in self.seeded else int(self.rng.integers(2**31))
+        self.seeded.add(index)
+        return self.env.reset(seed=seed, options=options)
+
+    def close(self) -> None:
+        for env in self.envs.values():
+            env.close()
 
 
 def copy_of(name: str, env: VecEnv) -> EnvMaker:
-    """Something that can be pickled, and that makes a single env like these.
+    """Something that can be pickled, and that makes a single env like these, as they are now.
 
     :param name: The argument that asked for it
     """
-    try:
-        if isinstance(env.unwrapped, DummyVecEnv):
-            envs = [_deep_copy(single) for single in env.unwrapped.envs]
-        else:
-            envs = [gym.make(recipe, render_mode=None) for recipe in recipes(env)]
-        if not envs:
-            raise TypeError("it runs in other processes, and is more than a registered id")
-    except (TypeError, RuntimeError, copy.Error) as error:
-        raise ValueError(f"{name} cannot copy the env ({error}); pass an env as a function") from error
     layers = _layers(name, env)
+    try:
+        if not is_stock(env.unwrapped, (DummyVecEnv, SubprocVecEnv)):
+            raise TypeError(f"it is a {type(env.unwrapped).__name__}")
+        copies = ask(env, freezing.frozen)
+        if len(copies) < env.num_envs:
+            raise TypeError("it runs in other processes, and cannot be reached there without a Monitor around it")
+    except Exception as error:
+        raise ValueError(f"{name} cannot copy the env ({error}); pass a function that makes one") from error
+    return partial(_made, layers, copies)
 
-    def make() -> Env:
-        return _deep_copy(envs[0]) if len(envs) == 1 else _OneOf([_deep_copy(single) for single in envs])
 
-    return lambda: _wrapped(layers, DummyVecEnv([make]))
+def _made(layers: list[Callable[[VecEnv], VecEnv]], copies: list[Frozen]) -> VecEnv:
+    return _wrapped(layers, DummyVecEnv([lambda: _OneOf(copies) if copies[1:] else freezing.thawed(copies[0])]))
 
 
 def maker_of(given: AnyEnv, made: VecEnv) -> EnvMaker:
-    """For other processes. ``made`` is what ``given`` gave in this one."""
+    """For other processes. ``made`` is what ``given`` gave in this one; it may be stepped."""
     if isinstance(given, str):
         # The id may be registered in this process alone.
         spec = gym.spec(made.get_attr("spec")[0].id)
         return lambda: vectorized("env", gym.make(spec))
-    return partial(vectorized, "env", given) if callable(given) else copy_of("n_jobs or executor", made)
-
-
-def _deep_copy(env: Env) -> Env:
-    # The copy must not write to the training run's monitor file.
-    left_out: dict[int, Any] = {}
-    layer = env
-    while isinstance(layer, gym.Wrapper):
-        if isinstance(layer, Monitor):
-            left_out[id(layer.results_writer)] = None
-        layer = layer.env
-    duplicate = copy.deepcopy(env, left_out)
-    # Such an env is copied by calling its constructor again, which loses whatever was set on it since.
-    for name, value in vars(layer).items() if isinstance(layer, EzPickle) else ():
-        with contextlib.suppress(TypeError, RuntimeError, copy.Error):
-            vars(duplicate.unwrapped)[name] = copy.deepcopy(value, {id(layer): duplicate.unwrapped})
-    return duplicate
+    if callable(given):
+        return partial(vectorized, "env", given)
+    maker = copy_of("n_jobs or executor", made)
+    actions = spaces.examples(made.action_space, _TRIAL_STEPS).astype(made.action_space.dtype)
+    with statistics_held(made):
+        if not all(ask(made, partial(freezing.steps_like_its_copy, actions))):
+            raise ValueError(
+                "n_jobs or executor cannot copy the env: from one seed, a copy steps otherwise than the original, "
+                "so some of its settings are lost; pass a function that makes one"
+            )
+    return maker
 
 
 def wrapped_like(training_env: VecEnv, env: VecEnv) -> VecEnv:
@@ -92,13 +97,18 @@ def _wrapped(layers: list[Callable[[VecEnv], VecEnv]], env: VecEnv) -> VecEnv:
 def _layers(name: str, env: VecEnv) -> list[Callable[[VecEnv], VecEnv]]:
     """The VecEnv wrappers that shape observations. Policies do their own normalising."""
     layers: list[Callable[[VecEnv], VecEnv]] = []
+    normalizer = vec_env.unwrap_vec_normalize(env)
     for wrapper in reversed(list(wrappers(env))):
-        if isinstance(wrapper, vec_env.VecFrameStack):
+        if is_stock(wrapper, (vec_env.VecFrameStack,)):
             stack = wrapper.stacked_obs
             layers.append(partial(vec_env.VecFrameStack, n_stack=stack.n_stack, channels_order=_stacking_order(stack)))
-        elif isinstance(wrapper, vec_env.VecTransposeImage):
+        elif is_stock(wrapper, (vec_env.VecTransposeImage,)):
             layers.append(partial(vec_env.VecTransposeImage, skip=wrapper.skip))
-        elif not isinstance(wrapper, WATCH_ONLY):
+        elif is_stock(wrapper, (vec_env.VecExtractDictObs,)):
+            layers.append(partial(vec_env.VecExtractDictObs, key=wrapper.key))
+        elif not is_stock(wrapper, WATCH_ONLY) or (
+            isinstance(wrapper, vec_env.VecNormalize) and wrapper is not normalizer and moments_of(wrapper)
+        ):
             raise ValueError(f"{name} cannot add a {type(wrapper).__name__} to an env; give it a VecEnv that has one")
     return layers
 

@@ -1,29 +1,24 @@
-"""Make, copy and describe the envs that policies are rolled out in."""
+"""Make and describe the envs that policies are rolled out in."""
 
-import dataclasses
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
-from stable_baselines3.common import vec_env
 from stable_baselines3.common.atari_wrappers import ClipRewardEnv, EpisodicLifeEnv
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
-from sb3_obi import sb3_internals
 from sb3_obi.envs.tables import TransitionTable
-from sb3_obi.sources.raw import wrappers
+from sb3_obi.sources import single_env
+from sb3_obi.sources.asking import ask
+from sb3_obi.sources.raw import WATCH_ONLY, wrappers
+from sb3_obi.sources.single_env import Env
 
-Env = gym.Env[Any, Any]
 AnyEnv = str | Env | VecEnv | Callable[[], Env | VecEnv]
 
-# How an env prints when only the usual wrappers are on it. The group is its id.
-_PLAIN = r"(?:<(?:Monitor|TimeLimit|OrderEnforcing|PassiveEnvChecker))*<\w+(?:<([^<>]+)| instance)>+"
 _TRIAL_STEPS = 1000
-WATCH_ONLY = (vec_env.VecNormalize, vec_env.VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder)
 
 
 def make(env_id: str) -> Env:
@@ -54,22 +49,40 @@ def close_if_made(given: AnyEnv, env: VecEnv) -> None:
         env.close()
 
 
-def _attribute(env: VecEnv, name: str) -> list[Any]:
-    """By env; empty if they lack it, or are not Gymnasium envs."""
+def has_attribute(env: VecEnv, name: str) -> bool:
+    """Not every VecEnv can say."""
     try:
-        return env.get_attr(name) if env.has_attr(name) else []
+        return bool(env.has_attr(name))
     except NotImplementedError:
-        return []
+        return False
 
 
 def time_limit(env: VecEnv) -> int | None:
-    limits = _attribute(env, sb3_internals.TIME_LIMIT_ATTRIBUTE)
-    return int(max(limits)) if limits else None
+    """The longest that any of its envs states."""
+    limits = ask(env, single_env.stated_limit)
+    if not limits and has_attribute(env, single_env.LIMIT):
+        limits = env.get_attr(single_env.LIMIT)
+    return max(map(int, filter(None, limits)), default=None)
+
+
+@contextmanager
+def statistics_held(env: VecEnv) -> Iterator[None]:
+    """A policy must not drift as it is judged, nor the user's running statistics learn from that."""
+    learning = [wrapper for wrapper in wrappers(env) if isinstance(wrapper, VecNormalize) and wrapper.training]
+    for wrapper in learning:
+        wrapper.training = False
+    ask(env, single_env.hold_moments)
+    try:
+        yield
+    finally:
+        for wrapper in learning:
+            wrapper.training = True
+        ask(env, single_env.release_moments)
 
 
 def table_of(env: VecEnv, rng: np.random.Generator) -> TransitionTable | None:
     """Only if the table describes what the agent sees: nothing hidden, no wrapper, and no step that it lacks."""
-    if not isinstance(env, DummyVecEnv) or not all(re.fullmatch(_PLAIN, str(single)) for single in env.envs):
+    if not isinstance(env, DummyVecEnv) or not all(map(single_env.is_plain, env.envs)):
         return None
     core, *others = (single.unwrapped for single in env.envs)
     if not (hasattr(core, "P") and hasattr(core, "initial_state_distrib")):
@@ -92,35 +105,20 @@ def _follows(env: Env, table: TransitionTable, rng: np.random.Generator) -> bool
     return True
 
 
-def recipes(env: VecEnv) -> list[EnvSpec]:
-    """Specs from which Gymnasium can make each env again, wrappers and all; empty if any is incomplete."""
-    if not isinstance(env.unwrapped, DummyVecEnv) and not _is_plain(env):
-        return []
-    found = []
-    for spec in _attribute(env, "spec"):
-        layers = () if spec is None else tuple(w for w in spec.additional_wrappers if w.name != "Monitor")
-        if spec is None or any(layer.kwargs is None for layer in layers):
-            return []
-        found.append(dataclasses.replace(spec, additional_wrappers=layers))
-    return found
+class Task(NamedTuple):
+    """Data from envs whose ``text`` differs do not describe each other. If it is equal and ``complete``, they do."""
+
+    text: str | None
+    complete: bool
 
 
-def _is_plain(env: VecEnv) -> bool:
-    """Asking a worker process for a spec that holds a lambda would kill it, so go by the wrappers' names first."""
-    if not isinstance(env.unwrapped, SubprocVecEnv):
-        return False
-    matches = [re.fullmatch(_PLAIN, text) for text in env.env_method("__str__")]
-    specs = [gym.registry.get(match[1] or "") if match else None for match in matches]
-    return all(spec is not None and "<lambda>" not in repr(spec) and "<locals>" not in repr(spec) for spec in specs)
-
-
-def task_description(env: VecEnv) -> str | None:
-    """Equal for envs whose data describe each other; None where that cannot be told."""
-    # The render mode is no part of the task.
-    specs = [dataclasses.replace(spec, kwargs=spec.kwargs | {"render_mode": None}) for spec in recipes(env)]
-    parts = {repr((s.id, sorted(s.kwargs.items()), s.max_episode_steps, s.additional_wrappers)) for s in specs}
+def task_of(env: VecEnv) -> Task:
+    answers = ask(env, single_env.description)
+    described = [answer for answer in answers if answer is not None]
+    if len(described) < env.num_envs:
+        return Task(None, False)
     layers = [type(wrapper).__name__ for wrapper in wrappers(env) if not isinstance(wrapper, WATCH_ONLY)]
-    return " ".join(sorted(parts) + layers) if parts else None
+    return Task(" ".join(sorted({text for text, _ in described}) + layers), all(whole for _, whole in described))
 
 
 def shares_envs(env: VecEnv, other: VecEnv) -> bool:

@@ -1,14 +1,45 @@
 """See through VecNormalize to a VecEnv's own observations and rewards."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common import vec_env
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
 
 from sb3_obi.arrays import Array
 from sb3_obi.policies.normalization import Normalizer, part
 from sb3_obi.spaces import Batch, map_batch
+
+WATCH_ONLY = (VecNormalize, vec_env.VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder)
+_CHANGED = (
+    "{} changes the observations after VecNormalize has scaled them, so the raw ones cannot be recovered; "
+    "make VecNormalize the outer wrapper"
+)
+
+
+def is_stock(env: VecEnv, kinds: tuple[type, ...]) -> bool:
+    """Whether it is one of these, and steps as they do."""
+    methods = ("reset", "step", "step_async", "step_wait")
+    return any(
+        isinstance(env, kind) and all(getattr(type(env), name) is getattr(kind, name) for name in methods)
+        for kind in kinds
+    )
+
+
+def observation_space(env: VecEnv) -> Any:
+    """VecFrameStack's bounds are in the wrong order, and leave out the zeros that it pads with."""
+    stacked = any(isinstance(wrapper, VecFrameStack) for wrapper in wrappers(env))
+    return _widened(env.observation_space) if stacked else env.observation_space
+
+
+def _widened(space: Any) -> Any:
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, _widened(each)) for key, each in space.items()])
+    if not isinstance(space, spaces.Box) or space.dtype.kind == "f":
+        return space
+    return spaces.Box(min(space.low.min(), 0), max(space.high.max(), 0), space.shape, space.dtype.type)
 
 
 def wrappers(env: VecEnv) -> Iterator[VecEnvWrapper]:
@@ -25,15 +56,23 @@ class RawView:
         self.normalizers = [wrapper for wrapper in wrappers(env) if isinstance(wrapper, VecNormalize)]
         outermost = self.normalizers[0] if self.normalizers else None
         self.keys = list(Normalizer.of(outermost).statistics)
-        self.space = env.observation_space
+        self.space = observation_space(env)
+        self.unknown: list[str] = []
         for wrapper in wrappers(env) if self.keys else ():
             if wrapper is outermost:
                 break
             if any(_reshapes(wrapper, key) for key in self.keys):
-                raise ValueError(
-                    f"{type(wrapper).__name__} changes the observations after VecNormalize has scaled them, "
-                    "so the raw ones cannot be recovered; make VecNormalize the outer wrapper"
-                )
+                raise ValueError(_CHANGED.format(type(wrapper).__name__))
+            if not is_stock(wrapper, (*WATCH_ONLY, VecFrameStack, vec_env.VecTransposeImage)):
+                self.unknown.append(type(wrapper).__name__)
+
+    def check(self, seen: Batch) -> None:
+        """Raises unless the observations that the env last returned are as VecNormalize left them."""
+        scaled = self.normalizers[0].normalize_obs(self.normalizers[0].get_original_obs()) if self.unknown else None
+        for key in self.keys if self.unknown else ():
+            frame = part(scaled, key)
+            if not np.allclose(part(seen, key)[..., -frame.shape[-1] :], frame, atol=1e-6, equal_nan=True):
+                raise ValueError(_CHANGED.format(" or ".join(self.unknown)))
 
     def rewards(self, seen: Array) -> Array:
         return self.normalizers[-1].get_original_reward() if self.normalizers else seen
@@ -56,6 +95,7 @@ class RawView:
         """The observations that a step returned."""
         if not self.keys:
             return seen
+        self.check(seen)
         originals = self.normalizers[0].get_original_obs()
         stacks = {key: _pushed(part(before, key), part(originals, key)) for key in self.keys}
         for key, stack in stacks.items():

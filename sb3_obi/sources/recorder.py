@@ -34,11 +34,11 @@ class Recorder:
     """Holds up to ``capacity`` steps, in arrays that it makes once.
 
     :param seen: The observations that the env last returned
-    :param horizon: With ``gamma=1``. A time limit that strikes before it then ends the episode's return
+    :param limits_end: The env's time limit ends the return, as it does with ``gamma=1``
     """
 
-    def __init__(self, env: VecEnv, seen: Batch, horizon: int | None) -> None:
-        self.view, self.n_envs, self.horizon = RawView(env), env.num_envs, horizon
+    def __init__(self, env: VecEnv, seen: Batch, limits_end: bool) -> None:
+        self.view, self.n_envs, self.limits_end = RawView(env), env.num_envs, limits_end
         row_bytes = spaces.row_bytes(env.observation_space)
         self.capacity = max(1, min(_BATCH_ROWS, _BATCH_BYTES // row_bytes) // self.n_envs)
         # By step and env. A step's observations are in its own place, and those that followed in the next.
@@ -90,8 +90,6 @@ class Recorder:
 
     def _end_episode(self, env: int, before: Batch, info: dict[str, Any]) -> None:
         truncated = bool(info.get("TimeLimit.truncated", False))
-        if self.horizon is not None and self.n_steps - self.began_at[env] < self.horizon:
-            truncated = False
         self.began_at[env] = self.n_steps
         reset = self.seen_at((self.n_held + 1, env))
         if "terminal_observation" not in info and not truncated:
@@ -132,6 +130,7 @@ class Recorder:
             next_observations=next_observations,
             terminated=terminated,
             truncated=truncated,
+            timed_out=truncated.copy() if self.limits_end else None,
             env_indices=np.arange(n) % self.n_envs,
             action_masks=np.concatenate(self.masks) if self.masks else None,
         )

@@ -18,6 +18,8 @@ from sb3_obi.core.transitions import Transitions
 from sb3_obi.policies import networks
 from sb3_obi.policies.acting import ActingPolicy
 from sb3_obi.policies.base import NO_CONTEXT, Context
+from sb3_obi.policies.model import OPAQUE
+from sb3_obi.sources import audit
 from sb3_obi.sources.recorder import Recorder
 from sb3_obi.spaces import Batch, map_batch
 
@@ -39,11 +41,11 @@ def check_exposes_transitions(model: BaseAlgorithm) -> None:
 class TrainingSource:
     """Lasts for one ``learn()``. Call ``score`` before the weights change."""
 
-    def __init__(self, acting: ActingPolicy, horizon: int | None) -> None:
+    def __init__(self, acting: ActingPolicy, limits_end: bool) -> None:
         self.acting, self.model = acting, acting.model
         self.on_policy = isinstance(self.model, OnPolicyAlgorithm)
         self.continuous = isinstance(self.model.action_space, Box)
-        self.recorder = Recorder(self.model.get_env(), sb3_internals.last_observations(self.model), horizon)
+        self.recorder = Recorder(self.model.get_env(), sb3_internals.last_observations(self.model), limits_end)
         self.resumed, self.last_seen = self.model.num_timesteps > 0, None
         position, ages = _left_off.get(self.model, ((), None))
         now = sb3_internals.position(self.model)
@@ -52,6 +54,10 @@ class TrainingSource:
         self.doubts_next_step = self.resumed and not self.undisturbed
         if self.resumed:
             self.recorder.began_at -= ages if self.undisturbed else 2**40
+        else:
+            self.recorder.view.check(sb3_internals.last_observations(self.model))
+        # Whether the model has just been seen to act otherwise than we took it to.
+        self.misread, self.typicality = False, audit.Typicality()
         self.log_probs = np.empty((self.recorder.capacity, self.model.n_envs))
         # Every step's chance of a uniformly random action, and for DQN whether the action was not the greedy one.
         self.epsilons: list[float] = []
@@ -75,13 +81,15 @@ class TrainingSource:
             recorder.take()
             return
         place = recorder.n_held - 1
-        if self.on_policy and not self.continuous:
+        if self.on_policy:
             self.log_probs[place] = sb3_internals.sampled_log_probs(local_variables)
-            return
+            if audit.is_due(recorder.n_steps) and not audit.log_probs_agree(self.acting, step, self.log_probs[place]):
+                self.misread = True
+            if not self.continuous:
+                return
         warm_up = self.warming_up = self.warming_up and self.acting.warms_up(model.num_timesteps - model.n_envs)
         self.epsilons.append(1.0 if warm_up else 0.0 if self.continuous else model.exploration_rate)
-        # Only a step that explored needs the network, to tell whether it hit the greedy action by chance.
-        if not self.continuous and (warm_up or sb3_internals.came_from_network(step.actions)):
+        if warm_up and not self.continuous:
             return
         if self.recurrent:
             self._note_lstm_state()
@@ -97,14 +105,15 @@ class TrainingSource:
 
     def _note_lstm_state(self) -> None:
         if not self.unscored:
-            states = sb3_internals.last_lstm_states(self.model)
-            self.lstm_memory = {e: tuple(part[:, e : e + 1] for part in states) for e in range(self.model.n_envs)}
+            self.lstm_memory = sb3_internals.last_lstm_states(self.model)
         self.episode_starts.append(sb3_internals.last_episode_starts(self.model))
 
     def score(self) -> None:
-        if not self.unscored:
+        if not self.unscored or self.acting.access == OPAQUE:
+            self.unscored, self.normalized, self.episode_starts = [], [], []
             return
-        places, n_envs = np.array(self.unscored), self.model.n_envs
+        # The steps that wait are always the latest.
+        places, n_envs = slice(self.unscored[0], self.unscored[-1] + 1), self.model.n_envs
         if self.normalized:
             observations = map_batch(lambda *parts: np.concatenate(parts), *self.normalized)
         else:
@@ -115,19 +124,20 @@ class TrainingSource:
             log_probs = self._continuous_log_probs(observations, actions.reshape(len(warming_up), -1), warming_up)
             self.log_probs[places] = log_probs.reshape(-1, n_envs)
         else:
-            best = networks.run(self.model.policy, observations, NO_CONTEXT).mean.argmax(axis=1).reshape(-1, n_envs)
+            best = self.acting.scores(observations, NO_CONTEXT).argmax(axis=1).reshape(-1, n_envs)
             self.off_greedy[places] = self.recorder.actions[places] != best
         self.unscored, self.normalized, self.episode_starts = [], [], []
 
     def _continuous_log_probs(self, observations: Batch, actions: Array, warming_up: Array) -> Array:
-        context = NO_CONTEXT
-        if self.episode_starts:
-            envs = np.arange(len(actions)) % self.model.n_envs
-            context = Context(None, envs, np.concatenate(self.episode_starts), self.lstm_memory)
-        log_probs = np.empty(len(actions))
+        envs = np.arange(len(actions)) % self.model.n_envs
+        starts = np.concatenate(self.episode_starts) if self.episode_starts else None
+        context, log_probs = Context(None, envs, starts, self.lstm_memory), np.empty(len(actions))
         for phase in set(warming_up.tolist()):
             distribution = self.acting.continuous_distribution(observations, context, phase)
-            log_probs[warming_up == phase] = distribution.log_prob(actions)[warming_up == phase]
+            of_all = distribution.log_prob(actions)
+            log_probs[warming_up == phase] = of_all[warming_up == phase]
+            if not (self.on_policy or phase or np.isnan(of_all).any()):
+                self.typicality.add_draws(distribution, of_all, ~warming_up)
         return log_probs
 
     def take(self) -> Transitions | None:
@@ -135,8 +145,15 @@ class TrainingSource:
             return None
         self.score()
         held, epsilons = slice(self.recorder.n_held), np.array(self.epsilons)[:, None]
-        if self.n_actions:
+        if self.acting.access == OPAQUE:
+            self.log_probs[held] = np.nan
+        elif self.n_actions:
             self.log_probs[held] = np.log(epsilons / self.n_actions + (1 - epsilons) * ~self.off_greedy[held])
+            chances = epsilons[:, 0] * (1 - 1 / self.n_actions)
+            scored = epsilons[:, 0] < 1
+            self.typicality.add_choices(self.off_greedy[held].mean(axis=1)[scored], chances[scored])
+        if self.typicality.fails:
+            self.misread, self.typicality = True, audit.Typicality()
         log_probs, self.epsilons, self.off_greedy[held] = np.ma.masked_invalid(self.log_probs[held].ravel()), [], False
         transitions = self.recorder.take()
         actions = sb3_internals.as_executed(self.model, np.asarray(transitions.actions))

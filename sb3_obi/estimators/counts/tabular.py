@@ -132,6 +132,10 @@ class TabularSolution:
             total_outcomes += present[model.source] * self.outcomes(later)
         start_errors = (self.values[0, model.start_state] - value) * (start is None) / max(n_starts, 1)
         deviations = self._noise(total_outcomes, visits, 0 * model.pair, start_errors)[0]
+        if start is not None and start.blocks is not None:
+            states = np.searchsorted(model.states, spaces.to_indices(self.target.observation_space, start.observations))
+            errors = start.probabilities * (self.values[0].take(states, mode="clip") - value)
+            deviations = deviations + self.target.weights.signed_total(errors, start.blocks)
 
         exposure = np.maximum(visits[model.pair_state], 0) * self.share
         unseen = float(c @ self.literal_chain.leaked[0] + never_met)

@@ -68,7 +68,7 @@ class ValuesByAge:
         self.reach = np.cumprod(np.append(1, self.discounts))
 
         self.stretch = max(n_ages // _TAIL_STRETCHES, 1)
-        self.n_left = (settings.return_horizon or math.inf) - n_ages
+        self.n_left = max((settings.return_horizon or math.inf) - n_ages, 0)
         self.tail = Tail(sums[-self.stretch :].sum(axis=0), self.gamma, self.n_left)
         self.values = backward_sums(self.means[:, REWARD], self.discounts, self.tail.value)
 

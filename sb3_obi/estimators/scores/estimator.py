@@ -56,7 +56,7 @@ def _advantage(start: Start, window: Window, target: Target) -> float:
     return float(start.probabilities @ baseline(target, start.observations, ages)) if baseline else 0.0
 
 
-def n_since_change(scored: Scored, window: Window, target: Target) -> int | None:
+def n_since_change(scored: Scored, window: Window, target: Target, unlike_envs: bool) -> int | None:
     """How many of the latest steps hold episodes whose returns, rewards or ends are clearly unlike the rest."""
     if scored.fit.refusal or not len(window):
         return None
@@ -73,6 +73,9 @@ def n_since_change(scored: Scored, window: Window, target: Target) -> int | None
         (ended, ending, ending * (1 - ending)),
     ):
         errors = np.bincount(labels, weights * (seen - expected[times]), len(first))
+        if unlike_envs:
+            envs = steps.envs[first]
+            errors = errors - (np.bincount(envs, errors) / np.maximum(np.bincount(envs), 1))[envs]
         rounding = (1e-6 * np.abs(expected).max()) ** 2
         places.append(change_point(errors, np.bincount(labels, weights**2 * variances[times], len(first)) + rounding))
     latest = max((place for place in places if place is not None), default=None)

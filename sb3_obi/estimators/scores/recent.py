@@ -9,6 +9,7 @@ import numpy as np
 from scipy import special
 
 from sb3_obi.arrays import Array
+from sb3_obi.core.balance import equal_shares
 from sb3_obi.core.target import Target
 from sb3_obi.core.transitions import Steps
 from sb3_obi.core.window import Window
@@ -42,7 +43,18 @@ class _Reader:
             self.ratios = np.append(earlier, known)
 
 
-def recent_scores(window: Window, target: Target, longest: int) -> Scored | None:
+def stored_scores(window: Window, target: Target) -> Scored | None:
+    """For a fixed target in unlike envs. Running sums cannot give those equal shares, so the window is read again."""
+    steps = window.last(len(window))
+    ratios = target.ratios(steps, target.stamp(), {})
+    table = _table(steps, ratios, np.ones(len(steps), bool), target, True)
+    if not len(table.sums):
+        return None
+    solution = ScoreSolution(table, target.settings)
+    return Scored(solution, solution.fit(float(np.nanmean(divergences(ratios)))), len(steps))
+
+
+def recent_scores(window: Window, target: Target, longest: int, unlike_envs: bool) -> Scored | None:
     """None if the last step has no valid ratio, or no episode begins after the last that has none.
 
     :param longest: The length of the longest episode so far
@@ -62,15 +74,17 @@ def recent_scores(window: Window, target: Target, longest: int) -> Scored | None
     reader.read(n_used + min(n_before, _LOOK_BACK * n_used))
     steps, ratios = reader.steps, reader.ratios
     used = np.arange(len(steps)) >= len(steps) - n_used
-    solution = ScoreSolution(_table(steps, ratios, used, target), target.settings)
+    solution = ScoreSolution(_table(steps, ratios, used, target, unlike_envs), target.settings)
     fit = solution.fit(float(divergences(ratios[used]).mean()))
     if fit.diagnostics["mismatch"] > SAME_POLICY:
-        as_played = ScoreSolution(_table(steps, np.where(used, 1.0, ratios), used, target), target.settings)
+        as_played = ScoreSolution(
+            _table(steps, np.where(used, 1.0, ratios), used, target, unlike_envs), target.settings
+        )
         fit = fit.guarded(luck_of_shift(solution.value - as_played.value))
     return Scored(solution, fit, n_used)
 
 
-def _table(steps: Steps, ratios: Array, used: Array, target: Target) -> LifeTable:
+def _table(steps: Steps, ratios: Array, used: Array, target: Target, unlike_envs: bool) -> LifeTable:
     """An episode that began before the stretch enters with the product of its ratios so far.
 
     That product is noisy, so the episode counts for ``e^(−D/2)``, with D the mismatch expected at its age of entry.
@@ -78,6 +92,8 @@ def _table(steps: Steps, ratios: Array, used: Array, target: Target) -> LifeTabl
     before = divergences(ratios[~used & ~np.isnan(ratios)])
     damping = np.where(used, 1.0, math.exp(-before.sum() / max(len(before), 1) / 2))
     carried, table = RunningEpisodes().follow(steps, ratios * damping, target.settings.gamma), LifeTable(target.weights)
+    if unlike_envs:
+        carried = carried._replace(weights=carried.weights * equal_shares(steps))
     table.add(
         steps,
         carried,

@@ -146,7 +146,7 @@ class ScoreSolution:
         if (self.reward_variances <= 1e-13 * self.behavior.means[:, lt.REWARD] ** 2).all():
             # Only its end can set an episode apart, and those that have shown none might meet one at any step.
             n_chances = self.n_effective * len(self.sums) / self.target.reach[:-1].sum()
-            unended = float(self.target.alive[-1]) if self._returns_vary else 1.0
+            unended = float(self.target.alive[-1 if self.target.n_left else -2]) if self._returns_vary else 1.0
             rare.append(RareOutcome(self.value, n_chances, self.value, -self.value, unended))
         return rare
 

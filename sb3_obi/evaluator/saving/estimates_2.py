@@ -6,7 +6,7 @@ import numpy as np
 
 from sb3_obi.core import guards
 from sb3_obi.core.estimate import Estimate
-from sb3_obi.evaluator.saving.schema import COUNT, REAL, TEXT, Field, Items, Keyed, Maybe, Numbers, OneOf, Record
+from sb3_obi.evaluator.saving.schema import COUNT, FLAG, REAL, TEXT, Field, Items, Keyed, Maybe, Numbers, OneOf, Record
 from sb3_obi.inference.intervals import MAX_BOOTSTRAP, Interval
 
 
@@ -55,4 +55,5 @@ ESTIMATE = _plain(
     note=Maybe(TEXT),
     caveat=Maybe(TEXT),
     fit=_FIT,
+    is_difference=FLAG,
 )

@@ -12,11 +12,12 @@ import numpy as np
 from scipy import sparse
 
 from sb3_obi.arrays import Array
+from sb3_obi.core.settings import MAX_HORIZON
 from sb3_obi.estimators.counts.table import Counts
 from sb3_obi.estimators.scores import life_table as lt
 from sb3_obi.evaluator.saving import format_2
 from sb3_obi.evaluator.saving.schema import Field, Scope
-from sb3_obi.evaluator.saving.sums_2 import COUNTS, EXTRAS, MATRIX_GAIN, STARTS, reals
+from sb3_obi.evaluator.saving.sums_2 import COUNTS, EXTRAS, MATRIX_GAIN, STARTS, integers, reals
 from sb3_obi.lsa.systems import SparseSystem
 from sb3_obi.lsa.weights import SEGMENTS, Weights
 
@@ -35,6 +36,9 @@ def upgraded(state: Any, kind: str, scope: Scope) -> Node:
     """:param scope: For reading what must be worked out, apart from the later pass over the result"""
     state = _untagged(state, scope)
     evaluator = state if kind == "Evaluator" else state["evaluator"]
+    evaluator["settings"]["time_limit"] = None
+    if " at 0x" in (state.get("task") or ""):
+        state["task"] = None
     for name, field in format_2.HEAD.items():
         field.check(evaluator[name], scope)
     _Upgrade(evaluator["memory"], scope).run()
@@ -56,6 +60,11 @@ def _untagged(value: Any, scope: Scope) -> Any:
         fields["policy_state"] = dict(content["dict"])["memory"]
     if tag == "MultiBinary":
         fields["n"] = dict(content["dict"])["n"]
+    if tag == "Estimate":
+        fields["is_difference"] = any(guard["type"] == "difference" for guard in fields["fit"]["guards"])
+    if tag == "Steps":
+        (n_rows,), _ = scope.archive.claim(fields["terminated"]["array"])
+        fields["timed_out"] = {"array": np.broadcast_to(False, n_rows)}
     if tag == "Fit":
         guards = [each for guard in fields["guards"] for each in _guards(guard, scope)]
         fields |= {"guards": guards, "estimator": "", "assumption": None, "runner_up": None}
@@ -95,6 +104,12 @@ class _Upgrade:
         episodes = memory["episodes"]
         all_stored = not memory["merged"] and n_stored == episodes["n_steps"] - episodes["endings"]["n_left_out"]
         episodes["n_blocks_forgotten"] = 0
+        by_kind = self.read(integers(3, None, most=MAX_HORIZON + 1), episodes["endings"]["by_kind"])
+        episodes["endings"] |= {
+            "by_kind": {"array": np.pad(by_kind, ((0, 1), (0, 0)))},
+            "oldest": by_kind.shape[1] - 1,
+            "by_env": {"sums": _held(np.zeros((0, 3)))},
+        }
         memory |= {"n_forgotten": 0, "hid_state": False, "unscored": [], "evidence": self.evidence()}
         for name, learners in memory["learners"].items():
             weighted, stamp = learners.pop("weighted", None), memory["first_stamps"][name]

@@ -12,6 +12,7 @@ from gymnasium import spaces as gym
 
 from sb3_obi import spaces
 from sb3_obi.arrays import Array
+from sb3_obi.core.balance import LengthsByEnv
 from sb3_obi.core.endings import Endings
 from sb3_obi.core.episodes import Episodes
 from sb3_obi.core.features import MAX_FEATURES
@@ -111,6 +112,7 @@ _SETTINGS = Record(
         **dict.fromkeys(("method", "estimand", "interval", "alternative", "weights", "device"), TEXT),
         **dict.fromkeys(("features", "trained_on_data"), FLAG),
         "horizon": Maybe(INTEGER),
+        "time_limit": Maybe(INTEGER),
         "seed": Maybe(INTEGER),
         "n_bootstrap": COUNT,
         "history_bytes": INTEGER,
@@ -153,7 +155,7 @@ _STEPS = Record(
         **dict.fromkeys(("observations", "next_observations"), _Packed(None, (), _LONGEST_CHUNK, budget=_STORED)),
         "actions": _Packed(None, (), _LONGEST_CHUNK, budget=_STORED, space="action_space"),
         **dict.fromkeys(("rewards", "log_probs"), _column(np.float64)),
-        **dict.fromkeys(("terminated", "truncated", "next_unknown", "one_flag"), _column(bool)),
+        **dict.fromkeys(("terminated", "truncated", "timed_out", "next_unknown", "one_flag"), _column(bool)),
         **dict.fromkeys(("episode_ids", "actors"), _column(np.int64)),
         "times": _column(np.int64, valid=lambda times: times.min() >= -1),
         "blocks": _column(np.int64, valid=lambda blocks: blocks.min() >= 0),
@@ -192,7 +194,11 @@ _EPISODES = Record(
         "highest_return": REAL,
         "endings": Record(
             Endings,
-            {"by_kind": integers(3, None, most=MAX_HORIZON + 1), "n_taken_for_limit": COUNT, "n_left_out": COUNT},
+            {
+                "by_kind": integers(4, None, most=MAX_HORIZON + 1),
+                **dict.fromkeys(("n_taken_for_limit", "n_left_out", "oldest"), COUNT),
+                "by_env": Record(LengthsByEnv, {"sums": reals(None, 3, most=MAX_ENVS)}),
+            },
         ),
         "groups": integers("groups", budget=EXTRAS),
         "group_sizes": reals("groups"),

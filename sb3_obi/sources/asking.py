@@ -1,0 +1,49 @@
+"""Run a function on each env of a VecEnv, in the process where it lives.
+
+Worker processes import this module, ``single_env`` and ``freezing``, so none of them may import Numba.
+"""
+
+import pickle
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import cloudpickle
+import gymnasium as gym
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
+
+Answer = TypeVar("Answer")
+_NOTE = "sb3_obi_answer"
+
+
+class _Visit:
+    """``env_is_wrapped`` hands each env to ``isinstance``. No other method of a VecEnv passes the env itself."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = cloudpickle.dumps(function)
+
+    def __instancecheck__(self, env: Any) -> bool:
+        # An error here would end the worker, and the user's training with it.
+        try:
+            answer = cloudpickle.dumps((pickle.loads(self.function)(env), None))
+        except Exception as error:
+            answer = cloudpickle.dumps((None, str(error)))
+        setattr(env, _NOTE, answer)
+        return True
+
+
+def ask(env: VecEnv, function: Callable[[gym.Env[Any, Any]], Answer]) -> list[Answer]:
+    """By env. It leaves out those that are out of reach: of other kinds of VecEnv, or bare ones in other processes."""
+    core: Any = env.unwrapped
+    if isinstance(core, DummyVecEnv):
+        return [function(single) for single in core.envs]
+    if not isinstance(core, SubprocVecEnv):
+        return []
+    visit: Any = _Visit(function)
+    reached = [index for index, visited in enumerate(core.env_is_wrapped(visit)) if visited]
+    notes = core.get_attr(_NOTE, reached)
+    core.env_method("__delattr__", _NOTE, indices=reached)
+    answers = [pickle.loads(note) for note in notes]
+    for _, error in answers:
+        if error is not None:
+            raise RuntimeError(error)
+    return [answer for answer, _ in answers]

@@ -1,0 +1,89 @@
+"""What can be read from, or set on, one Gymnasium env and its wrappers."""
+
+import copy
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium as gym
+from gymnasium import wrappers
+from stable_baselines3.common.monitor import Monitor
+
+Env = gym.Env[Any, Any]
+
+LIMIT = "_max_episode_steps"
+"""TimeLimit's. Its spec would say too, but an env made without an id has none."""
+GAME_OVER = "was_real_done"
+"""EpisodicLifeEnv's, and that of its many copies. Until it is set, ``reset`` only goes on with the game."""
+_PLAIN = (Monitor, wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker)
+
+
+def layers(env: Env) -> Iterator[Any]:
+    """From the outermost wrapper to the env itself."""
+    yield env
+    if isinstance(env, gym.Wrapper):
+        yield from layers(env.env)
+
+
+def is_plain(env: Env) -> bool:
+    return all(type(layer) in _PLAIN for layer in layers(env) if layer is not env.unwrapped)
+
+
+def stated_limit(env: Env) -> int | None:
+    """A wrapper that skips or splits steps makes it wrong, which shows once episodes are seen."""
+    return min(filter(None, (vars(layer).get(LIMIT) for layer in layers(env))), default=None)
+
+
+def end_game(env: Env) -> None:
+    """So that the next reset is a real one."""
+    for layer in layers(env):
+        if GAME_OVER in vars(layer):
+            setattr(layer, GAME_OVER, True)
+
+
+def _normalizers(env: Env) -> list[Any]:
+    return [layer for layer in layers(env) if isinstance(layer, wrappers.NormalizeObservation)]
+
+
+def observation_moments(env: Env) -> list[Any]:
+    return [layer.obs_rms for layer in _normalizers(env)]
+
+
+def set_observation_moments(moments: list[Any], env: Env) -> None:
+    for layer, given in zip(_normalizers(env), moments, strict=True):
+        layer.obs_rms = copy.deepcopy(given)
+
+
+def hold_moments(env: Env) -> None:
+    """Stop its running statistics, if they have seen more than a first observation, until ``release_moments``."""
+    for layer in layers(env):
+        moments = vars(layer).get("obs_rms", vars(layer).get("return_rms"))
+        if getattr(layer, "update_running_mean", False) and getattr(moments, "count", 0) >= 2:
+            layer.update_running_mean, layer.held_by_sb3_obi = False, True
+
+
+def release_moments(env: Env) -> None:
+    for layer in layers(env):
+        if vars(layer).pop("held_by_sb3_obi", False):
+            layer.update_running_mean = True
+
+
+def description(env: Env) -> tuple[str, bool] | None:
+    """Its id, arguments and wrappers, and whether that is all: code among them has no text that outlasts a process."""
+    spec, code = env.spec, []
+    added = () if spec is None else [wrapper for wrapper in spec.additional_wrappers if wrapper.name != "Monitor"]
+    if spec is None or any(wrapper.kwargs is None for wrapper in added):
+        return None
+
+    def plain(value: Any) -> Any:
+        if type(value) in (dict, list, tuple):
+            return {k: plain(v) for k, v in value.items()} if type(value) is dict else type(value)(map(plain, value))
+        if callable(value) or repr(value) == object.__repr__(value):
+            code.append(value)
+            return getattr(value, "__qualname__", type(value).__qualname__)
+        return value
+
+    # The render mode is no part of the task.
+    keywords = sorted(plain(spec.kwargs | {"render_mode": None}).items())
+    described = tuple(dataclasses.replace(wrapper, kwargs=plain(wrapper.kwargs)) for wrapper in added)
+    return repr((spec.id, keywords, spec.max_episode_steps, described)), not code
