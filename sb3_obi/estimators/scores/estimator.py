@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from sb3_obi.arrays import Array
 from sb3_obi.core.guards import NO_RATIO, Fit
 from sb3_obi.core.solution import Solution, Start
 from sb3_obi.core.target import Target
@@ -72,7 +73,7 @@ def n_since_change(scored: Scored, window: Window, target: Target, unlike_envs: 
         (rewards, by_age.means[:, REWARD], solution.reward_variances),
         (ended, ending, ending * (1 - ending)),
     ):
-        errors = np.bincount(labels, weights * (seen - expected[times]), len(first))
+        errors: Array = np.bincount(labels, weights * (seen - expected[times]), len(first))
         if unlike_envs:
             envs = steps.envs[first]
             errors = errors - (np.bincount(envs, errors) / np.maximum(np.bincount(envs), 1))[envs]
