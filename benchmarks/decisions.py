@@ -10,7 +10,7 @@ from scipy.optimize import brentq
 from benchmarks.finite_coverage import LAKE, SEPSIS
 from benchmarks.simulate import Simulator
 from sb3_obi import EpsilonGreedy, Evaluator, compare, evaluate, evaluate_policies, exact_value, optimal_q_table, rank
-from sb3_obi.decisions import over_all_looks
+from sb3_obi.callbacks.decisions import over_all_looks
 
 Q, SIMULATOR = optimal_q_table(LAKE), Simulator(gym.make(LAKE))
 

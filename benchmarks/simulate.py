@@ -8,7 +8,7 @@ from scipy import sparse
 
 from sb3_obi import Transitions
 from sb3_obi.envs.tables import TransitionTable
-from sb3_obi.sources.environments import time_limit, vectorized
+from sb3_obi.sources.live.environments import time_limit, vectorized
 
 
 class Simulator:

@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from benchmarks.simulate import Simulator
 from sb3_obi import EpsilonGreedy, Evaluator, Policy, Transitions, optimal_q_table
-from sb3_obi import spaces as packing
+from sb3_obi.common import spaces as packing
 
 LAKE, SEPSIS = "obi/FrozenLake4x4-v0", "obi/Sepsis-v0"
 

@@ -9,7 +9,7 @@ from stable_baselines3 import PPO
 
 from benchmarks.simulate import as_frame
 from sb3_obi import EpsilonGreedy, ModelPolicy, compare, evaluate, evaluate_policies, optimal_q_table
-from sb3_obi.cli import main
+from sb3_obi.cli.commands import main
 from tests.helpers import LAKE, lake_data, small
 
 Q = optimal_q_table(LAKE)
@@ -94,6 +94,6 @@ def test_a_mistake_gets_one_line(run, line, message):
 
 
 def test_help_needs_nothing_heavy():
-    script = "import sys; from sb3_obi.cli import main; main(['evaluate', '--help']); assert 'torch' not in sys.modules"
+    script = "import sys; from sb3_obi.cli.commands import main; main(['evaluate', '--help']); assert 'torch' not in sys.modules"
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "runs code" in output

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from benchmarks.simulate import Simulator, as_frame
 from sb3_obi import EpsilonGreedy, evaluate, exact_value, optimal_q_table, read_log
-from sb3_obi.sources import table, table_files
+from sb3_obi.sources.logs import table, table_files
 from tests.helpers import (
     LAKE,
     RUNS,

@@ -19,7 +19,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from stable_baselines3.sac.policies import SACPolicy
 
 from sb3_obi import EpsilonGreedy, ModelPolicy, PolicyEvaluationCallback, evaluate
-from sb3_obi.policies.model import READ
+from sb3_obi.policies.sb3.model import READ
 from tests.helpers import Bandit, Coin, Hook, assert_all_hold, quick_ppo, small
 
 FINITE, LINE = gym.spaces.Discrete(2), gym.spaces.Box(-1, 1, (1,))

@@ -10,10 +10,10 @@ from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_obi import EpsilonGreedy, ModelPolicy, NetworkFeatures, TabularPolicy
-from sb3_obi import spaces as packing
-from sb3_obi.policies.acting import ActingPolicy
+from sb3_obi.common import spaces as packing
 from sb3_obi.policies.base import Context
-from sb3_obi.policies.plain_mlp import plain_layers
+from sb3_obi.policies.sb3.acting import ActingPolicy
+from sb3_obi.policies.sb3.plain_mlp import plain_layers
 from tests.helpers import LAKE, small
 
 RNG = np.random.default_rng(0)

@@ -14,7 +14,7 @@ from gymnasium import spaces
 from stable_baselines3 import PPO
 
 from sb3_obi import Evaluator, PolicyEvaluationCallback, Transitions
-from sb3_obi import spaces as packing
+from sb3_obi.common import spaces as packing
 from sb3_obi.evaluator.saving import files
 from tests.helpers import LAKE, SEPSIS, Coin, assert_same, drift_evaluator, fed, lake_data, lake_evaluator, small
 from tests.test_evaluator import SETUPS, setup

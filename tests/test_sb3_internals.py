@@ -13,7 +13,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise, VectorizedActionNoise
 
 import sb3_obi
-from sb3_obi import sb3_internals
+from sb3_obi.common import sb3_internals
 from tests.helpers import Counter
 
 

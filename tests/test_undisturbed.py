@@ -13,7 +13,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
-from sb3_obi import PolicyEvaluationCallback, StopTrainingOnLowerBound, compare, decisions
+from sb3_obi import PolicyEvaluationCallback, StopTrainingOnLowerBound, compare
+from sb3_obi.callbacks import decisions
 from sb3_obi.reporting.tensorboard import TensorBoardReport
 from tests.helpers import Coin, assert_all_hold, assert_same, fed, lake_data, lake_evaluator, quick_ppo
 

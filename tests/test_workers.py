@@ -22,7 +22,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from benchmarks.simulate import as_frame
 from sb3_obi import EpsilonGreedy, evaluate, evaluate_federated, evaluate_policies, exact_value, optimal_q_table
-from sb3_obi.cli import main
+from sb3_obi.cli.commands import main
 from tests.helpers import LAKE, Coin, Drift, assert_all_hold, assert_same, lake_data, small
 
 Q = optimal_q_table(LAKE)

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import special
 
-from sb3_obi.arrays import Array
+from sb3_obi.common.arrays import Array
 from sb3_obi.core.transitions import Steps
 from sb3_obi.inference.testing import SIGNIFICANT
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sb3_obi.arrays import Array
+from sb3_obi.common.arrays import Array
 from sb3_obi.core.balance import LengthsByEnv
 from sb3_obi.core.settings import MAX_HORIZON, Settings
 from sb3_obi.core.transitions import Steps

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sb3_obi.arrays import Array, Arrays, compiled, read_only
+from sb3_obi.common.arrays import Array, Arrays, compiled, read_only
 from sb3_obi.core.balance import LengthsByEnv
 from sb3_obi.core.endings import Endings
 from sb3_obi.core.settings import Settings

@@ -13,7 +13,7 @@ from functools import cached_property, reduce
 
 import numpy as np
 
-from sb3_obi.arrays import Array
+from sb3_obi.common.arrays import Array
 from sb3_obi.inference.intervals import UNBOUNDED, Interval, IntervalRule
 
 NUMERICAL_TROUBLE = "The numbers overflowed or became NaN; check the rewards, the features and the policy."

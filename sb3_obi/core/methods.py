@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sb3_obi.arrays import Array, compiled, read_only
+from sb3_obi.common.arrays import Array, compiled, read_only
 from sb3_obi.lsa.observations import Observations, Rows
 
 THETA, Y = 0, 1

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from sb3_obi.arrays import check_choice, check_count, check_device, check_real
+from sb3_obi.common.arrays import check_choice, check_count, check_device, check_real
+from sb3_obi.common.spaces import Batch
 from sb3_obi.core.methods import METHODS
 from sb3_obi.inference.intervals import IntervalRule
 from sb3_obi.inference.spread import SCHEME_OF_KIND
 from sb3_obi.lsa.step_sizes import StepSize, check_step_size
-from sb3_obi.spaces import Batch
 
 MAX_HORIZON = 200_000
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from sb3_obi import spaces
-from sb3_obi.arrays import Array
+from sb3_obi.common import spaces
+from sb3_obi.common.arrays import Array
+from sb3_obi.common.spaces import Space
 from sb3_obi.core.settings import Settings
 from sb3_obi.core.transitions import Steps
 from sb3_obi.lsa.weights import Weights
 from sb3_obi.policies.base import Context, Policy
 from sb3_obi.policies.stand_ins import LoggedBehavior
-from sb3_obi.spaces import Space
 
 MAX_STATES, MAX_PRODUCT_STATES, MAX_ACTIONS = 1_000_000, 20_000, 4096
 

@@ -9,9 +9,9 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from numpy.typing import ArrayLike
 
-from sb3_obi import spaces
-from sb3_obi.arrays import Array, Arrays, finite, read_only, whole_numbers
-from sb3_obi.spaces import Batch, Space
+from sb3_obi.common import spaces
+from sb3_obi.common.arrays import Array, Arrays, finite, read_only, whole_numbers
+from sb3_obi.common.spaces import Batch, Space
 
 MAX_ENVS = 2**20
 GROUPED = 2**62

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import gymnasium as gym
 import numpy as np
 
-from sb3_obi.arrays import Array, check_real
+from sb3_obi.common.arrays import Array, check_real
 from sb3_obi.envs import sepsis_model as model
 from sb3_obi.envs.sepsis_model import N_ACTIONS, N_STATES, Treatment
 

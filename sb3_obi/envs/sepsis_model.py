@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_obi.arrays import Array
+from sb3_obi.common.arrays import Array
 
 LOW, NORMAL, HIGH = 0, 1, 2
 LEVELS = (3, 3, 2, 5, 2, 2, 2)

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 from scipy import sparse
 
-from sb3_obi.arrays import Array, compiled
+from sb3_obi.common.arrays import Array, compiled
 from sb3_obi.lsa.systems import SparseSystem
 
 

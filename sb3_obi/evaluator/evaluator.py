@@ -10,30 +10,31 @@ import torch
 from gymnasium.spaces import Dict, Tuple
 from numpy.typing import ArrayLike
 
-from sb3_obi import spaces, targets
-from sb3_obi.arrays import distributions, finite
+from sb3_obi.common import spaces
+from sb3_obi.common.arrays import distributions, finite
+from sb3_obi.common.spaces import Batch, Space
 from sb3_obi.core.comparison import Estimates
 from sb3_obi.core.estimate import Estimate
-from sb3_obi.core.features import user_features
 from sb3_obi.core.guards import Fit
 from sb3_obi.core.settings import Settings
-from sb3_obi.core.solution import Start
 from sb3_obi.core.target import Target, can_count
 from sb3_obi.core.transitions import Transitions
+from sb3_obi.estimators.base import Start
 from sb3_obi.estimators.counts.optimal import check_plannable
 from sb3_obi.estimators.counts.table import Counts
+from sb3_obi.estimators.features import user_features
 from sb3_obi.estimators.fixed_point.learner import check_sizes
-from sb3_obi.evaluator.memory import Memory
-from sb3_obi.evaluator.merging import summarize
 from sb3_obi.evaluator.saving import files
 from sb3_obi.evaluator.snapshot import Snapshot
+from sb3_obi.evaluator.storage import Memory
+from sb3_obi.evaluator.summaries import summarize
 from sb3_obi.inference.intervals import IntervalRule
 from sb3_obi.lsa.weights import SEGMENTS, SIGNS
+from sb3_obi.policies import conversion
 from sb3_obi.policies.base import Context
-from sb3_obi.policies.loading import AnyPath
+from sb3_obi.policies.conversion import PolicyLike
+from sb3_obi.policies.sb3.loading import AnyPath
 from sb3_obi.policies.stand_ins import Optimal
-from sb3_obi.spaces import Batch, Space
-from sb3_obi.targets import PolicyLike
 
 _MOST_VALUES = 10**8
 _UNCONFOUNDED = (
@@ -61,12 +62,14 @@ class Evaluator:
             raise ValueError(f"action_space must be Discrete, MultiDiscrete, MultiBinary or Box, got {action_space}")
         self.observation_space, self.action_space = observation_space, action_space
         policies = {
-            name: targets.bound(f"target {name!r}", targets.as_policy("target", given), observation_space, action_space)
-            for name, given in targets.named(target).items()
+            name: conversion.bound(
+                f"target {name!r}", conversion.as_policy("target", given), observation_space, action_space
+            )
+            for name, given in conversion.named(target).items()
         }
         first = next(iter(policies.values()))
         model_gamma = getattr(first.model, "gamma", Settings.gamma)
-        self.settings = Settings.of(targets.with_network_features(settings, first), gamma=model_gamma)
+        self.settings = Settings.of(conversion.with_network_features(settings, first), gamma=model_gamma)
         weights = IntervalRule(self.settings.interval).weights(self.settings.seed, self.settings.n_bootstrap)
         self.targets = {
             name: Target(name, policy, observation_space, action_space, self.settings, weights)

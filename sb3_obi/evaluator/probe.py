@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sb3_obi import spaces
-from sb3_obi.arrays import Array
-from sb3_obi.core.features import user_features
+from sb3_obi.common import spaces
+from sb3_obi.common.arrays import Array
 from sb3_obi.core.target import Target
+from sb3_obi.estimators.features import user_features
 from sb3_obi.policies.base import Context
 
 

@@ -10,23 +10,23 @@ import numpy as np
 
 from sb3_obi.core.episodes import OUT_OF_ORDER
 from sb3_obi.core.guards import Cover, Fit, Unbounded
-from sb3_obi.core.solution import Solution, Start
 from sb3_obi.core.target import Target
 from sb3_obi.core.window import USUAL_STEPS
+from sb3_obi.estimators.base import Solution, Start
 from sb3_obi.estimators.counts.evidence import Evidence, StoredSteps
 from sb3_obi.estimators.counts.fitted_model import FittedModel
-from sb3_obi.estimators.counts.luck import without_luck
 from sb3_obi.estimators.counts.missing import Gaps
 from sb3_obi.estimators.counts.optimal import OptimalSolution
+from sb3_obi.estimators.counts.selection import without_luck
 from sb3_obi.estimators.counts.tabular import COUNTS, TabularSolution, target_probabilities
 from sb3_obi.estimators.fixed_point.learner import FixedPointLearner
 from sb3_obi.estimators.scores import estimator as scores
-from sb3_obi.estimators.scores.luck import fitted_to_the_data
 from sb3_obi.estimators.scores.recent import recent_scores, stored_scores
+from sb3_obi.estimators.scores.selection import fitted_to_the_data
 from sb3_obi.estimators.scores.solution import SCORES, Scored
 from sb3_obi.estimators.scores.stream import ScoreStream
 from sb3_obi.evaluator import choice
-from sb3_obi.evaluator.memory import OPTIMAL, SCALAR, Learner, Memory, new_learner
+from sb3_obi.evaluator.storage import OPTIMAL, SCALAR, Learner, Memory, new_learner
 from sb3_obi.lsa.weights import CLUSTERS, SEGMENTS
 
 NEEDS_FIXED_TARGET = (

@@ -16,10 +16,10 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sb3_obi.arrays import Array, check_count, check_real, distributions, finite
+from sb3_obi.common.arrays import Array, check_count, check_real, distributions, finite
 from sb3_obi.core.guards import Fit, Guard, Pad, Unbounded
 from sb3_obi.lsa.step_sizes import StepSize, check_step_size
-from sb3_obi.workers import Workers, packed
+from sb3_obi.runs.workers import Workers, packed
 
 MAIN, TWIN, HALF = range(3)
 STEP_SHARES = np.array([1.0, 1.0, 0.5])

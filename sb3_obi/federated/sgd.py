@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from sb3_obi.arrays import Array, finite, numeric
+from sb3_obi.common.arrays import Array, finite, numeric
 from sb3_obi.federated.rounds import HALF, MAIN, STEP_SHARES, Path, Round, Schedule, scattered, shares
 from sb3_obi.inference.intervals import IntervalRule
+from sb3_obi.inference.solver import LinearEstimate
 from sb3_obi.lsa.step_sizes import Polynomial, StepSize
-from sb3_obi.solver import LinearEstimate
-from sb3_obi.workers import Workers
+from sb3_obi.runs.workers import Workers
 
 Gradient = Callable[[Array, np.random.Generator], ArrayLike]
 _DEFAULT_STEP = Polynomial(0.1)

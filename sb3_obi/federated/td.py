@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from stable_baselines3.common.vec_env import VecNormalize, unwrap_vec_normalize
 
-from sb3_obi import targets
-from sb3_obi.arrays import Array
+from sb3_obi.common.arrays import Array
+from sb3_obi.common.spaces import Batch, Space
 from sb3_obi.core.estimate import Estimate
 from sb3_obi.core.guards import NO_VARIATION, Fit, Pad, Unbounded
 from sb3_obi.core.target import Target, can_count
@@ -21,12 +21,12 @@ from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.federated.rounds import HALF, MAIN, TWIN, Path, Schedule, scattered, shares
 from sb3_obi.federated.td_clients import LARGEST_REWARD, N_STARTS, SHORTFALL, SQUARED_SHORTFALL, EnvClient, LogClient
 from sb3_obi.lsa.step_sizes import Polynomial, StepSize
+from sb3_obi.policies import conversion
+from sb3_obi.policies.conversion import PolicyLike
 from sb3_obi.policies.stand_ins import StandIn
-from sb3_obi.sources import copying, environments, raw
-from sb3_obi.sources.logs import is_log, is_path
-from sb3_obi.spaces import Batch, Space
-from sb3_obi.targets import PolicyLike
-from sb3_obi.workers import Workers
+from sb3_obi.runs.workers import Workers
+from sb3_obi.sources.live import copying, environments, raw
+from sb3_obi.sources.logs.opening import is_log, is_path
 
 _DEFAULT_STEP = Polynomial(0.5)
 _CAVEAT = "Federated TD assumes that the observations are Markov, and cannot test it."
@@ -83,7 +83,9 @@ def evaluate_federated(
             return LogClient(*identity, os.path.abspath(given) if is_path(given) else given, columns)
         actor = acting.get(number)
         if actor is not None:
-            actor = targets.bound("behavior", targets.as_policy("behavior", actor, envs[number].statistics), *both)
+            actor = conversion.bound(
+                "behavior", conversion.as_policy("behavior", actor, envs[number].statistics), *both
+            )
         return EnvClient(*identity, envs[number].make, actor)
 
     dim = n_scalar_parameters(evaluated)
@@ -112,10 +114,13 @@ class _Env:
 
 
 def _target(target: PolicyLike, envs: list[_Env], given: tuple[Any, Any], settings: dict[str, Any]) -> Target:
-    (name, policy), *others = targets.named(target).items()
+    (name, policy), *others = conversion.named(target).items()
     if others:
         raise ValueError("target must be one policy")
-    policy, features = targets.as_policy("target", policy, envs[0].statistics if envs else None), settings["features"]
+    policy, features = (
+        conversion.as_policy("target", policy, envs[0].statistics if envs else None),
+        settings["features"],
+    )
     known = envs[0].spaces if envs else policy.spaces or (None, None)
     both: Any = tuple(own if space is None else space for space, own in zip(given, known, strict=True))
     if None in both or any(env.spaces != both for env in envs):

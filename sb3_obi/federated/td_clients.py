@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_obi.arrays import Array
+from sb3_obi.common.arrays import Array
 from sb3_obi.core.endings import DOUBTFUL
 from sb3_obi.core.episodes import OUT_OF_ORDER, Episodes, episode_numbers
 from sb3_obi.core.methods import Sample, td
@@ -19,9 +19,9 @@ from sb3_obi.federated.rounds import STEP_SHARES, Round
 from sb3_obi.lsa.observations import Observations
 from sb3_obi.lsa.scalar_gain import take_steps
 from sb3_obi.policies.base import Policy
-from sb3_obi.sources.copying import EnvMaker
-from sb3_obi.sources.logs import open_part
-from sb3_obi.sources.rollout import needs_masks, roll_out
+from sb3_obi.sources.live.copying import EnvMaker
+from sb3_obi.sources.live.rollout import needs_masks, roll_out
+from sb3_obi.sources.logs.opening import open_part
 
 # A report holds the sum of the start states' values under each run, then these. The shortfall is ``γ^t (1 − ρ)``.
 N_STARTS, SHORTFALL, SQUARED_SHORTFALL, LARGEST_REWARD = range(3, 7)

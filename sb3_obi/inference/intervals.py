@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from scipy import special
 
-from sb3_obi.arrays import Array, check_choice, check_count, check_real
+from sb3_obi.common.arrays import Array, check_choice, check_count, check_real
 from sb3_obi.inference.spread import SCHEME_OF_KIND, Spread
 from sb3_obi.lsa.weights import SIGNS, Weights
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 import scipy
 
-from sb3_obi.arrays import Array
+from sb3_obi.common.arrays import Array
 
 _SINES = np.sin((np.arange(2048) + 0.5) * np.pi / 4096)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from sb3_obi.arrays import Array
+from sb3_obi.common.arrays import Array
 from sb3_obi.inference import random_scaling
 from sb3_obi.lsa.path import segment_lengths
 from sb3_obi.lsa.weights import CLUSTERS, SEGMENTS, SIGNS

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3_obi.arrays import Array
+from sb3_obi.common.arrays import Array
 
 SIGNIFICANT = 4.0
 """Standard errors. These tests run at every report, so they must seldom cry wolf."""

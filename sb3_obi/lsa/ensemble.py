@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from sb3_obi.arrays import Array
+from sb3_obi.common.arrays import Array
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from sb3_obi.arrays import Array
+from sb3_obi.common.arrays import Array
 from sb3_obi.lsa.ensemble import Ensemble
 from sb3_obi.lsa.observations import Observations
 from sb3_obi.lsa.systems import DenseSystem

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from sb3_obi.arrays import Array, product
+from sb3_obi.common.arrays import Array, product
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from sb3_obi.arrays import Array
+from sb3_obi.common.arrays import Array
 
 N_COLUMNS = 384
 _ENDS = np.append(np.round(1024 * (1.04 ** np.arange(1, N_COLUMNS) - 1)), 2**62).astype(np.int64)

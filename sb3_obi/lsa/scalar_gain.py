@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from sb3_obi.arrays import Array, Arrays, compiled, read_only
+from sb3_obi.common.arrays import Array, Arrays, compiled, read_only
 from sb3_obi.lsa.ensemble import Ensemble
 from sb3_obi.lsa.observations import Observations, Rows
 from sb3_obi.lsa.path import IteratePath, within_segments

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sb3_obi.arrays import Array, check_count, check_real, finite
+from sb3_obi.common.arrays import Array, check_count, check_real, finite
 
 
 def _check_positive(name: str, value: float) -> None:

@@ -8,7 +8,7 @@ import torch
 from scipy import sparse
 from scipy.sparse import linalg
 
-from sb3_obi.arrays import Array, product
+from sb3_obi.common.arrays import Array, product
 
 _LARGEST_DIRECT_SOLVE = 1000
 

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from sb3_obi.arrays import Array, compiled, product, read_only
+from sb3_obi.common.arrays import Array, compiled, product, read_only
 from sb3_obi.lsa.observations import Rows
 from sb3_obi.lsa.path import N_COLUMNS, segment_of
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from sb3_obi import spaces
-from sb3_obi.arrays import Array
-from sb3_obi.spaces import Batch, Space
+from sb3_obi.common import spaces
+from sb3_obi.common.arrays import Array
+from sb3_obi.common.spaces import Batch, Space
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium.spaces import Box
 from scipy import special
 
-from sb3_obi.arrays import Array
+from sb3_obi.common.arrays import Array
 
 _EDGE = 5e-5
 """The share of an action's range, at each end, that counts as the bound."""

@@ -9,13 +9,13 @@ from gymnasium.spaces import Discrete
 from numpy.typing import ArrayLike
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_obi.arrays import Array, check_choice, check_real, finite
+from sb3_obi.common.arrays import Array, check_choice, check_real, finite
+from sb3_obi.common.spaces import Batch, Space
 from sb3_obi.policies.base import NO_CONTEXT, Context, Policy
 from sb3_obi.policies.distributions import Categorical, epsilon_greedy
-from sb3_obi.policies.loading import AnyPath
-from sb3_obi.policies.model import OPAQUE, ModelPolicy
+from sb3_obi.policies.sb3.loading import AnyPath
+from sb3_obi.policies.sb3.model import OPAQUE, ModelPolicy
 from sb3_obi.policies.tabular import TabularPolicy
-from sb3_obi.spaces import Batch, Space
 
 
 class EpsilonGreedy(Policy):

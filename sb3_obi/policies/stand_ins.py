@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from sb3_obi.arrays import Array
+from sb3_obi.common.arrays import Array
+from sb3_obi.common.spaces import Batch
 from sb3_obi.policies.base import NO_CONTEXT, Context, Policy
-from sb3_obi.spaces import Batch
 
 
 class StandIn(Policy):

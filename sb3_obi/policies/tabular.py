@@ -7,11 +7,11 @@ import numpy as np
 from gymnasium.spaces import Discrete
 from numpy.typing import ArrayLike
 
-from sb3_obi import spaces
-from sb3_obi.arrays import Array, distributions
+from sb3_obi.common import spaces
+from sb3_obi.common.arrays import Array, distributions
+from sb3_obi.common.spaces import Batch, Space
 from sb3_obi.policies.base import NO_CONTEXT, Context, Policy
 from sb3_obi.policies.distributions import Categorical
-from sb3_obi.spaces import Batch, Space
 
 
 class TabularPolicy(Policy):

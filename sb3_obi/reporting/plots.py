@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_obi import extras
+from sb3_obi.common import extras
 from sb3_obi.core.estimate import Estimate
 from sb3_obi.reporting.tables import SomeEstimates, listed
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3_obi.arrays import Array, Arrays, compiled, read_only
+from sb3_obi.common.arrays import Array, Arrays, compiled, read_only
 from sb3_obi.lsa.ensemble import Ensemble
 from sb3_obi.lsa.path import IteratePath, within_segments
 from sb3_obi.lsa.step_sizes import StepSize

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy import special
 
-from sb3_obi.arrays import Array
+from sb3_obi.common.arrays import Array
 from sb3_obi.core.episodes import episode_numbers, previous_rows, sums_before
 from sb3_obi.core.target import Target
 from sb3_obi.core.transitions import GROUPED, Steps

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import sparse
 
-from sb3_obi.arrays import Array
+from sb3_obi.common.arrays import Array
 from sb3_obi.core.methods import Sample, td
 from sb3_obi.estimators.counts.table import Counts
 from sb3_obi.lsa.observations import Rows

@@ -6,7 +6,7 @@ lack can then never be taken, so the error compounds, while the bootstrap sees n
 
 import numpy as np
 
-from sb3_obi.arrays import Array, Arrays, compiled
+from sb3_obi.common.arrays import Array, Arrays, compiled
 from sb3_obi.core.settings import Settings
 from sb3_obi.estimators.counts.fitted_model import FittedModel
 

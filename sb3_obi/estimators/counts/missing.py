@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sb3_obi import spaces
+from sb3_obi.common import spaces
 from sb3_obi.core.estimate import MissingPair
 from sb3_obi.estimators.counts.tabular import TabularSolution, target_probabilities
 from sb3_obi.policies.epsilon_greedy import EpsilonGreedy

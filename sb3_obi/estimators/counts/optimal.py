@@ -5,13 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
-from sb3_obi import spaces
-from sb3_obi.arrays import Array, Arrays, compiled
+from sb3_obi.common import spaces
+from sb3_obi.common.arrays import Array, Arrays, compiled
 from sb3_obi.core.episodes import Episodes
 from sb3_obi.core.guards import Fit, Include, Pad, RareOutcome, Unbounded
 from sb3_obi.core.settings import Settings
-from sb3_obi.core.solution import Start
 from sb3_obi.core.target import Target
+from sb3_obi.estimators.base import Start
 from sb3_obi.estimators.counts.fitted_model import FittedModel
 from sb3_obi.estimators.counts.loops import RULE_OF_THREE, novelty
 from sb3_obi.estimators.counts.tabular import COUNTS, TabularSolution

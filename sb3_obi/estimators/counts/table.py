@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import torch
 
-from sb3_obi.arrays import Array, Arrays, compiled, read_only
+from sb3_obi.common.arrays import Array, Arrays, compiled, read_only
+from sb3_obi.common.spaces import Space
 from sb3_obi.core.transitions import Steps
 from sb3_obi.lsa.weights import SIGNS, Weights, fill_signs
-from sb3_obi.spaces import Space
 
 MAX_BYTES = 2**31
 _COUNT, _FIRST_REWARD, _EXCESS, _SQUARED_EXCESS, _LOG_PROB, _OWED = range(6)

@@ -4,12 +4,12 @@ from functools import cached_property
 
 import numpy as np
 
-from sb3_obi import spaces
-from sb3_obi.arrays import Array
+from sb3_obi.common import spaces
+from sb3_obi.common.arrays import Array
 from sb3_obi.core.episodes import Episodes
 from sb3_obi.core.guards import MOSTLY_UNSEEN, NO_START, NO_VARIATION, Fit, Guard, Include, Pad, RareOutcome, Unbounded
-from sb3_obi.core.solution import Start
 from sb3_obi.core.target import Target
+from sb3_obi.estimators.base import Start
 from sb3_obi.estimators.counts.fitted_model import Chain, FittedModel
 from sb3_obi.estimators.counts.loops import chances_of_surprise
 from sb3_obi.inference.intervals import Interval

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from sb3_obi import spaces
-from sb3_obi.arrays import Array, product
-from sb3_obi.core.features import MAX_FEATURES, FeatureMap, user_features
+from sb3_obi.common import spaces
+from sb3_obi.common.arrays import Array, product
 from sb3_obi.core.guards import NO_RATIO, NO_START, NO_VARIATION, Fit, Guard, Unbounded
 from sb3_obi.core.methods import METHODS, Sample, eligibility_traces, td, td_lambda
-from sb3_obi.core.solution import Solution, Start, objectives
 from sb3_obi.core.target import Target
 from sb3_obi.core.transitions import Steps
 from sb3_obi.core.window import Window
+from sb3_obi.estimators.base import Solution, Start, objectives
+from sb3_obi.estimators.features import MAX_FEATURES, FeatureMap, user_features
 from sb3_obi.estimators.fixed_point.starts import Starts
 from sb3_obi.lsa.ensemble import Ensemble
 from sb3_obi.lsa.matrix_gain import MatrixGain

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3_obi.arrays import Array
+from sb3_obi.common.arrays import Array
 from sb3_obi.lsa.ensemble import Ensemble
 from sb3_obi.lsa.observations import Rows
 from sb3_obi.lsa.weights import Weights

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from sb3_obi import spaces
-from sb3_obi.arrays import Array
-from sb3_obi.core.features import FeatureMap
+from sb3_obi.common import spaces
+from sb3_obi.common.arrays import Array
 from sb3_obi.core.methods import Sample, td
 from sb3_obi.core.target import Target
 from sb3_obi.core.transitions import Steps
+from sb3_obi.estimators.features import FeatureMap
 from sb3_obi.estimators.scores.by_age import backward_sums
 from sb3_obi.estimators.scores.life_table import n_ages_kept
 from sb3_obi.lsa.observations import Rows

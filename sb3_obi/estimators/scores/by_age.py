@@ -13,7 +13,7 @@ import math
 import numpy as np
 from scipy import linalg
 
-from sb3_obi.arrays import Array
+from sb3_obi.common.arrays import Array
 from sb3_obi.core.settings import Settings
 from sb3_obi.estimators.scores.life_table import CONTROL, ENDED, N_SIGNED, REWARD, WEIGHT
 

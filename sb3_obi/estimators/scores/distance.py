@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3_obi.arrays import Array
+from sb3_obi.common.arrays import Array
 from sb3_obi.inference.testing import SIGNIFICANT
 
 SAME_POLICY = 1e-6

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from sb3_obi.arrays import Array
+from sb3_obi.common.arrays import Array
 from sb3_obi.core.guards import NO_RATIO, Fit
-from sb3_obi.core.solution import Solution, Start
 from sb3_obi.core.target import Target
 from sb3_obi.core.window import Window
+from sb3_obi.estimators.base import Solution, Start
 from sb3_obi.estimators.scores.baseline import N_FITTED_STEPS, Baseline
 from sb3_obi.estimators.scores.life_table import ENDED, REWARD, LifeTable, n_ages_kept
 from sb3_obi.estimators.scores.products import RunningEpisodes

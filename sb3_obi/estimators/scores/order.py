@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from sb3_obi.arrays import Array
+from sb3_obi.common.arrays import Array
 from sb3_obi.inference.testing import SIGNIFICANT
 
 

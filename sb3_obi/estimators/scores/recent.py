@@ -8,15 +8,15 @@ import math
 import numpy as np
 from scipy import special
 
-from sb3_obi.arrays import Array
+from sb3_obi.common.arrays import Array
 from sb3_obi.core.balance import equal_shares
 from sb3_obi.core.target import Target
 from sb3_obi.core.transitions import Steps
 from sb3_obi.core.window import Window
 from sb3_obi.estimators.scores.distance import SAME_POLICY, divergences
 from sb3_obi.estimators.scores.life_table import LifeTable, n_ages_kept
-from sb3_obi.estimators.scores.luck import luck_of_shift
 from sb3_obi.estimators.scores.products import RunningEpisodes
+from sb3_obi.estimators.scores.selection import luck_of_shift
 from sb3_obi.estimators.scores.solution import Scored, ScoreSolution, seen_enough
 
 _LENGTHS = np.round(2 ** np.arange(9, 31, 1 / 8)).astype(np.int64)

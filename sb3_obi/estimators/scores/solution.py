@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_obi.arrays import Array
+from sb3_obi.common.arrays import Array
 from sb3_obi.core.guards import MOSTLY_UNSEEN, NO_VARIATION, Fit, Guard, Pad, RareOutcome, Unbounded
 from sb3_obi.core.settings import Settings
 from sb3_obi.estimators.scores import life_table as lt

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from sb3_obi.arrays import Array
-from sb3_obi.core.features import summarize
+from sb3_obi.common.arrays import Array
 from sb3_obi.core.guards import clearly_narrower
 from sb3_obi.core.target import Target
 from sb3_obi.core.transitions import Steps
 from sb3_obi.core.window import Window
+from sb3_obi.estimators.features import summarize
 from sb3_obi.estimators.scores import distance
 from sb3_obi.estimators.scores.baseline import N_FITTED_STEPS, Baseline
 from sb3_obi.estimators.scores.distance import SAME_POLICY

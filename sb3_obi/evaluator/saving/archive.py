@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from sb3_obi.arrays import Array
+from sb3_obi.common.arrays import Array
 
 _MOST_HEADER_INFLATION = 128
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from sb3_obi.arrays import Array
+from sb3_obi.common.arrays import Array
 from sb3_obi.evaluator.saving import format_1, format_2
 from sb3_obi.evaluator.saving.archive import Archive, write_archive
 from sb3_obi.evaluator.saving.schema import Scope
-from sb3_obi.policies.loading import AnyPath
+from sb3_obi.policies.sb3.loading import AnyPath
 
 FORMAT = 2
 

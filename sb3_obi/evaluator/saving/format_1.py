@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from sb3_obi.arrays import Array
+from sb3_obi.common.arrays import Array
 from sb3_obi.core.settings import MAX_HORIZON
 from sb3_obi.estimators.counts.table import Counts
 from sb3_obi.estimators.scores import life_table as lt

@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym
 
-from sb3_obi import spaces
-from sb3_obi.arrays import Array
+from sb3_obi.common import spaces
+from sb3_obi.common.arrays import Array
 from sb3_obi.core.balance import LengthsByEnv
 from sb3_obi.core.endings import Endings
 from sb3_obi.core.episodes import Episodes
-from sb3_obi.core.features import MAX_FEATURES
 from sb3_obi.core.settings import MAX_HORIZON, Settings
 from sb3_obi.core.transitions import MAX_ENVS, Steps
 from sb3_obi.core.window import Window
-from sb3_obi.evaluator.memory import Memory
+from sb3_obi.estimators.features import MAX_FEATURES
 from sb3_obi.evaluator.probe import Probe
 from sb3_obi.evaluator.saving.estimates_2 import ESTIMATE
 from sb3_obi.evaluator.saving.schema import (
@@ -44,6 +43,7 @@ from sb3_obi.evaluator.saving.schema import (
     require,
 )
 from sb3_obi.evaluator.saving.sums_2 import COUNTS, EVIDENCE, EXTRAS, LEARNER, integers, reals
+from sb3_obi.evaluator.storage import Memory
 from sb3_obi.inference.intervals import MAX_BOOTSTRAP
 from sb3_obi.lsa.step_sizes import Constant, Polynomial
 from sb3_obi.lsa.weights import Weights

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sb3_obi.arrays import Array
+from sb3_obi.common.arrays import Array
 from sb3_obi.evaluator.saving.archive import Archive
 
 Build = Callable[[], Any]

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from sb3_obi.arrays import Array
-from sb3_obi.core.features import MAX_FEATURES, FeatureMap
+from sb3_obi.common.arrays import Array
 from sb3_obi.core.target import MAX_ACTIONS, MAX_STATES
 from sb3_obi.core.transitions import MAX_ENVS
 from sb3_obi.estimators.counts import evidence
 from sb3_obi.estimators.counts.table import Counts
+from sb3_obi.estimators.features import MAX_FEATURES, FeatureMap
 from sb3_obi.estimators.fixed_point.learner import FixedPointLearner
 from sb3_obi.estimators.fixed_point.starts import Starts
 from sb3_obi.estimators.scores.baseline import Baseline

@@ -1,0 +1,113 @@
+"""Act on the callback's reports: keep the best checkpoint, and stop once the policy is good enough."""
+
+import math
+import os
+import pickle
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_obi.callbacks.plain_data import from_plain_data
+from sb3_obi.common.arrays import check_real
+from sb3_obi.core.estimate import Estimate
+from sb3_obi.evaluator.saving.archive import replaced_atomically
+from sb3_obi.inference.intervals import level_for_look
+from sb3_obi.inference.spread import SCHEME_OF_KIND
+from sb3_obi.lsa.weights import SIGNS
+from sb3_obi.policies.sb3.loading import AnyPath
+
+
+def over_all_looks(estimate: Estimate, look: int) -> Estimate:
+    """The interval for report number ``look``, such that those of all reports hold at once."""
+    kind = "se" if SCHEME_OF_KIND[estimate.interval] == SIGNS else estimate.interval
+    stricter = estimate.restated(level_for_look(estimate.confidence_level, look), interval=kind)
+    return replace(stricter, confidence_level=estimate.confidence_level, interval="anytime")
+
+
+class Decisions:
+    """What follows each report of ``parent``."""
+
+    def __init__(
+        self,
+        parent: BaseCallback,
+        folder: AnyPath | None,
+        on_new_best: BaseCallback | None,
+        after_eval: BaseCallback | None,
+    ) -> None:
+        for name, child in (("callback_on_new_best", on_new_best), ("callback_after_eval", after_eval)):
+            if not isinstance(child, BaseCallback | None):
+                raise TypeError(f"{name} must be an SB3 callback, got {type(child).__name__}")
+        self.parent, self.on_new_best, self.after_eval = parent, on_new_best, after_eval
+        self.folder = None if folder is None else os.fspath(folder)
+        self.best: Estimate | None = None
+        self.improved = False
+
+    def begin(self) -> None:
+        if self.folder is not None:
+            Path(self.folder).mkdir(parents=True, exist_ok=True)
+        for child in filter(None, (self.on_new_best, self.after_eval)):
+            child.parent = self.parent
+            child.init_callback(self.parent.model)
+            child.on_training_start(self.parent.locals, self.parent.globals)
+
+    def keep_if_best(self, estimate: Estimate) -> None:
+        self.improved = False
+        if estimate.lower > (-math.inf if self.best is None else self.best.lower):
+            if self.folder is not None:
+                _save_checkpoint(self.parent.model, self.folder)
+            self.best, self.improved = estimate, True
+
+    def notify(self) -> bool:
+        """Returns whether training should go on."""
+        children = filter(None, (self.on_new_best if self.improved else None, self.after_eval))
+        answers = []
+        for child in children:
+            child.update_locals(self.parent.locals)
+            answers.append(child.on_step())
+        return all(answers)
+
+
+def _save_checkpoint(model: BaseAlgorithm, folder: AnyPath) -> None:
+    """``best_model.zip``, with its own statistics where ``ModelPolicy`` looks for them."""
+    normalizer, statistics = model.get_vec_normalize_env(), Path(folder, "best_model_vecnormalize.pkl")
+    with replaced_atomically(Path(folder, "best_model.zip")) as file:
+        model.save(file)
+        if normalizer is None:
+            statistics.unlink(missing_ok=True)
+        else:
+            with replaced_atomically(statistics) as other:
+                pickle.dump(normalizer, other)
+
+
+class StopTrainingOnLowerBound(BaseCallback):
+    """Stop once a target's value is shown to exceed ``threshold``.
+
+    Pass it to ``PolicyEvaluationCallback`` as ``callback_after_eval``. Each report is tested at a stricter level, so
+    the chance of ever stopping wrongly stays within one minus the confidence level, however long training runs.
+
+    :param target: Its name; by default the first
+    """
+
+    def __init__(self, threshold: float, target: str | None = None, verbose: int = 0) -> None:
+        super().__init__(verbose)
+        self.threshold, self.target = from_plain_data("threshold", threshold), target
+        check_real("threshold", self.threshold, math.isfinite, "finite")
+
+    def _on_training_start(self) -> None:
+        evaluator = getattr(self.parent, "evaluator", None)
+        if evaluator is None:
+            raise ValueError("pass StopTrainingOnLowerBound to PolicyEvaluationCallback, as callback_after_eval")
+        self._name = next(iter(evaluator.targets)) if self.target is None else self.target
+        if self._name not in evaluator.targets:
+            raise ValueError(f"target must be one of {list(evaluator.targets)}, got {self.target!r}")
+
+    def _on_step(self) -> bool:
+        parent: Any = self.parent
+        reports = [estimate for estimate in parent.history if estimate.target == self._name]
+        bound = over_all_looks(reports[-1].restated(alternative="greater"), len(reports)).lower
+        if bound > self.threshold and self.verbose:
+            print(f"Stopping training: the value of {self._name} is at least {bound:.4g}, above {self.threshold:g}")
+        return not bound > self.threshold

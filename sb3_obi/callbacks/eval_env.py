@@ -1,0 +1,111 @@
+"""The callback's ``eval_env``: where its targets are rolled out."""
+
+from collections.abc import Hashable
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any
+
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_obi.core.estimate import Estimate
+from sb3_obi.core.target import Target
+from sb3_obi.estimators.scores.distance import FAR
+from sb3_obi.policies import conversion
+from sb3_obi.policies.stand_ins import StandIn
+from sb3_obi.runs.evaluate import evaluate
+from sb3_obi.sources.live import copying, environments, raw, single_env
+from sb3_obi.sources.live.asking import ask
+from sb3_obi.sources.live.environments import AnyEnv
+
+_MUCH_UNSEEN = 0.05
+_AUTO = "eval_env='auto'"
+
+
+class _Rollouts:
+    """``training_env`` is None in a copy of the callback, which goes on with what it last saw of that."""
+
+    def __init__(self, training_env: VecEnv, n_steps: int) -> None:
+        self.training_env: VecEnv | None = training_env
+        self.n_steps, self.moments = n_steps, self._moments()
+        self.latest: dict[str, tuple[Hashable, Estimate]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"training_env": None}
+
+    def _moments(self) -> list[Any]:
+        """Those of Gymnasium's NormalizeObservation, which are part of the policy."""
+        if self.training_env is None:
+            return self.moments
+        return next(iter(ask(self.training_env, single_env.observation_moments)), [])
+
+    def _estimate(self, target: Target, occasion: Hashable) -> Estimate:
+        """Seeded by the policy, so the result does not depend on when, or how often, it was asked for."""
+        self.moments = self._moments() if self.moments else []
+        key = target.stamp(), occasion, tuple(moments.count for moments in self.moments)
+        if self.latest.get(target.name, (None,))[0] != key:
+            settings = vars(target.settings) | {"seed": target.weights.seed ^ key[0], "trained_on_data": False}
+            run = partial(evaluate, {target.name: target.policy}, n_steps=self.n_steps, progress_bar=False, **settings)
+            self.latest[target.name] = key, self._in_env(run).remarking("From rollouts in eval_env.")
+        return self.latest[target.name][1]
+
+    def _in_env(self, run: "partial[Estimate]") -> Estimate:
+        raise NotImplementedError
+
+
+class NamedEnv(_Rollouts):
+    """An env that the user has named may differ from the training env, so every estimate comes from it."""
+
+    def __init__(self, given: AnyEnv, training_env: VecEnv, n_steps: int) -> None:
+        super().__init__(training_env, n_steps)
+        made = given() if callable(given) else given
+        self.env = environments.vectorized("eval_env", made)
+        if not isinstance(made, VecEnv):
+            self.env = copying.wrapped_like(training_env, self.env)
+        if environments.shares_envs(self.env, training_env):
+            raise ValueError("eval_env must not be the training env, whose episodes it would break; try 'auto'")
+        if self.moments and {len(own) for own in ask(self.env, single_env.observation_moments)} != {len(self.moments)}:
+            raise ValueError(
+                "the training env is wrapped in NormalizeObservation, and eval_env is not; pass 'auto', or an env "
+                "with that wrapper, which then gets the training env's statistics"
+            )
+        self.time_limit = environments.time_limit(self.env)
+
+    def check(self, target: Target) -> None:
+        if isinstance(target.policy, StandIn):
+            raise ValueError(f"target {target.name!r} cannot be rolled out in eval_env; pass 'auto' or leave it out")
+        argument = f"eval_env: target {target.name!r}"
+        conversion.bound(argument, target.policy, raw.observation_space(self.env), self.env.action_space)
+
+    def estimate(self, target: Target, timestep: int) -> Estimate:
+        return self._estimate(target, timestep)
+
+    def _in_env(self, run: "partial[Estimate]") -> Estimate:
+        if self.moments:
+            ask(self.env, partial(single_env.set_observation_moments, self.moments))
+        return run(self.env, time_limit=self.time_limit)
+
+
+class CopiedEnv(_Rollouts):
+    """For the targets that the training data cannot speak for. The env may change, so each rollout has a new copy."""
+
+    def __init__(self, training_env: VecEnv, n_steps: int) -> None:
+        super().__init__(training_env, n_steps)
+        self.make = copying.copy_of(_AUTO, training_env)
+        self.make().close()
+
+    def improve(self, target: Target, from_training: Estimate, n_forgotten: int) -> Estimate:
+        """:param n_forgotten: It grows when the env is seen to change"""
+        diagnostics = from_training.diagnostics
+        near = diagnostics.get("mismatch", 0) < FAR and diagnostics.get("unseen_mass", 0) < _MUCH_UNSEEN
+        if (from_training.bounded and near) or isinstance(target.policy, StandIn):
+            return from_training
+        from_rollouts = self._estimate(target, n_forgotten)
+        return from_rollouts if from_rollouts.bounded or not from_training.bounded else from_training
+
+    def _in_env(self, run: "partial[Estimate]") -> Estimate:
+        if self.training_env is not None:
+            # An env may open a handle once it runs. The earlier copy then serves, unless its statistics are stale.
+            with suppress(*() if self.moments else (ValueError,)):
+                self.make = copying.copy_of(_AUTO, self.training_env)
+        with closing(self.make()) as env:
+            return run(env)

@@ -1,0 +1,244 @@
+"""Evaluate policies on the steps that training takes anyway."""
+
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import cloudpickle
+import gymnasium as gym
+import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_obi.callbacks.decisions import Decisions, over_all_looks
+from sb3_obi.callbacks.plain_data import from_plain_data
+from sb3_obi.callbacks.schedule import Schedule
+from sb3_obi.callbacks.watch import Watch
+from sb3_obi.common import sb3_internals
+from sb3_obi.common.arrays import check_count
+from sb3_obi.common.frozen import Frozen
+from sb3_obi.common.generators import global_generators_kept
+from sb3_obi.core.comparison import compare
+from sb3_obi.core.estimate import Estimate
+from sb3_obi.core.settings import Settings
+from sb3_obi.evaluator.evaluator import Evaluator
+from sb3_obi.evaluator.saving import files
+from sb3_obi.evaluator.snapshot import NEEDS_FIXED_TARGET
+from sb3_obi.lsa.weights import SEGMENTS
+from sb3_obi.policies import conversion
+from sb3_obi.policies.conversion import OWN_POLICIES, PolicyLike
+from sb3_obi.policies.sb3.loading import AnyPath
+from sb3_obi.policies.stand_ins import Optimal
+from sb3_obi.reporting.sb3_logger import LoggerReport
+from sb3_obi.sources.live import freezing
+from sb3_obi.sources.live.environments import AnyEnv
+
+_MISSED_STEPS = (
+    "PolicyEvaluationCallback must see every step exactly once: pass it to learn(), alone or in a list, "
+    "not to an event callback such as EveryNTimesteps, and not twice"
+)
+
+
+class PolicyEvaluationCallback(BaseCallback):
+    """Logs the value of a policy, with a confidence interval, as the model trains.
+
+    :param target: "current" for the acting policy, exploration included; "greedy" for its deterministic
+        form; another policy, SB3 model, saved model or Q-table; or a dict of these by name. With "optimal" among
+        them, on finite spaces, each other's distance from it is reported too
+    :param log_freq: Timesteps between reports, over all envs. By default a report comes at the end of a rollout, for
+        the policy that acted, once 2,048 have passed. Every ``learn()`` also ends with one
+    :param eval_env: An id, Env or VecEnv in which every target is rolled out at every report. Or "auto", to roll
+        out those that the training data cannot speak for in a copy of the training env. Without it the callback takes
+        no steps of its own
+    :param eval_steps: The steps that each such rollout takes
+    :param best_model_save_path: A folder for the model, and its VecNormalize, whenever the first target's lower
+        bound is the highest so far
+    :param callback_on_new_best: Called then. Training stops if it returns False
+    :param callback_after_eval: Called after each report, likewise; see ``StopTrainingOnLowerBound``
+    :param verbose: 1 prints each estimate
+    :param settings: The keywords of ``Settings``. ``gamma`` defaults to the model's
+    """
+
+    def __init__(
+        self,
+        target: PolicyLike | Mapping[str, PolicyLike] = "current",
+        log_freq: int | None = None,
+        *,
+        eval_env: AnyEnv | None = None,
+        eval_steps: int = 4096,
+        best_model_save_path: AnyPath | None = None,
+        callback_on_new_best: BaseCallback | None = None,
+        callback_after_eval: BaseCallback | None = None,
+        verbose: int = 0,
+        **settings: Any,
+    ) -> None:
+        super().__init__(verbose)
+        self.log_freq: int | None = from_plain_data("log_freq", log_freq)
+        self.eval_steps: int = from_plain_data("eval_steps", eval_steps)
+        if self.log_freq is not None:
+            check_count("log_freq", self.log_freq, 1)
+        check_count("eval_steps", self.eval_steps, 1)
+        keywords = {name: from_plain_data(name, value) for name, value in settings.items() if value is not None}
+        # Check now all that does not depend on the model.
+        checked = Settings.of({k: v for k, v in keywords.items() if (k, v) != ("features", "network")}, horizon=1)
+        self._targets = {
+            name: given if isinstance(given, str) and given in OWN_POLICIES else conversion.as_policy("target", given)
+            for name, given in conversion.named(target).items()
+        }
+        optimal = [name for name, given in self._targets.items() if isinstance(given, Optimal)]
+        self._gaps = [(best, other) for best in optimal for other in self._targets if other not in optimal]
+        if checked.scheme == SEGMENTS and any(isinstance(given, str) for given in self._targets.values()):
+            raise ValueError(NEEDS_FIXED_TARGET)
+        self.eval_env = eval_env
+        self._decisions = Decisions(self, best_model_save_path, callback_on_new_best, callback_after_eval)
+        self.history: list[Estimate] = []
+        self._watch = Watch(self._targets, keywords)
+        self._report: LoggerReport | None = None
+        self._schedule: Schedule | None = None
+        self._token, self._expected_timestep = object(), -1
+
+    @property
+    def evaluator(self) -> Evaluator | None:
+        return self._watch.evaluator
+
+    @property
+    def best(self) -> Estimate | None:
+        """The first target's report with the highest lower bound. Being the highest, it is somewhat lucky."""
+        return self._decisions.best
+
+    def estimate(self, name: str | None = None) -> Estimate:
+        """A target's value for the weights as they are now; the first target's, given no name."""
+        if name is not None and name not in self._targets:
+            raise ValueError(f"name must be one of the targets, {list(self._targets)}, got {name!r}")
+        return self._estimates([name or next(iter(self._targets))], reporting=False)[0]
+
+    def ensemble(self, name: str | None = None) -> torch.Tensor:
+        """The bootstrap replicates of θ, (n_bootstrap, d)."""
+        with global_generators_kept():
+            return self._watch.updated().ensemble(name)
+
+    def save(self, path: AnyPath) -> None:
+        """Write the data and history to one file, atomically. It holds no models, envs or functions."""
+        state = {
+            "evaluator": self._watch.saved or self._watch.updated().state(),
+            "targets": self._targets,
+            "arguments": {
+                **{name: getattr(self, name) for name in ("log_freq", "eval_steps", "verbose")},
+                "eval_env": self.eval_env if isinstance(self.eval_env, str) else None,
+                "best_model_save_path": self._decisions.folder,
+            },
+            "history": self.history,
+            "best": self.best,
+            "task": self._watch.task,
+            "trouble": self._watch.trouble,
+        }
+        files.write(path, "PolicyEvaluationCallback", state)
+
+    @classmethod
+    def load(
+        cls, path: AnyPath, target: PolicyLike = None, features: Any = None, **arguments: Any
+    ) -> "PolicyEvaluationCallback":
+        """Continue from a saved callback, on the same task. No code from the file is run.
+
+        Pass again what the file cannot hold: targets that are models, features, an ``eval_env`` and child callbacks.
+        """
+        state = files.read(path, "PolicyEvaluationCallback")
+        settings = files.settings_again(state["evaluator"]["settings"], features)
+        callback = cls(files.targets_again(state["targets"], target), **state["arguments"] | arguments, **settings)
+        callback._decisions.best = state["best"]
+        callback.history, callback._watch.saved = state["history"], state["evaluator"]
+        callback._watch.task, callback._watch.trouble = state["task"], state["trouble"]
+        return callback
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return Frozen(self, _apart_from_training).thawed()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (cloudpickle.dumps(Frozen(self, _apart_from_training)),)
+
+    def _init_callback(self) -> None:
+        with global_generators_kept():
+            if not self._watch.attach(self.model, self.eval_env, self.eval_steps):
+                self._decisions.best = None
+
+    def _on_training_start(self) -> None:
+        self._watch.begin(saw_last_step=bool(self.history) and self.history[-1].timestep == self.num_timesteps)
+        self._decisions.begin()
+        self._report = LoggerReport(self.logger, [*self._targets, *map(" - ".join, self._gaps)], self._token)
+        self._schedule = Schedule(self.model, self.log_freq)
+        self._expected_timestep = -1
+
+    def _on_rollout_start(self) -> None:
+        self._expected_timestep = self.model.num_timesteps + self.model.n_envs
+        if self._schedule is not None:
+            self._schedule.begin_rollout()
+
+    def _on_step(self) -> bool:
+        if self._schedule is None or self.num_timesteps != self._expected_timestep:
+            raise ValueError(_MISSED_STEPS)
+        self._expected_timestep += self.model.n_envs
+        self._watch.record(self.locals)
+        return self._write_report() if self._schedule.is_due(self.locals) else True
+
+    def _on_rollout_end(self) -> None:
+        self._watch.end_rollout()
+
+    def _on_training_end(self) -> None:
+        if self._schedule is not None and self._report is not None:
+            if self._schedule.reported_at != self.model.num_timesteps:
+                self._write_report()
+            self._without_stopping(self._report.finish)
+            self._warn_if_nothing_kept()
+            self._watch.finish()
+            self._schedule = self._report = None
+
+    def _estimates(self, names: list[str], reporting: bool) -> list[Estimate]:
+        # The usual anytime interval is for one policy; these reports may each be of another.
+        look = 1 + sum(estimate.target == names[0] for estimate in self.history)
+        estimates = self._watch.estimates(names, reporting)
+        return [over_all_looks(e, look) if e.interval == "anytime" else e for e in estimates]
+
+    def _write_report(self) -> bool:
+        """Returns whether training should go on."""
+        assert self._schedule is not None
+        assert self._report is not None
+        self._schedule.reported_at, first = self.model.num_timesteps, len(self.history)
+        self._without_stopping(self._extend_history)
+        if not (estimates := self.history[first:]):
+            return True
+        if self.verbose:
+            self._without_stopping(print, "\n".join(map(str, estimates)))
+        self._without_stopping(self._report.write, estimates)
+        self._without_stopping(self._decisions.keep_if_best, estimates[0])
+        if len(self.history) > 2 * len(estimates):
+            self._warn_if_nothing_kept()
+        return self._decisions.notify()
+
+    def _extend_history(self) -> None:
+        by_name = dict(zip(self._targets, self._estimates(list(self._targets), reporting=True), strict=True))
+        self.history += by_name.values()
+        self.history += [compare(by_name[best], by_name[other]) for best, other in self._gaps]
+
+    def _without_stopping(self, work: Callable[..., None], *arguments: Any) -> None:
+        try:
+            work(*arguments)
+        except Exception as error:
+            self._watch.warn_once(f"A log or checkpoint could not be written ({error}); callback.history is whole.")
+
+    def _warn_if_nothing_kept(self) -> None:
+        if self._decisions.folder is not None and self.best is None:
+            self._watch.warn_once("No checkpoint has been kept, as no report has had a lower bound yet; see eval_env=.")
+
+
+def _apart_from_training(item: Any) -> Any:
+    """How a callback's parts are copied: models keep their weights, and nothing keeps the run's env or logger."""
+    if isinstance(item, BaseAlgorithm):
+        return object.__new__, (type(item),), sb3_internals.without_training_state(item)
+    if isinstance(item, BaseCallback):
+        ours = {"_report": None, "_schedule": None} if isinstance(item, PolicyEvaluationCallback) else {}
+        return object.__new__, (type(item),), vars(item) | {"locals": {}, "globals": {}} | ours
+    return (Frozen.thawed, (freezing.frozen(item),)) if isinstance(item, gym.Env) else None
+
+
+def _unpickled(data: bytes) -> Any:
+    return pickle.loads(data).thawed()

@@ -1,0 +1,36 @@
+"""When the callback reports."""
+
+from typing import Any
+
+from sb3_obi.common import sb3_internals
+
+LEAST_GAP = 2048
+
+
+class Schedule:
+    """For one ``learn()``. A rollout's last step comes before the update, so the policy is still the one that acted.
+
+    :param log_freq: None for the ends of rollouts that are at least LEAST_GAP timesteps apart
+    """
+
+    def __init__(self, model: Any, log_freq: int | None) -> None:
+        self.model, self.log_freq, self.total_timesteps = model, log_freq, sb3_internals.total_timesteps(model)
+        self.reported_at: int = model.num_timesteps
+        off_policy = hasattr(model, "train_freq")
+        self.rollout_length = model.train_freq.frequency if off_policy else model.n_steps
+        self.counts_episodes = off_policy and model.train_freq.unit.value == "episode"
+        self.progress = 0
+
+    def begin_rollout(self) -> None:
+        self.progress = 0
+
+    def is_due(self, local_variables: dict[str, Any]) -> bool:
+        """Call it once for each step."""
+        now = self.model.num_timesteps
+        self.progress += int(sb3_internals.dones(local_variables).sum()) if self.counts_episodes else 1
+        rollout_ends = self.progress >= self.rollout_length
+        if rollout_ends and now >= self.total_timesteps:
+            return True
+        if self.log_freq is None:
+            return bool(rollout_ends and now - self.reported_at >= LEAST_GAP)
+        return bool(now // self.log_freq > self.reported_at // self.log_freq)

@@ -1,0 +1,202 @@
+"""Follow a model's training, and estimate the targets' values from its steps or from ``eval_env``."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_obi.callbacks.eval_env import CopiedEnv, NamedEnv
+from sb3_obi.common import spaces
+from sb3_obi.common.generators import global_generators_kept
+from sb3_obi.core.estimate import Estimate
+from sb3_obi.core.guards import Fit
+from sb3_obi.evaluator.evaluator import Evaluator
+from sb3_obi.policies import conversion
+from sb3_obi.policies.base import Policy
+from sb3_obi.policies.sb3.acting import ActingPolicy
+from sb3_obi.policies.sb3.model import OPAQUE, ModelPolicy, Statistics
+from sb3_obi.sources.live import environments, raw
+from sb3_obi.sources.live.environments import AnyEnv
+from sb3_obi.sources.live.training import TrainingSource, check_exposes_transitions
+
+_LONGEST_SHARED_NOISE = 64
+_NO_RATIOS = (
+    "This model's actions have no usable probabilities (no noise, noise with memory, gSDE, or its own way to act), so "
+    "only steps taken by a target itself can be used for it. Pass eval_env='auto' to roll the targets out."
+)
+_MISREAD = "The model has not acted as its network's outputs say, so the steps so far are left out of the evaluation."
+
+
+class Watch:
+    """Once training has begun, no error leaves it: that becomes ``trouble``, or the note of an unbounded estimate.
+
+    :param given: The targets by name, each a policy, "current" or "greedy"
+    :param keywords: Those of ``Settings``
+    """
+
+    def __init__(self, given: dict[str, Policy | str], keywords: dict[str, Any]) -> None:
+        self.given, self.keywords = given, keywords
+        self.evaluator: Evaluator | None = None
+        self.acting: ActingPolicy | None = None
+        self.source: TrainingSource | None = None
+        self.rollouts: NamedEnv | CopiedEnv | None = None
+        # The data to go on from, where the env that they came from is no longer at hand.
+        self.saved: dict[str, Any] | None = None
+        self.env: VecEnv | None = None
+        self.task: str | None = None
+        self.caveat: str | None = None
+        self.trouble: str | None = None
+        self.warned: set[str] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        saved = self.saved or (self.evaluator and self.evaluator.state())
+        return vars(self) | {"source": None, "env": None, "saved": saved}
+
+    def attach(self, model: BaseAlgorithm, eval_env: AnyEnv | None, eval_steps: int) -> bool:
+        """Raises if the model, the env and the arguments do not fit. Returns whether any earlier data still count."""
+        check_exposes_transitions(model)
+        env, self.source = model.get_env(), None
+        assert env is not None
+        both = raw.observation_space(env), env.action_space
+        statistics: Statistics = None if model.get_vec_normalize_env() else False
+        acting = ActingPolicy(model, statistics)
+        conversion.bound("the model", acting, *both)
+        own = {"current": acting, "greedy": ModelPolicy(model, True, statistics)}
+        policies = {name: own[given] if isinstance(given, str) else given for name, given in self.given.items()}
+
+        rollouts = self.rollouts if env is self.env else None
+        if eval_env is not None and rollouts is None:
+            is_auto = isinstance(eval_env, str) and eval_env == "auto"
+            rollouts = CopiedEnv(env, eval_steps) if is_auto else NamedEnv(eval_env, env, eval_steps)
+        limit = rollouts.time_limit if isinstance(rollouts, NamedEnv) else environments.time_limit(env)
+        keywords = {"gamma": getattr(model, "gamma", None), "time_limit": limit} | self.keywords
+        state, task, kept = self.saved, environments.task_of(env), True
+        if self.evaluator is not None and self.env is not None:
+            # Data from another task would give a narrow interval around the wrong value.
+            same_task = env is self.env or (task.complete and task.text == self.task)
+            kept = same_task and keywords["gamma"] == self.evaluator.settings.gamma
+            state = self.evaluator.state() if kept else None
+        if state is not None and self.evaluator is not None:
+            keywords["features"] = self.evaluator.settings.features
+        keywords = conversion.with_network_features(keywords, acting)
+        if state is None:
+            evaluator = Evaluator(*both, policies, **keywords)
+        elif not all(map(spaces.are_alike, state["spaces"], both)):
+            raise ValueError(f"the callback's data are from the spaces {state['spaces']}, not this env's")
+        elif self.saved and task.text and self.task and task.text != self.task:
+            raise ValueError(
+                f"the callback's data are from {self.task}, not this env's {task.text}; start a new callback"
+            )
+        else:
+            evaluator = Evaluator.from_state(state, policies, keywords.get("features"))
+        for target in evaluator.targets.values() if isinstance(rollouts, NamedEnv) else ():
+            assert isinstance(rollouts, NamedEnv)
+            rollouts.check(target)
+        self.evaluator, self.acting, self.rollouts = evaluator, acting, rollouts
+        self.saved, self.env, self.task = None, env, task.text
+        self.caveat, self.trouble = environments.reward_caveat(env), self.trouble if kept else None
+        return kept
+
+    def begin(self, saw_last_step: bool) -> None:
+        assert self.evaluator is not None
+        assert self.acting is not None
+        self.source = TrainingSource(self.acting, self.evaluator.settings.gamma == 1)
+        if not (self.source.undisturbed and saw_last_step and self.evaluator.n_transitions):
+            self.evaluator.restart(mid_episode=self.source.resumed)
+
+    def record(self, local_variables: dict[str, Any]) -> None:
+        assert self.source is not None
+        self._without_stopping(self.source.record, local_variables)
+        if self.source.recorder.full or self.source.misread:
+            self.updated()
+
+    def end_rollout(self) -> None:
+        """The weights are about to change."""
+        if self.source is not None and self._actor():
+            self.updated()
+        elif self.source is not None and self.source.unscored:
+            self._without_stopping(self.source.score)
+
+    def finish(self) -> None:
+        if self.source is not None:
+            self._without_stopping(self.source.finish)
+        self.source = None
+
+    def updated(self) -> Evaluator:
+        """The evaluator, with every step so far."""
+        if self.evaluator is None:
+            raise ValueError("the callback has no model yet: pass it to model.learn() first")
+        if self.source is not None:
+            with global_generators_kept():
+                self._without_stopping(self._feed, self.source, self.evaluator)
+        return self.evaluator
+
+    def estimates(self, names: list[str], reporting: bool) -> list[Estimate]:
+        """:param reporting: Only then may older data be dropped, so that asking changes nothing"""
+        evaluator = self.updated()
+        try:
+            with global_generators_kept():
+                estimates = self._estimates(evaluator, names, reporting)
+        except Exception as error:
+            if len(names) > 1:
+                return [self.estimates([name], reporting)[0] for name in names]
+            failure = f"No estimate could be made for {names[0]!r} ({type(error).__name__}); see its note."
+            self.warn_once(self.trouble or failure)
+            note = self.trouble or f"No estimate could be made: {error}"
+            fit = Fit.unbounded(note, evaluator.targets[names[0]].weights.n_columns, math.nan)
+            estimates = [Estimate.of(fit, names[0], evaluator.settings, evaluator.n_transitions, None)]
+        return [replace(estimate, timestep=self._timestep) for estimate in estimates]
+
+    def warn_once(self, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            warnings.warn(message, stacklevel=2)
+
+    @property
+    def _timestep(self) -> int:
+        assert self.acting is not None
+        return int(self.acting.model.num_timesteps)
+
+    def _estimates(self, evaluator: Evaluator, names: list[str], reporting: bool) -> list[Estimate]:
+        if isinstance(self.rollouts, NamedEnv):
+            return [self.rollouts.estimate(evaluator.targets[name], self._timestep) for name in names]
+        found = evaluator.estimates_since_change(names) if reporting else evaluator.estimates(names)
+        estimates = [estimate.remarking(self.caveat) for estimate in found.values()]
+        if self.trouble is not None:
+            return [estimate.restated(fit=estimate.fit.refusing(self.trouble)) for estimate in estimates]
+        if self.rollouts is None:
+            return estimates
+        return [self.rollouts.improve(evaluator.targets[e.target], e, evaluator.memory.n_forgotten) for e in estimates]
+
+    def _actor(self) -> str:
+        """Without ratios, an on-policy rollout still speaks for "current", unless gSDE's noise lasts too long."""
+        acting = self.acting
+        if acting is None or not acting.own.as_in_training or self.trouble is not None:
+            return ""
+        own = acting.sde_noise_lasts <= _LONGEST_SHARED_NOISE if acting.model.use_sde else acting.access == OPAQUE
+        return next((name for name, given in self.given.items() if own and given == "current"), "")
+
+    def _feed(self, source: TrainingSource, evaluator: Evaluator) -> None:
+        transitions = source.take()
+        if source.misread:
+            source.misread = False
+            source.acting.distrust()
+            evaluator.forget()
+            self.warn_once(_MISREAD)
+        elif transitions is not None:
+            evaluator.update(transitions, on_policy=self._actor())
+            if self.rollouts is None and np.ma.is_masked(transitions.behavior_log_probs):
+                self.warn_once(_NO_RATIOS)
+
+    def _without_stopping(self, work: Callable[..., None], *arguments: Any) -> None:
+        if self.trouble is None:
+            try:
+                work(*arguments)
+            except Exception as error:
+                self.trouble = f"Evaluation stopped at timestep {self._timestep}: {error}."
+                self.warn_once(self.trouble)

@@ -1,0 +1,165 @@
+"""The command line. Anything slow to import is imported by the command that needs it, so that help is quick."""
+
+import json
+import shlex
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import click
+
+import sb3_obi
+from sb3_obi.common.extras import require
+
+_SAFETY = "An SB3 zip runs code when it is loaded: use only files that you trust."
+_OPTIONS = (
+    click.option("--env", metavar="ID", help="Run this Gymnasium env."),
+    click.option("--log", multiple=True, metavar="FILE", help="Read a CSV or Parquet file, or minari:ID; may repeat."),
+    click.option("--jobs", "n_jobs", type=int, help="Share the env's steps, or the logs, among this many processes."),
+    click.option("--epsilon", type=float, help="With --env, act ε-greedily instead of as the policy does."),
+    click.option("--stochastic", is_flag=True, help="Evaluate a model's sampled actions, not its deterministic ones."),
+    click.option("--vec-normalize", metavar="FILE", help="A model's VecNormalize statistics, if not beside it."),
+    click.option("--steps", "--n-steps", "n_steps", type=int, help="Default: 100,000 in an env, or the whole log."),
+    click.option("--precision", type=float, help="Stop early once the interval is within ± this."),
+    click.option("--gamma", type=float, help="The discount; 1 for the plain return. Default: the model's, or 0.99."),
+    click.option("--horizon", type=int, help="The time limit, for --gamma 1 or a done column. Default: the env's."),
+    click.option("--confidence-level", type=float, default=0.95, show_default=True),
+    click.option("--seed", type=int, default=0, show_default=True),
+    click.option("--column", multiple=True, metavar="OURS=YOURS", help="Rename a column; list a vector's with commas."),
+    click.option("--json", "as_json", is_flag=True, help="Print only JSON, with null for infinities."),
+)
+
+
+def _with_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]}, invoke_without_command=True)
+@click.version_option(package_name="sb3_obi")
+@click.pass_context
+def cli(context: click.Context) -> None:
+    """How good is a policy, and how sure can you be?"""
+    if context.invoked_subcommand is None:
+        click.echo(context.get_help())
+
+
+@cli.command(epilog=_SAFETY)
+@click.argument("policy")
+@_with_options
+def evaluate(policy: str, as_json: bool, **options: Any) -> None:
+    """Estimate a policy's value, with an interval.
+
+    POLICY is an SB3 zip, or a Q-table as .npy, which is run greedily.
+    """
+    (estimate,) = _estimates([policy], **options).values()
+    click.echo(_json(estimate) if as_json else estimate)
+
+
+@cli.command(epilog=_SAFETY)
+@click.argument("policies", nargs=-1, required=True)
+@_with_options
+def compare(policies: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Compare two or more policies on the same data.
+
+    Each is an SB3 zip or a .npy Q-table; with --log, also the word "behavior", for what was really done. For two,
+    --json prints the first less the second; for more, a list of every difference, which all hold at once.
+    """
+    if len(set(policies)) != len(policies) or len(policies) < 2:
+        raise click.UsageError("compare needs at least two policies, each given once")
+    estimates = _estimates(policies, **options)
+    if len(estimates) == 2:
+        difference = sb3_obi.compare(*estimates.values())
+        click.echo(_json(difference) if as_json else f"{estimates}\n{difference}")
+    else:
+        click.echo(_json(list(sb3_obi.rank(estimates).differences.values())) if as_json else estimates)
+
+
+@cli.command()
+@click.option("--logdir", default="runs", show_default=True, help="Where TensorBoard's files go.")
+@click.option("--steps", type=click.IntRange(1), default=40_960, show_default=True)
+def demo(logdir: str, steps: int) -> None:
+    """Train and evaluate policies whose exact values are known."""
+    from sb3_obi.cli.demo import run
+
+    run(logdir, steps, tensorboard=shlex.quote(str(Path(sys.executable).with_name("tensorboard"))))
+
+
+def _json(value: Any) -> str:
+    from sb3_obi.reporting.tables import to_json
+
+    return json.dumps(to_json(value))
+
+
+def _policy(path: str, stochastic: bool, vec_normalize: str | None) -> Any:
+    if path == "behavior":
+        return path
+    if not path.lower().endswith(".npy"):
+        return sb3_obi.ModelPolicy(path, not stochastic, vec_normalize)
+    if stochastic or vec_normalize:
+        raise click.UsageError("--stochastic and --vec-normalize apply only to SB3 models")
+    import numpy as np
+
+    with open(path, "rb") as file:
+        try:
+            return sb3_obi.EpsilonGreedy(np.lib.format.read_array(file), 0)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{path} is not a Q-table saved by numpy.save: {error}") from error
+
+
+def _log(name: str) -> Any:
+    if name.startswith("minari:"):
+        return require("minari", "minari").load_dataset(name.removeprefix("minari:"))
+    return Path(name)
+
+
+def _estimates(
+    paths: Sequence[str],
+    env: str | None,
+    log: tuple[str, ...],
+    epsilon: float | None,
+    stochastic: bool,
+    vec_normalize: str | None,
+    column: tuple[str, ...],
+    **keywords: Any,
+) -> Any:
+    if (env is None) != bool(log):
+        raise click.UsageError("give either --env or --log")
+    if log and epsilon is not None:
+        raise click.UsageError("--epsilon applies only to --env; a log gives its own behaviour, as action_prob")
+    if env is not None and "behavior" in paths:
+        raise click.UsageError("the policy 'behavior' needs --log")
+    if not all("=" in pair for pair in column):
+        raise click.UsageError("--column must look like reward=payoff")
+    columns = {ours: yours.split(",") for ours, yours in (pair.split("=", 1) for pair in column)}
+
+    # Envs and models may print, and stdout is for the result alone.
+    with redirect_stdout(sys.stderr):
+        policies = {path: _policy(path, stochastic, vec_normalize) for path in paths}
+        behavior = None
+        if epsilon is not None:
+            greedy = {path: getattr(policy, "q_table", policy) for path, policy in policies.items()}
+            behavior = {path: sb3_obi.EpsilonGreedy(source, epsilon) for path, source in greedy.items()}
+        logs = [_log(name) for name in log]
+        source = env if not logs else logs if len(logs) > 1 else logs[0]
+        return sb3_obi.evaluate_policies(policies, source, behavior, columns=columns or None, **keywords)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        with warnings.catch_warnings():
+            # A warning that comes just before an error would make two lines of one mistake.
+            warnings.filterwarnings("ignore", module="gymnasium")
+            cli.main(arguments, "sb3-obi", standalone_mode=False)
+    except click.Abort:
+        return 130
+    except Exception as error:
+        message = error.format_message() if isinstance(error, click.ClickException) else str(error)
+        expected = isinstance(error, click.ClickException | ValueError | TypeError | OSError | ImportError)
+        click.echo(f"sb3-obi: {'' if expected else f'{type(error).__name__}: '}{' '.join(message.split())}", err=True)
+        return 2 if isinstance(error, click.UsageError) else 1
+    return 0

@@ -1,0 +1,1 @@
+"""Arrays, spaces, copies, generators, and what SB3 does not promise."""

@@ -1,0 +1,69 @@
+"""Merge evaluators that were filled apart."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from sb3_obi.common.spaces import are_alike
+from sb3_obi.evaluator.evaluator import Evaluator
+from sb3_obi.evaluator.summaries import absorb, repeats
+from sb3_obi.policies.conversion import PolicyLike
+from sb3_obi.policies.sb3.loading import AnyPath
+
+
+def merge(evaluators: Iterable[Evaluator | AnyPath], target: PolicyLike = None, features: Any = None) -> Evaluator:
+    """One evaluator for the data of all. They may have any seeds, and are left as they are.
+
+    Groups of different evaluators are different groups. The level and the kind of interval are the first one's.
+
+    :param evaluators: Or their summaries, or files of either
+    :param target: With ``features``, what ``Evaluator.load`` needs for the files
+    """
+    if isinstance(evaluators, Evaluator | str | os.PathLike):
+        raise TypeError("evaluators must be a list of evaluators, or of their files")
+    merged = None
+    for place, given in enumerate(evaluators):
+        if not isinstance(given, Evaluator | str | os.PathLike):
+            raise TypeError(f"evaluators[{place}] must be an Evaluator or a path, got {type(given).__name__}")
+        site = given if isinstance(given, Evaluator) else Evaluator.load(given, target, features)
+        if merged is None:
+            policies = {name: each.policy for name, each in site.targets.items()}
+            merged = Evaluator(site.observation_space, site.action_space, policies, **vars(site.settings))
+        name = f"evaluators[{place}]" if site is given else str(given)
+        for subject in _disagreements(merged, site):
+            raise ValueError(f"{name} cannot be merged: it disagrees on {subject}")
+        summary = site.summary().memory
+        if repeats(merged.memory, summary):
+            raise ValueError(f"{name} cannot be merged: it repeats data that an earlier one holds")
+        absorb(merged.memory, summary, list(merged.targets.values()))
+    if merged is None:
+        raise ValueError("evaluators must hold at least one evaluator")
+    return merged
+
+
+def _terms(evaluator: Evaluator) -> dict[str, Any]:
+    settings, weights = evaluator.settings, next(iter(evaluator.targets.values())).weights
+    return {
+        "observation_space": evaluator.observation_space,
+        "action_space": evaluator.action_space,
+        "the names in target": sorted(evaluator.targets),
+        **{name: getattr(settings, name) for name in ("gamma", "estimand", "trace_decay", "weights")},
+        "horizon": settings.return_horizon,
+        "the sums that its interval keeps": weights.scheme,
+        "n_bootstrap": weights.n_columns,
+    }
+
+
+def _disagreements(merged: Evaluator, site: Evaluator) -> Iterable[str]:
+    for (name, ours), theirs in zip(_terms(merged).items(), _terms(site).values(), strict=True):
+        if not are_alike(ours, theirs):
+            yield f"{name}, {theirs} against {ours}"
+    for name, target in merged.targets.items():
+        own = site.targets[name]
+        # With transitions to read again, a target may have changed since the sums began.
+        changed = own.stamp() != site.memory.first_stamps[name]
+        differences = site.memory.probes[name].differences(target)
+        if "features" in differences:
+            yield "features"
+        if own.stamp() != target.stamp() or (not len(site.memory.window) if changed else "target" in differences):
+            yield f"the target {name!r}; a model counts as the same only in the same form, such as deterministic"

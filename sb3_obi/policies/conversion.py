@@ -1,0 +1,91 @@
+"""Turn what users pass as a policy, such as a bare model or a Q-table, into one."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_obi.common import spaces
+from sb3_obi.common.spaces import Space
+from sb3_obi.policies import stand_ins
+from sb3_obi.policies.base import Context, Policy
+from sb3_obi.policies.epsilon_greedy import EpsilonGreedy
+from sb3_obi.policies.sb3.model import ModelPolicy
+from sb3_obi.policies.sb3.network_features import NetworkFeatures
+from sb3_obi.policies.sb3.zoo import ZooRun
+
+PolicyLike = Any
+"""A Policy, an SB3 model or its path (run deterministically), or a Q-table (run greedily)."""
+
+OWN_POLICIES = ("current", "greedy")
+
+
+def named(target: PolicyLike | Mapping[str, PolicyLike]) -> dict[str, PolicyLike]:
+    if isinstance(target, list | tuple) and any(isinstance(item, str | Policy | BaseAlgorithm) for item in target):
+        raise TypeError("give several targets as a dict of policies by name, not as a list")
+    if not isinstance(target, Mapping):
+        return {os.fspath(target) if isinstance(target, str | os.PathLike) else "target": target}
+    if not target:
+        raise ValueError("target must name at least one policy")
+    for name in target:
+        if not (isinstance(name, str) and name and name.isprintable()):
+            raise ValueError(f"the names in target must be printable text, got {name!r}")
+    return dict(target)
+
+
+def as_policy(argument: str, given: PolicyLike, env_statistics: VecNormalize | None = None) -> Policy:
+    """:param env_statistics: For a bare model that has none of its own"""
+    if isinstance(given, Policy):
+        return given
+    if isinstance(given, str) and given in stand_ins.BY_NAME:
+        return stand_ins.BY_NAME[given]()
+    if isinstance(given, str) and given in OWN_POLICIES:
+        raise ValueError(f"{argument}={given!r} means the model in training, so only the callback takes it")
+    if isinstance(given, str) and not os.path.exists(given) and not os.path.exists(f"{given}.zip"):
+        raise ValueError(f"{argument} {given!r} is no saved model; the callback also takes 'current' and 'greedy'")
+    if isinstance(given, BaseAlgorithm | str | os.PathLike):
+        return ModelPolicy(given, deterministic=True, fallback=env_statistics)
+    if isinstance(given, np.ndarray | torch.Tensor | list):
+        return EpsilonGreedy(given, 0.0)
+    raise TypeError(f"{argument} must be a Policy, an SB3 model or its path, or a Q-table, got {type(given).__name__}")
+
+
+def zoo_run(policies: Iterable[Policy]) -> ZooRun | None:
+    """The Zoo run whose env an id stands for, if the models among these were trained in more than the bare id."""
+    sources = [policy.source if isinstance(policy, EpsilonGreedy) else policy for policy in policies]
+    runs = [source.zoo_run for source in sources if isinstance(source, ModelPolicy)]
+    shaped = next((run for run in runs if run and (run.env_settings or run.packages)), None)
+    if shaped and any((run.env_settings if run else {}) != shaped.env_settings for run in runs):
+        raise ValueError(
+            f"the env of the Zoo run in {shaped.folder} is not that of every model, so an id does not say which is "
+            "meant; pass an env in its place"
+        )
+    return shaped
+
+
+def bound(argument: str, policy: Policy, observation_space: Space, action_space: Space) -> Policy:
+    """The policy in these spaces, tried on two observations so that a mismatch shows at once."""
+    try:
+        policy = policy.bind(observation_space, action_space)
+    except ValueError as error:
+        raise ValueError(f"{argument} does not fit the spaces: {error}") from error
+    observations = spaces.unpack(observation_space, spaces.examples(observation_space, 2))
+    context = Context(env_indices=np.arange(2), episode_starts=np.ones(2, bool))
+    shape = np.shape(policy.log_prob(observations, spaces.examples(action_space, 2), context))
+    if shape != (2,):
+        raise ValueError(f"{argument}: log_prob must return one number per observation, got shape {shape} for 2")
+    return policy
+
+
+def with_network_features(keywords: dict[str, Any], policy: Policy) -> dict[str, Any]:
+    """Replace ``features="network"`` by the policy's own network, frozen."""
+    if not (isinstance(keywords.get("features"), str) and keywords["features"] == "network"):
+        return keywords
+    source = policy.source if isinstance(policy, EpsilonGreedy) else policy
+    if not isinstance(source, ModelPolicy):
+        raise ValueError("features='network' needs an SB3 model as the first target")
+    return keywords | {"features": NetworkFeatures(source)}

@@ -1,0 +1,1 @@
+"""SB3's models as policies."""

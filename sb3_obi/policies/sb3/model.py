@@ -1,0 +1,295 @@
+"""SB3 models as policies."""
+
+import math
+import os
+import zlib
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium import spaces as gym_spaces
+from scipy import special
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_obi.common import sb3_internals, spaces
+from sb3_obi.common.arrays import Array
+from sb3_obi.common.spaces import Batch, Space
+from sb3_obi.policies.base import NO_CONTEXT, Context, Policy
+from sb3_obi.policies.distributions import (
+    Bounds,
+    Categorical,
+    ClippedGaussian,
+    Distribution,
+    PointMass,
+    SquashedGaussian,
+    WithoutDensity,
+    epsilon_greedy,
+)
+from sb3_obi.policies.sb3 import loading, networks, noise, statistics
+from sb3_obi.policies.sb3.loading import AnyPath
+from sb3_obi.policies.sb3.normalization import Normalizer
+from sb3_obi.policies.sb3.own_methods import OwnMethods
+from sb3_obi.policies.sb3.zoo import ZooRun
+
+Statistics = VecNormalize | AnyPath | Literal[False] | None
+
+READ, ASKED, OPAQUE = range(3)
+"""How a model's actions are known: from its network's outputs; from its own methods; or only by running those."""
+_CAVEATS = {
+    ASKED: "The model chooses actions in its own way, so it was run through its own methods.",
+    OPAQUE: "The model chooses actions in its own way, with unknown probabilities, so only its own steps speak for it.",
+}
+_N_TRIED = 64
+
+
+class ModelPolicy(Policy):
+    """What ``model.predict`` does, with the weights as they are at each call. It takes raw observations.
+
+    :param model_or_path: A model, or the path of a saved one. Loading runs code from the file
+    :param deterministic: As in ``predict``
+    :param vec_normalize: The VecNormalize, or its saved file, that the model was trained under. By default
+        the model's own, or a file beside it that was saved with it. False for none
+    :param fallback: Statistics to use if the model needs some and has none
+    """
+
+    model: Any
+
+    def __init__(
+        self,
+        model_or_path: BaseAlgorithm | AnyPath,
+        deterministic: bool = False,
+        vec_normalize: Statistics = None,
+        *,
+        fallback: VecNormalize | None = None,
+    ) -> None:
+        path = model_or_path if isinstance(model_or_path, str | os.PathLike) else None
+        model = model_or_path if path is None else loading.load_model(path)
+        if not isinstance(model, BaseAlgorithm):
+            raise TypeError(f"model_or_path must be an SB3 model or a path, got {type(model).__name__}")
+        if not networks.is_readable(model.policy):
+            raise ValueError(f"{type(model).__name__} has no torch policy of a kind that can be evaluated")
+        self.model = model
+        self.deterministic = deterministic
+        self.zoo_run = None if path is None else ZooRun.beside(path)
+        self.own = OwnMethods(model)
+        attached = model.get_vec_normalize_env()
+        # A trained model that was loaded into a new VecNormalize has lost its own.
+        lost = attached is not None and model.num_timesteps > 0 and statistics.is_fresh(attached)
+        self._follows_model = vec_normalize is None and attached is not None and not lost
+        self._progress: tuple[int, float] | None = None
+        self._normalizer = Normalizer.of(self._find_statistics(vec_normalize, path, fallback or attached))
+        self.normalizer()
+
+    def _find_statistics(
+        self, given: Statistics, path: AnyPath | None, fallback: VecNormalize | None
+    ) -> VecNormalize | None:
+        if given is None and not self._follows_model:
+            return statistics.training_statistics(self.model, path, self.zoo_run, fallback)
+        if isinstance(given, str | os.PathLike):
+            return statistics.load_statistics(given)
+        if given and not isinstance(given, VecNormalize):
+            raise TypeError(f"vec_normalize must be a VecNormalize or a path, got {type(given).__name__}")
+        return given or None
+
+    def normalizer(self) -> Normalizer:
+        # Follow the statistics only while this model trains: another may go on to use the same env.
+        progress = (self.model.num_timesteps, self.model.start_time)
+        if self._follows_model and progress != self._progress:
+            self._normalizer, self._progress = Normalizer.of(self.model.get_vec_normalize_env()), progress
+        return self._normalizer
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The model may be pickled without its env.
+        self.normalizer()
+        return vars(self)
+
+    @property
+    def markov(self) -> bool:
+        # A raw stack of frames does not show which are padding.
+        remembers = networks.is_recurrent(self.model.policy) or self._normalizer.precedes_stack(
+            self.model.observation_space
+        )
+        return not remembers and (self.deterministic or not self.model.use_sde)
+
+    @property
+    def uses_masks(self) -> bool:
+        return networks.takes_masks(self.model)
+
+    @property
+    def caveat(self) -> str | None:
+        return _CAVEATS.get(self.access)
+
+    @cached_property
+    def access(self) -> int:
+        """READ, ASKED or OPAQUE, by trying the model on arbitrary observations."""
+        space, customised = self.model.observation_space, sb3_internals.is_customised(self.model)
+        n = min(_N_TRIED, 1 + 2**16 // spaces.row_bytes(space))
+        observations = spaces.unpack(space, spaces.examples(space, n))
+
+        def context() -> Context:
+            return Context(None, np.arange(n), np.ones(n, bool))
+
+        if not customised:
+            greedy = self._from_head(self._head(observations, context()), context(), True, 0.0)
+        if self.own.draws_when_deterministic(observations, context()):
+            return OPAQUE
+        if not customised:
+            predicted = self.own.actions(observations, context(), deterministic=True)
+            # Rounding may break a tie either way.
+            if np.isclose(greedy.sample(np.random.default_rng(0)), predicted, rtol=1e-3, atol=1e-4).mean() > 0.95:
+                return READ
+        known = self._is_greedy() or self.own.head(observations, context()) is not None
+        return ASKED if known and not networks.is_recurrent(self.model.policy) else OPAQUE
+
+    def bind(self, observation_space: Space, action_space: Space) -> "ModelPolicy":
+        own = self.model.observation_space
+        if not _accepts(own, observation_space) or not spaces.are_alike(self.model.action_space, action_space):
+            raise ValueError(
+                f"the model's spaces are {own} and {self.model.action_space}, but the data's are "
+                f"{observation_space} and {action_space}; use the wrappers that it was trained with"
+            )
+        if isinstance(action_space, gym_spaces.Box) and action_space.dtype.kind != "f":
+            raise ValueError("SB3 sends real numbers for a Box of integer actions; declare it as float32")
+        if any(np.any(getattr(space, "start", 0)) for space in (observation_space, action_space)):
+            raise ValueError("SB3 mishandles discrete spaces that do not start at 0; shift them with a wrapper")
+        return self
+
+    def fingerprint(self) -> int:
+        checksum = zlib.crc32(repr(self._settings()).encode(), self.normalizer().fingerprint())
+        for tensor in getattr(self.model.policy, "actor", self.model.policy).state_dict().values():
+            checksum = zlib.crc32(tensor.cpu().numpy().tobytes(), checksum)
+        return checksum
+
+    def _settings(self) -> tuple[Any, ...]:
+        """Everything but the weights and statistics that decides the actions."""
+        return self.deterministic, self._epsilon()
+
+    def _epsilon(self) -> float:
+        return 0.0 if self.deterministic else float(getattr(self.model, "exploration_rate", 0.0))
+
+    def sample(self, observations: Batch, rng: np.random.Generator, context: Context = NO_CONTEXT) -> Array:
+        space, normalized = self.model.action_space, self.normalizer()(observations, context.ages)
+        distribution = self.distribution(normalized, context, for_sampling=True)
+        return distribution.sample(rng).reshape(-1, *space.shape).astype(space.dtype)
+
+    def log_prob(self, observations: Batch, actions: Array, context: Context = NO_CONTEXT) -> Array:
+        distribution = self.distribution(self.normalizer()(observations, context.ages), context)
+        return distribution.log_prob(np.reshape(actions, (len(actions), -1)))
+
+    def scores(self, normalized: Batch, context: Context) -> Array:
+        """For Discrete actions, numbers that are highest at the deterministic one."""
+        if self.access == READ:
+            return networks.run(self.model.policy, normalized, context).mean
+        return np.asarray(self.own.actions(normalized, context, True) == np.arange(self.model.action_space.n), float)
+
+    def distribution(self, normalized: Batch, context: Context, for_sampling: bool = False) -> Distribution:
+        """The distribution of actions, for observations as the network takes them."""
+        if self.access == READ:
+            return self._from_head(self._head(normalized, context), context, self.deterministic, self._epsilon())
+        if self._is_greedy():
+            if self.access == ASKED:
+                return self._around(self.own.actions(normalized, context, True), context)
+            return WithoutDensity(
+                lambda rng: self._around(self.own.actions(normalized, context, True, _seed(rng)), context).sample(rng)
+            )
+        if self.access == ASKED and (self.model.use_sde or not for_sampling):
+            if head := self.own.head(normalized, context):
+                return self._from_head(head, context, False, 0.0)
+            self.access = OPAQUE
+        return WithoutDensity(lambda rng: self._own_sample(normalized, context, rng))
+
+    def _own_sample(self, normalized: Batch, context: Context, rng: np.random.Generator) -> Array:
+        if self.model.use_sde:
+            raise ValueError("this model's gSDE noise cannot be drawn afresh; evaluate it with deterministic=True")
+        return self.own.actions(normalized, context, False, _seed(rng))
+
+    def _is_greedy(self) -> bool:
+        """Whether it takes the deterministic action, but for a chance of ε."""
+        network = self.model.policy
+        has_no_noise = networks.has_q_values(network) or not hasattr(getattr(network, "actor", network), "action_dist")
+        return self.deterministic or (has_no_noise and sb3_internals.is_stock(self.model.predict))
+
+    def _around(self, greedy: Array, context: Context) -> Distribution:
+        space = self.model.action_space
+        if isinstance(space, gym_spaces.Box):
+            return PointMass(greedy)
+        codes = [1.0 * (chosen[:, None] == np.arange(n)) for chosen, n in zip(greedy.T, _sizes(space), strict=True)]
+        return Categorical([epsilon_greedy(code, self._epsilon()) for code in codes])
+
+    def _head(self, normalized: Batch, context: Context) -> networks.Head:
+        head = networks.run(self.model.policy, normalized, context)
+        if np.isnan(head.mean).any():
+            raise ValueError("the policy's network gives NaN; check its weights and the observations")
+        return head
+
+    def _from_head(self, head: networks.Head, context: Context, deterministic: bool, epsilon: float) -> Distribution:
+        if networks.has_q_values(self.model.policy):
+            return Categorical([epsilon_greedy(head.mean, epsilon, masks=context.action_masks)])
+        if isinstance(self.model.action_space, gym_spaces.Box):
+            return self._continuous(head, context, deterministic)
+        return self._discrete(head.mean, context.action_masks, deterministic)
+
+    def _discrete(self, logits: Array, masks: Array | None, deterministic: bool) -> Distribution:
+        sizes = _sizes(self.model.action_space)
+        if logits.shape[1] < sum(sizes):
+            # A binary action has one logit.
+            logits = np.stack([np.zeros_like(logits), logits], axis=2).reshape(len(logits), -1)
+        if masks is not None:
+            logits = np.where(masks, logits, -1e8)
+        components = np.split(logits, np.cumsum(sizes)[:-1], axis=1)
+        if deterministic:
+            return Categorical([epsilon_greedy(component, 0.0) for component in components])
+        return Categorical([special.softmax(component, axis=1) for component in components])
+
+    def _continuous(self, head: networks.Head, context: Context, deterministic: bool) -> Distribution:
+        bounds, squashed = Bounds.of(self.model.action_space), self.model.policy.squash_output
+        std, latent = head.std, head.sde_latent
+
+        def executed(actions: Array) -> Array:
+            if not squashed:
+                return bounds.clip(actions)
+            # TD3's actor ends in tanh; a stochastic one squashes after adding its noise.
+            unit = actions if std is None else np.tanh(actions)
+            # RecurrentPPO trains without rescaling a squashed action.
+            return bounds.clip(unit) if networks.is_recurrent(self.model.policy) else bounds.from_unit(unit)
+
+        if deterministic or std is None:
+            return PointMass(executed(head.mean))
+        if latent is not None:
+            held_for = self.sde_noise_lasts
+            return WithoutDensity(
+                lambda rng: executed(head.mean + noise.sde_noise(latent, std, held_for, context, rng))
+            )
+        return (SquashedGaussian if squashed else ClippedGaussian)(head.mean, std, bounds)
+
+    @property
+    def sde_noise_lasts(self) -> float:
+        """The steps for which training keeps one gSDE noise matrix."""
+        frequency = self.model.sde_sample_freq if self.model.sde_sample_freq > 0 else math.inf
+        if not hasattr(self.model, "train_freq"):
+            return min(frequency, float(self.model.n_steps))
+        steps, unit = self.model.train_freq
+        return min(frequency, float(steps) if unit.value == "step" else math.inf)
+
+
+def _seed(rng: np.random.Generator) -> int:
+    return int(rng.integers(2**31))
+
+
+def _sizes(space: Any) -> list[int]:
+    """The number of choices in each component of a discrete action."""
+    if isinstance(space, gym_spaces.MultiBinary):
+        return [2] * math.prod(space.shape)
+    return list(np.ravel(space.nvec if isinstance(space, gym_spaces.MultiDiscrete) else space.n))
+
+
+def _accepts(own: Any, given: Any) -> bool:
+    """Whether a network built for ``own`` can take observations from ``given``."""
+    if isinstance(own, gym_spaces.Dict) and isinstance(given, gym_spaces.Dict):
+        return set(own) == set(given) and all(_accepts(own[key], given[key]) for key in own)
+    if isinstance(own, gym_spaces.Box) and isinstance(given, gym_spaces.Box):
+        transposed = (*own.shape[1:], own.shape[0]) if is_image_space(own) else None
+        return given.shape in (own.shape, transposed)
+    return spaces.are_alike(own, given)

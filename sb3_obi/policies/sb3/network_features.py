@@ -1,0 +1,47 @@
+"""An agent's own network as features."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.preprocessing import preprocess_obs
+
+from sb3_obi.common.arrays import Array
+from sb3_obi.common.spaces import Batch, take
+from sb3_obi.policies.sb3 import networks
+from sb3_obi.policies.sb3.loading import AnyPath
+from sb3_obi.policies.sb3.model import ModelPolicy
+
+
+class NetworkFeatures:
+    """The last hidden layer of the critic, Q-network or actor, frozen as it is now. Pass it as ``features``."""
+
+    def __init__(self, model: BaseAlgorithm | AnyPath | ModelPolicy) -> None:
+        policy = model if isinstance(model, ModelPolicy) else ModelPolicy(model)
+        network = policy.model.policy
+        self.normalizer, self.space = policy.normalizer(), network.observation_space
+        self.normalize_images = network.normalize_images
+        self.layers = copy.deepcopy(torch.nn.Sequential(*_hidden_layers(network))).cpu().eval()
+
+    def __call__(self, observations: Batch) -> Array:
+        outputs, normalized = [], self.normalizer(observations)
+        with networks.evaluating(self.layers):
+            for rows in networks.passes(normalized):
+                inputs = networks.to_tensors(take(normalized, rows), self.space, "cpu")
+                outputs.append(self.layers(preprocess_obs(inputs, self.space, self.normalize_images)).numpy())
+        return np.concatenate(outputs)
+
+
+def _hidden_layers(network: Any) -> list[torch.nn.Module]:
+    if networks.is_recurrent(network):
+        return [network.vf_features_extractor]
+    if hasattr(network, "mlp_extractor"):
+        return [network.vf_features_extractor, network.mlp_extractor.value_net]
+    name = next(name for name in ("q_net", "quantile_net", "actor") if hasattr(network, name))
+    head = getattr(network, name)
+    if hasattr(head, "latent_pi"):
+        return [head.features_extractor, head.latent_pi]
+    # TD3's actor ends in a linear layer and tanh, a Q-network in a linear layer alone.
+    return [head.features_extractor, head.mu[:-2] if name == "actor" else getattr(head, name)[:-1]]

@@ -1,0 +1,68 @@
+"""Run SB3's default MLPs in NumPy. Torch's overhead is most of the cost of a few rows, and its ``tanh`` of many."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete
+from stable_baselines3.common.distributions import CategoricalDistribution, DiagGaussianDistribution
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import FlattenExtractor, MlpExtractor
+from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
+
+from sb3_obi.common import sb3_internals
+from sb3_obi.common.arrays import Array
+
+_LAYERS = (torch.nn.Linear, torch.nn.ReLU, torch.nn.Tanh)
+_CACHED_ROWS = 1024
+
+
+def plain_layers(network: Any) -> list[Any] | None:
+    """From observations to Q-values, logits or mean actions; None if anything on the way has been customised."""
+    outer: list[torch.nn.Module]
+    if type(network) is DQNPolicy and type(q_net := network.q_net) is QNetwork:
+        outer, extractor, stack, last = [q_net], q_net.features_extractor, q_net.q_net, []
+    elif (
+        type(network) is ActorCriticPolicy
+        and type(network.mlp_extractor) is MlpExtractor
+        and type(network.action_dist) in (CategoricalDistribution, DiagGaussianDistribution)
+    ):
+        outer, extractor = [network, network.mlp_extractor], network.pi_features_extractor
+        stack, last = network.mlp_extractor.policy_net, [network.action_net]
+    else:
+        return None
+    space = network.observation_space
+    flat = type(space) is Discrete or (type(space) is Box and len(space.shape) == 1)
+    if not (flat and type(extractor) is FlattenExtractor and type(stack) is torch.nn.Sequential):
+        return None
+    layers = [*stack, *last]
+    if type(extractor.flatten) is not torch.nn.Flatten or any(
+        map(sb3_internals.is_altered, [*outer, extractor, stack, *layers])
+    ):
+        return None
+    usual = type(layers[0]) is torch.nn.Linear and all(type(layer) in _LAYERS for layer in layers)
+    return layers if usual and layers[0].weight.is_cpu else None
+
+
+def run_layers(layers: list[Any], observations: Array, space: Any) -> Array:
+    # Unsigned, so that a negative state raises instead of counting from the end.
+    inputs = (
+        np.ravel(observations).astype(np.uint32) if type(space) is Discrete else np.asarray(observations, np.float32)
+    )
+    parts = [_run(layers, inputs[first : first + _CACHED_ROWS]) for first in range(0, len(inputs), _CACHED_ROWS)]
+    return np.concatenate(parts, dtype=np.float64)
+
+
+def _run(layers: list[Any], hidden: Array) -> Array:
+    for layer in layers:
+        if type(layer) is torch.nn.Linear:
+            weight, bias = layer.weight.data.numpy().T, layer.bias
+            # A one-hot code picks out a row.
+            hidden = weight[hidden] if hidden.ndim == 1 else hidden.dot(weight)
+            if bias is not None:
+                hidden += bias.data.numpy()
+        elif type(layer) is torch.nn.ReLU:
+            np.maximum(hidden, 0, out=hidden)
+        else:
+            np.tanh(hidden, out=hidden)
+    return hidden

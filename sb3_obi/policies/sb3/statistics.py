@@ -1,0 +1,136 @@
+"""Find the VecNormalize statistics that a model was trained under. Their file runs code when it is loaded."""
+
+import os
+import pickle
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_obi.common import sb3_internals
+from sb3_obi.common.spaces import Batch
+from sb3_obi.policies.sb3.loading import AnyPath
+from sb3_obi.policies.sb3.normalization import Normalizer, moments_of, part
+from sb3_obi.policies.sb3.zoo import ZooRun
+
+
+def load_statistics(path: AnyPath) -> VecNormalize:
+    try:
+        wrapper = pickle.loads(Path(path).read_bytes())
+    except (OSError, pickle.UnpicklingError, EOFError) as error:
+        raise ValueError(f"vec_normalize: cannot read {os.fspath(path)!r} ({error})") from error
+    if not isinstance(wrapper, VecNormalize):
+        raise ValueError(f"vec_normalize: {os.fspath(path)!r} was not written by VecNormalize.save")
+    return wrapper
+
+
+def is_fresh(wrapper: VecNormalize) -> bool:
+    """Whether it has yet to learn its statistics."""
+    return wrapper.training and any(moments.count < 1 for moments in moments_of(wrapper).values())
+
+
+def training_statistics(
+    model: BaseAlgorithm, path: AnyPath | None, run: ZooRun | None, of_env: VecNormalize | None
+) -> VecNormalize | None:
+    """For a model without its env: a file that shows itself to be the model's, else those of the env that it is given.
+
+    Raises if the model shows that some are missing.
+    """
+    normalized = _was_normalized(model)
+    if normalized is None and run is not None:
+        normalized = run.normalizes
+    if normalized is False:
+        return None
+    strangers = []
+    for file, named in () if path is None else _files_beside(Path(path), run):
+        wrapper = load_statistics(file)
+        scales_nothing = run is not None and file.parent == run.folder and not wrapper.norm_obs
+        if _explains(wrapper, model) or (normalized and (named or scales_nothing or _in_step(wrapper, model))):
+            return wrapper
+        strangers.append(f" {file} was saved at another time, or with another model.")
+    if of_env is not None and not is_fresh(of_env):
+        return of_env
+    if normalized:
+        fresh = "" if of_env is None else " The env's own VecNormalize has learnt none yet."
+        raise ValueError(
+            f"this model was trained under VecNormalize, whose statistics are not saved with it.{''.join(strangers)}"
+            f"{fresh} Pass ModelPolicy(model, vec_normalize=path) or --vec-normalize, or vec_normalize=False if only "
+            "rewards were scaled"
+        )
+    return None
+
+
+def _was_normalized(model: BaseAlgorithm) -> bool | None:
+    """None if the model does not show.
+
+    It keeps its last observation, and a raw one. On-policy algorithms have the raw one only under VecNormalize.
+    Off-policy ones always have it, so there the sign is a last observation that the env could not have given.
+    """
+    raw, seen = sb3_internals.observations_before_normalizing(model), sb3_internals.last_observations(model)
+    space = model.observation_space
+    parts = space.spaces if isinstance(space, spaces.Dict) else {None: space}
+    boxes = {key: box for key, box in parts.items() if isinstance(box, spaces.Box)}
+    if raw is None:
+        return False if model.num_timesteps else None
+    for key, box in () if seen is None else boxes.items():
+        before, after = part(raw, key), part(seen, key)
+        if before.dtype != after.dtype or (all(map(box.contains, before)) and not all(map(box.contains, after))):
+            return True
+    # Scaled integers would have become reals.
+    if all(box.dtype.kind != "f" for box in boxes.values()) and (seen is not None or not boxes):
+        return False
+    return None if isinstance(model, OffPolicyAlgorithm) else True
+
+
+def _files_beside(path: Path, run: ZooRun | None) -> Iterator[tuple[Path, bool]]:
+    """Each with whether it is named after this very model, as by CheckpointCallback."""
+    folder, stem = path.parent, path.name.removesuffix(".zip")
+    checkpoint = re.sub(r"(_\d+_steps)$", r"_vecnormalize\1", stem)
+    files = {folder / (f"{stem}_vecnormalize.pkl" if checkpoint == stem else f"{checkpoint}.pkl"): True}
+    files |= {each / "vecnormalize.pkl": False for each in (folder / stem, folder, run.folder if run else folder)}
+    return ((file, named) for file, named in files.items() if file.is_file())
+
+
+def _explains(wrapper: VecNormalize, model: BaseAlgorithm) -> bool:
+    """Whether it gives the model's last observation: from its own last, or, if saved in mid-step, a step earlier."""
+    seen, now = sb3_internals.last_observations(model), Normalizer.of(wrapper)
+    if seen is None or not _is_same_shape(wrapper.old_obs, sb3_internals.observations_before_normalizing(model)):
+        return False
+    earlier = {}
+    for key, moments in moments_of(wrapper).items():
+        last = part(wrapper.old_obs, key).astype(float) * wrapper.training
+        count = max(moments.count - len(last) * wrapper.training, 1e-4)
+        mean = (moments.count * moments.mean - last.sum(axis=0)) / count
+        squares = (moments.count * (moments.var + moments.mean**2) - (last**2).sum(axis=0)) / count
+        earlier[key] = mean, np.sqrt(np.maximum(squares - mean**2, 0) + wrapper.epsilon)
+    before = replace(now, statistics=earlier)(sb3_internals.observations_before_normalizing(model))
+    return _is_last_frame(now(wrapper.old_obs), seen) or _is_last_frame(before, seen)
+
+
+def _in_step(wrapper: VecNormalize, model: BaseAlgorithm) -> bool:
+    """Whether both were saved at the same step of an unfinished run."""
+    counts = [(round(each.count), len(part(wrapper.old_obs, key))) for key, each in moments_of(wrapper).items()]
+    unfinished = model.num_timesteps < sb3_internals.total_timesteps(model)
+    return unfinished and bool(counts) and all(count == model.num_timesteps + n_envs for count, n_envs in counts)
+
+
+def _leaves(batch: Batch) -> dict[str | None, Batch]:
+    return dict(batch) if isinstance(batch, dict) else {None: batch}
+
+
+def _is_same_shape(first: Batch, second: Batch) -> bool:
+    first, second = ({key: np.shape(leaf) for key, leaf in _leaves(batch).items()} for batch in (first, second))
+    return bool(first == second)
+
+
+def _is_last_frame(frame: Batch, stack: Batch) -> bool:
+    pairs = [(leaf, part(stack, key)[..., -leaf.shape[-1] :]) for key, leaf in _leaves(frame).items()]
+    # An image that was transposed after scaling is left out.
+    matches = [np.allclose(ours, theirs, rtol=1e-4, atol=1e-5) for ours, theirs in pairs if ours.shape == theirs.shape]
+    return bool(matches) and all(matches)

@@ -1,0 +1,83 @@
+"""The settings that the RL Zoo saves beside its models. Like a model's zip, they run code when loaded."""
+
+import importlib
+import pkgutil
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import yaml
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack
+
+from sb3_obi.policies.sb3.loading import AnyPath
+
+_ENV_SETTINGS = ("env_kwargs", "env_wrapper", "vec_env_wrapper", "frame_stack")
+
+
+@dataclass(frozen=True)
+class ZooRun:
+    """:param env_settings: Those of its settings that change the env"""
+
+    folder: Path
+    env_id: str
+    normalizes: bool
+    env_settings: dict[str, Any]
+    packages: list[str] = field(default_factory=list)
+
+    @classmethod
+    def beside(cls, model_path: AnyPath) -> "ZooRun | None":
+        """A run's models lie beside one folder, named after the env, with its settings."""
+        folders = [file.parent for file in Path(model_path).parent.glob("*/args.yml")]
+        if len(folders) != 1 or not (folders[0] / "config.yml").is_file():
+            return None
+        arguments, config = (_read(folders[0] / name) for name in ("args.yml", "config.yml"))
+        config["env_kwargs"] = arguments.get("env_kwargs") or config.get("env_kwargs")
+        settings = {name: config[name] for name in _ENV_SETTINGS if config.get(name)}
+        packages = arguments.get("gym_packages") or []
+        return cls(folders[0], str(arguments.get("env")), bool(config.get("normalize")), settings, packages)
+
+    @property
+    def caveat(self) -> str | None:
+        return f"The env has the Zoo run's {', '.join(self.env_settings)}." if self.env_settings else None
+
+    def make_env(self, env_id: str, n_envs: int) -> VecEnv:
+        """In the Zoo's order, less VecNormalize, which the policy applies. Another id keeps its own arguments."""
+        try:
+            for package in self.packages:
+                importlib.import_module(package)
+            inner, outer = (_wrappers(self.env_settings.get(name)) for name in ("env_wrapper", "vec_env_wrapper"))
+        except (ImportError, AttributeError) as error:
+            raise ValueError(
+                f"the env of the Zoo run in {self.folder} cannot be rebuilt ({error}); install what is missing, "
+                "or pass an env in place of its id"
+            ) from error
+
+        def make() -> gym.Env[Any, Any]:
+            keywords = self.env_settings.get("env_kwargs", {}) if env_id == self.env_id else {}
+            return _wrapped(Monitor(gym.make(env_id, **keywords)), inner)  # type: ignore[no-any-return]
+
+        env: VecEnv = _wrapped(DummyVecEnv([make] * n_envs), outer)
+        return VecFrameStack(env, self.env_settings["frame_stack"]) if "frame_stack" in self.env_settings else env
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        return dict(yaml.unsafe_load(file.read_bytes()) or {})
+    except (yaml.YAMLError, TypeError, ValueError) as error:
+        raise ValueError(f"the Zoo's {file} cannot be read: {error}") from error
+
+
+def _wrappers(listed: Any) -> list[Any]:
+    """One or a list, each a class or its dotted name, alone or mapped to its arguments."""
+    items = listed if isinstance(listed, list) else [listed] if listed else []
+    pairs: list[Any] = [next(iter(item.items())) if isinstance(item, dict) else (item, {}) for item in items]
+    return [partial(pkgutil.resolve_name(kind) if isinstance(kind, str) else kind, **given) for kind, given in pairs]
+
+
+def _wrapped(env: Any, wrappers: list[Any]) -> Any:
+    for wrapper in wrappers:
+        env = wrapper(env)
+    return env

@@ -1,0 +1,173 @@
+"""Evaluate policies in one call, from an env or a log."""
+
+import math
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import ExitStack, closing
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from sb3_obi.policies import conversion
+from sb3_obi.common.arrays import check_count
+from sb3_obi.common.arrays import check_real
+from sb3_obi.core.comparison import Estimates
+from sb3_obi.core.estimate import Estimate
+from sb3_obi.core.target import can_count
+from sb3_obi.evaluator.evaluator import Evaluator
+from sb3_obi.evaluator.snapshot import Snapshot
+from sb3_obi.runs.feeds import EnvFeed
+from sb3_obi.runs.feeds import LogFeed
+from sb3_obi.policies.sb3.loading import AnyPath
+from sb3_obi.reporting.tensorboard import TensorBoardFolder
+from sb3_obi.sources.logs.opening import open_log
+from sb3_obi.common.spaces import Space
+from sb3_obi.policies.conversion import PolicyLike
+from sb3_obi.runs.tasks import EnvTasks
+from sb3_obi.runs.tasks import LogTasks
+from sb3_obi.runs.workers import Workers
+
+_DEFAULT_STEPS = 100_000
+FEWEST_TO_STOP = math.ceil(math.log(0.025) / math.log(0.99))
+"""Episodes. An interval that lacks a rare outcome is narrow for that very reason, so ``precision`` waits until one that
+comes once in a hundred episodes would have shown."""
+
+
+def evaluate(
+    target: PolicyLike,
+    env: Any,
+    behavior: PolicyLike = None,
+    n_steps: int | None = None,
+    seed: int | None = 0,
+    **keywords: Any,
+) -> Estimate:
+    """The value of one policy. The arguments are those of ``evaluate_policies``.
+
+    :param target: A policy, SB3 model, saved model or Q-table. ``{name: policy}`` gives it a name
+    """
+    if isinstance(target, Mapping) and len(target) > 1:
+        raise ValueError("target must be one policy; evaluate_policies takes several")
+    (estimate,) = evaluate_policies(conversion.named(target), env, behavior, n_steps, seed, **keywords).values()
+    return estimate
+
+
+def evaluate_policies(
+    policies: Mapping[str, PolicyLike],
+    env: Any,
+    behavior: PolicyLike = None,
+    n_steps: int | None = None,
+    seed: int | None = 0,
+    *,
+    n_jobs: int | None = None,
+    executor: Executor | None = None,
+    precision: float | None = None,
+    progress_bar: bool | None = None,
+    tensorboard_log: AnyPath | None = None,
+    log_freq: int = 2048,
+    columns: Mapping[str, str | Sequence[str]] | None = None,
+    observation_space: Space | None = None,
+    action_space: Space | None = None,
+    **settings: Any,
+) -> Estimates:
+    """The values of several policies from one stream of data, ready for ``compare`` and ``rank``.
+
+    :param policies: By name. The policy "behavior" is whatever made the data
+    :param env: An id, Env or VecEnv, which is seeded and reset, or a function that makes one. Or a log: a frame, CSV
+        or Parquet file, SB3 replay buffer, Minari dataset or ``Transitions``; or a list of logs
+    :param behavior: The policy that acts in an env, or a dict of them to act in turns. By default the targets do
+    :param n_steps: In all. By default 100,000 in an env, and the whole of a log
+    :param seed: Seeds the env, the actions and the bootstrap
+    :param n_jobs: Share an env's steps, or a list of logs, among this many local processes; -1 for one on each core
+    :param executor: Or among the workers of this, such as Dask's ``client.get_executor()``
+    :param precision: Stop early, once every interval is within ± this and 368 episodes have finished. A log is read
+        whole, as it may be sorted
+    :param progress_bar: By default, shown on a terminal
+    :param tensorboard_log: A folder for estimates, about every ``log_freq`` steps
+    :param columns: A table's own names for its columns, such as ``{"observation": ["x", "y"], "episode": "stay"}``
+    :param observation_space: With ``action_space``, for a table whose targets do not give them
+    :param settings: The keywords of ``Settings``
+    """
+    if not isinstance(policies, Mapping):
+        raise TypeError(f"policies must be a dict of policies by name, got {type(policies).__name__}")
+    check_count("n_steps", _DEFAULT_STEPS if n_steps is None else n_steps, 1)
+    check_count("log_freq", log_freq, 1)
+    if precision is not None:
+        check_real("precision", precision, lambda x: x > 0, "above 0")
+        if settings.get("alternative", "two-sided") != "two-sided":
+            raise ValueError("precision needs a two-sided interval; restate the result as one-sided afterwards")
+    workers, given_spaces = Workers(n_jobs, executor), (observation_space, action_space)
+    in_parts = isinstance(env, list | tuple)
+    log = None if in_parts else open_log(env, columns)
+    feed: EnvFeed | LogFeed
+    if log is None and not in_parts:
+        if given_spaces != (None, None):
+            raise ValueError("observation_space and action_space apply only to a log; an env has its own")
+        job = (env, behavior, n_steps or _DEFAULT_STEPS, seed)
+        feed = EnvTasks(*job, workers) if workers.elsewhere else EnvFeed(*job, log_freq)
+    elif behavior is not None:
+        raise ValueError("behavior applies only to an env; a log gives its own, as action_prob")
+    elif log is not None:
+        feed = LogFeed(log, n_steps, given_spaces)
+    elif n_steps is not None:
+        raise ValueError("n_steps applies to an env or a single log; a list of logs is read whole")
+    else:
+        feed = LogTasks(env, columns, given_spaces, workers)
+
+    with ExitStack() as cleanup:
+        cleanup.callback(feed.close)
+        cleanup.callback(workers.close)
+        named = feed.open(conversion.named(policies))
+        settings = feed.limits | {name: value for name, value in settings.items() if value is not None} | {"seed": seed}
+        if any(getattr(policy.model, "replay_buffer", None) is env for policy in named.values()):
+            settings = {"trained_on_data": True} | settings
+        evaluators = [Evaluator(*feed.spaces(named), named, **settings)]
+        pooled = can_count(*feed.spaces(named)) and all(policy.markov for policy in named.values())
+        if isinstance(feed, EnvFeed) and behavior is None and not pooled and len(named) > 1:
+            # Features cannot carry one policy's steps over to another, so each is judged on its own share.
+            feed.n_rows = max(feed.n_rows // len(named), 1)
+            settings["gamma"] = evaluators[0].settings.gamma
+            evaluators = [Evaluator(*feed.spaces(named), {name: named[name]}, **settings) for name in named]
+
+        report = None
+        if tensorboard_log is not None:
+            report = cleanup.enter_context(closing(TensorBoardFolder(str(tensorboard_log))))
+        total = None if feed.n_rows is None else feed.n_rows * len(evaluators)
+        hidden = None if progress_bar is None else not progress_bar
+        progress = cleanup.enter_context(tqdm(total=total, unit="step", disable=hidden))
+        results = Estimates()
+        for evaluator in evaluators:
+            results |= _run(feed, evaluator, progress, report, log_freq, precision)
+        return results
+
+
+def _run(
+    feed: EnvFeed | LogFeed,
+    evaluator: Evaluator,
+    progress: Any,
+    report: TensorBoardFolder | None,
+    log_freq: int,
+    precision: float | None,
+) -> dict[str, Estimate]:
+    def estimates(with_gaps: bool = False) -> dict[str, Estimate]:
+        endings, unexplained = evaluator.memory.episodes.endings, Snapshot(evaluator.memory).n_unexplained_ends
+        ends = endings.caveat(unexplained, evaluator.settings) if isinstance(feed, LogFeed) else None
+        found = evaluator.estimates(with_gaps=with_gaps)
+        return {name: e.remarking(feed.caveat).remarking(ends) for name, e in found.items()}
+
+    n_done, next_check, reported_at = 0, 0.0 if isinstance(feed, EnvFeed) else math.inf, None
+    with closing(feed.run(evaluator)) as batches:
+        for _ in batches:
+            n_before, n_done = n_done, evaluator.n_transitions
+            progress.update(n_done - n_before)
+            if report is not None and n_done // log_freq > n_before // log_freq:
+                reported_at = n_done
+                report.write(estimates())
+            if precision and n_done >= next_check and evaluator.memory.episodes.endings.n_finished >= FEWEST_TO_STOP:
+                next_check = 1.05 * n_done
+                if all(estimate.width <= 2 * precision for estimate in estimates().values()):
+                    break
+    results = estimates(with_gaps=isinstance(feed, LogFeed))
+    if report is not None and reported_at != n_done:
+        report.write(results)
+    short = f"The data ran out before the interval was within ±{precision}."
+    return {name: e.remarking(short if precision and e.width > 2 * precision else None) for name, e in results.items()}

@@ -1,0 +1,56 @@
+"""Exact answers for environments with a transition table, to judge estimates by."""
+
+import numpy as np
+
+from sb3_obi.policies import conversion
+from sb3_obi.common.arrays import Array
+from sb3_obi.common.arrays import check_count
+from sb3_obi.common.arrays import check_real
+from sb3_obi.core.settings import Settings
+from sb3_obi.envs.tables import TransitionTable
+from sb3_obi.policies.base import action_probabilities
+from sb3_obi.sources.live import environments
+from sb3_obi.sources.live.single_env import Env
+from sb3_obi.policies.conversion import PolicyLike
+
+
+def exact_value(env: str | Env, policy: PolicyLike, gamma: float = 0.99, horizon: int | None = None) -> float:
+    """The value that ``evaluate`` estimates, from the table ``P``. Wrappers that change rewards are not seen.
+
+    :param horizon: For ``gamma=1``; by default the env's time limit
+    """
+    env = _made(env)
+    table = TransitionTable.of(env)
+    settings = Settings(gamma, horizon or environments.time_limit(environments.vectorized("env", env)))
+    observation_space, action_space = env.observation_space, env.action_space
+    policy = conversion.bound("policy", conversion.as_policy("policy", policy), observation_space, action_space)
+    if not policy.markov:
+        raise ValueError("policy has memory, so it has no table of probabilities")
+    probabilities = action_probabilities(policy, observation_space, action_space, table.observation_of_state)
+    return float(table.start @ table.values(probabilities, gamma, settings.return_horizon))
+
+
+def optimal_q_table(env: str | Env, gamma: float = 0.99) -> Array:
+    """Q*, as (n_states, n_actions), by policy iteration."""
+    return _observed_table(env, gamma).optimal_q(gamma)
+
+
+def q_learning(
+    env: str | Env, gamma: float = 0.99, n_steps: int = 5_000_000, epsilon: float = 0.3, seed: int | None = 0
+) -> Array:
+    """A Q-table from ε-greedy tabular Q-learning, on episodes sampled from the env's table."""
+    check_count("n_steps", n_steps, 1)
+    check_real("epsilon", epsilon, lambda x: 0 <= x <= 1, "from 0 to 1")
+    return _observed_table(env, gamma).q_learning(float(gamma), n_steps, float(epsilon), np.random.default_rng(seed))
+
+
+def _made(env: str | Env) -> Env:
+    return environments.make(env) if isinstance(env, str) else env
+
+
+def _observed_table(env: str | Env, gamma: float) -> TransitionTable:
+    check_real("gamma", gamma, lambda x: 0 <= x < 1, "at least 0 and below 1")
+    table = TransitionTable.of(_made(env))
+    if table.hides_state:
+        raise ValueError("env hides part of its state, so no Q-table over its observations is optimal")
+    return table

@@ -1,0 +1,139 @@
+"""Feed an evaluator from an env or from a log."""
+
+import math
+from collections.abc import Callable, Generator, Mapping
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+
+from sb3_obi.policies import conversion
+from sb3_obi.evaluator.evaluator import Evaluator
+from sb3_obi.policies.base import Policy
+from sb3_obi.policies.sb3.zoo import ZooRun
+from sb3_obi.sources.live import environments
+from sb3_obi.sources.live.environments import AnyEnv
+from sb3_obi.sources.logs.base import Log
+from sb3_obi.sources.live.raw import observation_space
+from sb3_obi.sources.live.rollout import longest_useful_episode
+from sb3_obi.sources.live.rollout import needs_masks
+from sb3_obi.sources.live.rollout import roll_out
+from sb3_obi.common.spaces import Space
+from sb3_obi.policies.conversion import PolicyLike
+
+Actor = tuple[str, Policy]
+"""With the name of the target that it is, if any."""
+
+_MOST_ENVS, _EPISODES_PER_ENV = 32, 8
+_STEPS_PER_TURN = 50_000
+
+
+def act(
+    evaluator: Evaluator, actor: Actor, env: VecEnv, n_steps: int, rng: np.random.Generator, **options: Any
+) -> Generator[None, None, None]:
+    """Let one policy act, pausing after each batch. The options are those of ``roll_out``."""
+    name, policy = actor
+    policies = [policy, *(target.policy for target in evaluator.targets.values())]
+    options |= {"scored": not name, "masked": needs_masks(env, policies)}
+    evaluator.restart()
+    with closing(roll_out(policy, env, n_steps, evaluator.settings, rng, **options)) as batches:
+        for transitions in batches:
+            evaluator.update(transitions, on_policy=name)
+            yield
+
+
+class EnvFeed:
+    """Policies act in turns: those of ``behavior`` if there are any, and otherwise the targets."""
+
+    def __init__(self, env: AnyEnv, behavior: PolicyLike, n_steps: int, seed: int | None, batch_size: int) -> None:
+        self.given, self.behavior, self.n_rows, self.seed, self.batch_size = env, behavior, n_steps, seed, batch_size
+        self.make: Callable[[int], VecEnv] = partial(environments.vectorized, "env", env)
+        self.env: VecEnv | None = None
+        self.zoo_run: ZooRun | None = None
+
+    def open(self, given: Mapping[str, PolicyLike]) -> dict[str, Policy]:
+        """Make the env, and the targets. A model may borrow the env's statistics, or say what an id stands for."""
+        if not isinstance(self.given, str):
+            self.env = self.make(1)
+        statistics = None if self.env is None else unwrap_vec_normalize(self.env)
+        policies = {name: conversion.as_policy("target", policy, statistics) for name, policy in given.items()}
+        acting = self.behavior.values() if isinstance(self.behavior, Mapping) else [self.behavior]
+        self.behaviors = [conversion.as_policy("behavior", each, statistics) for each in acting if each is not None]
+        if isinstance(self.given, str):
+            self.zoo_run = conversion.zoo_run([*policies.values(), *self.behaviors])
+            self.make = partial(self.zoo_run.make_env, self.given) if self.zoo_run else self.make
+        self.env = self.env or self.make(1)
+        self.limits = {"time_limit": environments.time_limit(self.env)}
+        remarks = environments.reward_caveat(self.env), self.zoo_run.caveat if self.zoo_run else None
+        self.caveat = " ".join(filter(None, remarks)) or None
+        return policies
+
+    def spaces(self, policies: Mapping[str, Policy]) -> tuple[Space, Space]:
+        assert self.env is not None
+        return observation_space(self.env), self.env.action_space
+
+    def close(self) -> None:
+        if self.env is not None:
+            environments.close_if_made(self.given, self.env)
+
+    def actors(self, evaluator: Evaluator) -> list[Actor]:
+        if self.behavior is None:
+            return [(name, target.policy) for name, target in evaluator.targets.items()]
+        return [("", conversion.bound("behavior", policy, *self.spaces({}))) for policy in self.behaviors]
+
+    def longest_episode(self, evaluator: Evaluator) -> float:
+        return min(evaluator.settings.time_limit or math.inf, longest_useful_episode(evaluator.settings))
+
+    def run(self, evaluator: Evaluator) -> Generator[None, None, None]:
+        """Pauses after each batch."""
+        actors = self.actors(evaluator)
+        n_turns = 1 if len(actors) == 1 else len(actors) * math.ceil(self.n_rows / len(actors) / _STEPS_PER_TURN)
+        # Several envs share each forward pass, but each leaves its last episode unfinished.
+        n_episodes = self.n_rows / n_turns / self.longest_episode(evaluator)
+        n_envs = min(int(n_episodes / _EPISODES_PER_ENV), _MOST_ENVS)
+        if isinstance(self.given, str) and n_envs > 1:
+            self.close()
+            self.env = self.make(n_envs)
+        assert self.env is not None
+        rng = np.random.default_rng(None if self.seed is None else [self.seed, 1])
+        for turn in range(n_turns):
+            n_steps = (self.n_rows + turn) // n_turns
+            yield from act(evaluator, actors[turn % len(actors)], self.env, n_steps, rng, batch_size=self.batch_size)
+
+
+class LogFeed:
+    def __init__(self, log: Log, n_steps: int | None, spaces: tuple[Space | None, Space | None]) -> None:
+        self.log, self.limit, self.given_spaces = log, n_steps or math.inf, spaces
+        self.n_rows = log.n_rows if n_steps is None else min(n_steps, log.n_rows or n_steps)
+        self.limits, self.caveat = {"horizon": log.time_limit}, log.caveat
+
+    def open(self, given: Mapping[str, PolicyLike]) -> dict[str, Policy]:
+        return {name: conversion.as_policy("target", policy) for name, policy in given.items()}
+
+    def spaces(self, policies: Mapping[str, Policy]) -> tuple[Space, Space]:
+        known = self.log.spaces or next(filter(None, (policy.spaces for policy in policies.values())), (None, None))
+        observation_space, action_space = (
+            own if given is None else given for given, own in zip(self.given_spaces, known, strict=True)
+        )
+        if observation_space is None or action_space is None:
+            raise ValueError(
+                "neither the log nor the targets give the spaces; add a model or Q-table to the policies, "
+                "or in Python pass observation_space= and action_space="
+            )
+        return observation_space, action_space
+
+    def close(self) -> None:
+        pass
+
+    def run(self, evaluator: Evaluator) -> Generator[None, None, None]:
+        evaluator.restart(self.log.mid_episode)
+        for transitions in self.log.batches(evaluator.observation_space, evaluator.action_space):
+            room = self.limit - evaluator.n_transitions
+            evaluator.update(transitions if len(transitions) <= room else transitions[: int(room)])
+            yield
+            if evaluator.n_transitions >= self.limit:
+                if self.limit != self.log.n_rows:
+                    self.caveat = f"{self.log.caveat or ''} Only the log's first rows were used.".strip()
+                return

@@ -1,0 +1,120 @@
+"""Split the work of a feed into tasks, each of which returns a summary of its own data.
+
+How it is split depends only on the job, and summaries are added up in the tasks' order. So the answer does not depend
+on the workers, on the order of arrival, or on retries.
+"""
+
+import math
+import os
+import pickle
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from sb3_obi.evaluator.evaluator import Evaluator
+from sb3_obi.evaluator.storage import Memory
+from sb3_obi.evaluator.summaries import absorb
+from sb3_obi.evaluator.summaries import check_mergeable
+from sb3_obi.evaluator.summaries import summarize
+from sb3_obi.runs.feeds import EnvFeed
+from sb3_obi.runs.feeds import LogFeed
+from sb3_obi.runs.feeds import act
+from sb3_obi.sources.live import copying
+from sb3_obi.sources.live.environments import AnyEnv
+from sb3_obi.sources.logs.opening import is_path, open_part
+from sb3_obi.policies.conversion import PolicyLike
+from sb3_obi.runs.workers import Workers
+from sb3_obi.runs.workers import packed
+
+_FEWEST_STEPS, _MOST_STEPS, _FEWEST_EPISODES, _AMPLE_TASKS = 2048, 65_536, 8, 256
+_FEWEST_BYTES, _ROW_BYTES = 2**18, 32
+
+
+def count_tasks(n_steps: int, least_steps: float) -> int:
+    """A power of two, so that the usual numbers of workers share them evenly."""
+    most = max(min(n_steps / least_steps, max(_AMPLE_TASKS, 2 * n_steps / _MOST_STEPS)), 1)
+    return int(2 ** math.floor(math.log2(most)))
+
+
+def _add_up(evaluator: Evaluator, summaries: Generator[Memory, None, None]) -> Generator[None, None, None]:
+    with closing(summaries):
+        for summary in summaries:
+            absorb(evaluator.memory, summary, list(evaluator.targets.values()), same_groups=True)
+            yield
+
+
+class EnvTasks(EnvFeed):
+    """Each task has one env and one acting policy, and ends with the episode in which it meets its share of steps."""
+
+    def __init__(self, env: AnyEnv, behavior: PolicyLike, n_steps: int, seed: int | None, workers: Workers) -> None:
+        super().__init__(env, behavior, n_steps, seed, _MOST_STEPS)
+        self.workers = workers
+
+    def run(self, evaluator: Evaluator) -> Generator[None, None, None]:
+        check_mergeable(evaluator.settings)
+        actors, entropy = self.actors(evaluator), np.random.SeedSequence(self.seed).entropy
+        # Counts add up exactly. Sums over features are centred on their own task's fit, which needs some episodes.
+        episodes = (
+            0 if evaluator.memory.counts else min(_FEWEST_EPISODES * self.longest_episode(evaluator), _MOST_STEPS)
+        )
+        n_tasks = len(actors) * count_tasks(self.n_rows // len(actors), max(_FEWEST_STEPS, episodes))
+        assert self.env is not None
+        make_env = partial(self.make, 1) if self.zoo_run else copying.maker_of(self.given, self.env)
+        job = packed((evaluator, make_env, actors, entropy))
+        tasks = ((job, index, (self.n_rows + index) // n_tasks) for index in range(n_tasks))
+        return _add_up(evaluator, self.workers.in_order(collect, tasks))
+
+
+def collect(job: bytes, index: int, n_steps: int) -> Memory:
+    evaluator, make_env, actors, entropy = pickle.loads(job)
+    with closing(make_env()) as env:
+        rng = np.random.default_rng([entropy, 2, index])
+        for _ in act(evaluator, actors[index % len(actors)], env, n_steps, rng, whole_episodes=True):
+            pass
+    return summarize(evaluator.memory, list(evaluator.targets.values()))
+
+
+class LogTasks(LogFeed):
+    """A log in several parts. Each task reads one, or a run of small ones."""
+
+    def __init__(self, parts: Sequence[Any], columns: Any, spaces: tuple[Any, Any], workers: Workers) -> None:
+        self.parts = [os.path.abspath(part) if is_path(part) else part for part in parts]
+        if not parts or len({part if is_path(part) else id(part) for part in self.parts}) < len(parts):
+            raise ValueError("a list of logs must hold at least one, and none twice")
+        logs = [open_part(part, None, columns) for part in self.parts]
+        super().__init__(logs[0], None, spaces)
+        self.n_rows = None if any(log.n_rows is None for log in logs) else sum(log.n_rows or 0 for log in logs)
+        self.caveat = " ".join(dict.fromkeys(log.caveat for log in logs if log.caveat)) or None
+        self.columns, self.workers = columns, workers
+        self.sizes = [
+            os.path.getsize(part) if is_path(part) else _ROW_BYTES * (log.n_rows or math.inf)
+            for part, log in zip(self.parts, logs, strict=True)
+        ]
+
+    def run(self, evaluator: Evaluator) -> Generator[None, None, None]:
+        check_mergeable(evaluator.settings)
+        # Each run of parts begins with the one before it, if an episode could run on from there.
+        runs: list[list[Any]] = []
+        n_bytes = math.inf
+        for before, part, size in zip([None, *self.parts], self.parts, self.sizes, strict=False):
+            if n_bytes >= _FEWEST_BYTES:
+                runs.append([before])
+                n_bytes = 0
+            runs[-1].append(part)
+            n_bytes += size
+        job = packed((evaluator, self.columns))
+        return _add_up(evaluator, self.workers.in_order(read, ((job, run) for run in runs)))
+
+
+def read(job: bytes, parts: list[Any]) -> Memory:
+    evaluator, columns = pickle.loads(job)
+    for before, part in pairwise(parts):
+        log = open_part(part, before, columns)
+        evaluator.restart(log.mid_episode)
+        for transitions in log.batches(evaluator.observation_space, evaluator.action_space):
+            evaluator.update(transitions)
+    return summarize(evaluator.memory, list(evaluator.targets.values()), keep_groups=True)

@@ -1,0 +1,143 @@
+"""Make and describe the envs that policies are rolled out in."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.atari_wrappers import ClipRewardEnv, EpisodicLifeEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
+
+from sb3_obi.envs.tables import TransitionTable
+from sb3_obi.sources.live import single_env
+from sb3_obi.sources.live.asking import ask
+from sb3_obi.sources.live.raw import WATCH_ONLY, wrappers
+from sb3_obi.sources.live.single_env import Env
+
+AnyEnv = str | Env | VecEnv | Callable[[], Env | VecEnv]
+
+_TRIAL_STEPS = 1000
+
+
+def make(env_id: str) -> Env:
+    try:
+        return gym.make(env_id)
+    except (gym.error.Error, ModuleNotFoundError) as error:
+        raise ValueError(f"env {env_id!r} cannot be made: {error}") from error
+
+
+def vectorized(name: str, env: AnyEnv, n_copies: int = 1) -> VecEnv:
+    """An id is made ``n_copies`` times, and a function called once; an env is used as it is."""
+    if isinstance(env, str):
+        return DummyVecEnv([partial(make, env)] * n_copies)
+    env = env() if callable(env) else env
+    if isinstance(env, VecEnv):
+        return env
+    if not isinstance(env, gym.Env):
+        raise TypeError(
+            f"{name} must be an env id, a Gymnasium Env, an SB3 VecEnv or a function that makes one, "
+            f"got {type(env).__name__}"
+        )
+    return DummyVecEnv([lambda: env])
+
+
+def close_if_made(given: AnyEnv, env: VecEnv) -> None:
+    """Close what ``vectorized`` made, but not the user's own."""
+    if isinstance(given, str) or callable(given):
+        env.close()
+
+
+def has_attribute(env: VecEnv, name: str) -> bool:
+    """Not every VecEnv can say."""
+    try:
+        return bool(env.has_attr(name))
+    except NotImplementedError:
+        return False
+
+
+def time_limit(env: VecEnv) -> int | None:
+    """The longest that any of its envs states."""
+    limits = ask(env, single_env.stated_limit)
+    if not limits and has_attribute(env, single_env.LIMIT):
+        limits = env.get_attr(single_env.LIMIT)
+    return max(map(int, filter(None, limits)), default=None)
+
+
+@contextmanager
+def statistics_held(env: VecEnv) -> Iterator[None]:
+    """A policy must not drift as it is judged, nor the user's running statistics learn from that."""
+    learning = [wrapper for wrapper in wrappers(env) if isinstance(wrapper, VecNormalize) and wrapper.training]
+    for wrapper in learning:
+        wrapper.training = False
+    ask(env, single_env.hold_moments)
+    try:
+        yield
+    finally:
+        for wrapper in learning:
+            wrapper.training = True
+        ask(env, single_env.release_moments)
+
+
+def table_of(env: VecEnv, rng: np.random.Generator) -> TransitionTable | None:
+    """Only if the table describes what the agent sees: nothing hidden, no wrapper, and no step that it lacks."""
+    if not isinstance(env, DummyVecEnv) or not all(map(single_env.is_plain, env.envs)):
+        return None
+    core, *others = (single.unwrapped for single in env.envs)
+    if not (hasattr(core, "P") and hasattr(core, "initial_state_distrib")):
+        return None
+    table = TransitionTable.of(core)
+    alike = all(getattr(other, "P", None) == core.P for other in others)
+    return table if alike and not table.hides_state and _follows(env.envs[0], table, rng) else None
+
+
+def _follows(env: Env, table: TransitionTable, rng: np.random.Generator) -> bool:
+    """Some envs do more in ``step`` than their table says. Half of these steps are good ones, to get far enough."""
+    known = set(zip(table.pair.tolist(), table.next_state.tolist(), table.reward.tolist(), strict=True))
+    greedy, (state, _) = table.optimal_q(0.95).argmax(axis=1), env.reset(seed=int(rng.integers(2**31)))
+    for draw in rng.integers(2 * table.n_actions, size=_TRIAL_STEPS).tolist():
+        action = draw if draw < table.n_actions else int(greedy[state])
+        next_state, reward, terminated, truncated, _ = env.step(action)
+        if (state * table.n_actions + action, next_state, float(reward)) not in known:
+            return False
+        state = env.reset()[0] if terminated or truncated else next_state
+    return True
+
+
+class Task(NamedTuple):
+    """Data from envs whose ``text`` differs do not describe each other. If it is equal and ``complete``, they do."""
+
+    text: str | None
+    complete: bool
+
+
+def task_of(env: VecEnv) -> Task:
+    answers = ask(env, single_env.description)
+    described = [answer for answer in answers if answer is not None]
+    if len(described) < env.num_envs:
+        return Task(None, False)
+    layers = [type(wrapper).__name__ for wrapper in wrappers(env) if not isinstance(wrapper, WATCH_ONLY)]
+    return Task(" ".join(sorted({text for text, _ in described}) + layers), all(whole for _, whole in described))
+
+
+def shares_envs(env: VecEnv, other: VecEnv) -> bool:
+    def cores(of: VecEnv) -> set[int]:
+        return {id(of.unwrapped), *(id(single.unwrapped) for single in getattr(of.unwrapped, "envs", ()))}
+
+    return bool(cores(env) & cores(other))
+
+
+def reward_caveat(env: VecEnv) -> str | None:
+    """What is measured, where wrappers put the env's own rewards out of reach."""
+    changes: dict[Any, str] = {
+        ClipRewardEnv: "clipped to their signs",
+        gym.wrappers.ClipReward: "clipped",
+        gym.wrappers.NormalizeReward: "rescaled by NormalizeReward, whose scale drifts",
+        EpisodicLifeEnv: "summed over one life, not a whole game",
+    }
+    try:
+        found = [change for wrapper, change in changes.items() if any(env.env_is_wrapped(wrapper))]
+    except NotImplementedError:
+        return None
+    return f"The rewards are {' and '.join(found)}." if found else None

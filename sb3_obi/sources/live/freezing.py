@@ -1,0 +1,138 @@
+"""Copy one env as it is now, with all that was set on it, but without the wrappers that write files."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from copy import deepcopy
+from functools import cached_property
+from operator import attrgetter
+from pickle import PicklingError
+from typing import Any
+
+import numpy as np
+from gymnasium import wrappers
+from gymnasium.utils import EzPickle
+from gymnasium.utils.env_checker import data_equivalence
+from numpy.lib.array_utils import byte_bounds
+from stable_baselines3.common.monitor import Monitor
+
+from sb3_obi.common.frozen import Frozen
+from sb3_obi.sources.live.single_env import Env, end_game, hold_moments
+
+_RECORDERS = (wrappers.RecordVideo, wrappers.HumanRendering, wrappers.RenderCollection)
+
+
+class _UntrustedError(Exception):
+    pass
+
+
+def frozen(env: Env) -> Frozen:
+    return Frozen(env, _Rules(env.unwrapped))
+
+
+def thawed(copy: Frozen) -> Env:
+    env: Env = copy.thawed()
+    if env.unwrapped.render_mode == "human":
+        env.unwrapped.render_mode = None
+    end_game(env)
+    hold_moments(env)
+    return env
+
+
+def steps_like_its_copy(actions: Any, env: Env) -> bool:
+    """It resets and steps the env. One that does not repeat itself under a seed gets the benefit of the doubt."""
+    with closing(thawed(frozen(env))) as copy:
+        first = _trial(env, actions)
+        return data_equivalence(first, _trial(copy, actions)) or not data_equivalence(first, _trial(env, actions))
+
+
+def _trial(env: Env, actions: Any) -> list[Any]:
+    end_game(env)
+    seen = [deepcopy(env.reset(seed=0)[0])]
+    for action in deepcopy(actions):
+        observation, reward, terminated, truncated, _ = env.step(action)
+        seen.append((deepcopy(observation), float(reward), bool(terminated), bool(truncated)))
+        if terminated or truncated:
+            env.reset()
+    return seen
+
+
+class _Rules:
+    def __init__(self, core: Env) -> None:
+        self.core = core
+
+    def __call__(self, item: Any) -> Any:
+        package = getattr(type(item), "__module__", "").split(".")[0]
+        if isinstance(item, _RECORDERS) or (package, type(item).__name__) == ("minari", "DataCollector"):
+            return _itself, (item.env,)
+        if package == "pygame":
+            # Gymnasium's envs make their screens and clocks again when they next render.
+            return _itself, (None,)
+        if isinstance(item, Monitor):
+            return _blank, (type(item),), vars(item) | {"results_writer": None, "allow_early_resets": True}
+        if isinstance(item, EzPickle):
+            return _constructed, (type(item), item.__getstate__()), self._settings(item), None, None, _set_attributes
+        if package == "mujoco" and type(item).__name__.endswith("Views"):
+            raise _UntrustedError(f"it keeps a {type(item).__name__}, which would point into the original")
+        return self._view(item) if type(item) is np.ndarray and item.base is not None and item.size else None
+
+    def _settings(self, env: Any) -> dict[str, Any]:
+        """EzPickle calls the constructor again, which loses whatever was set since. A simulator's handles stay new."""
+
+        def can_be_copied(value: Any) -> bool:
+            try:
+                Frozen(value, lambda item: (tuple, ()) if item is env else self(item))
+            except (TypeError, ValueError, RuntimeError, AttributeError, PicklingError):
+                return False
+            return True
+
+        return {name: value for name, value in vars(env).items() if can_be_copied(value)}
+
+    def _view(self, array: Any) -> Any:
+        """A view of a simulator's memory, or of one of the env's arrays, must be a view of the copy's."""
+        first, last = byte_bounds(array)
+        for owner, name, (start, end) in self._arrays:
+            if start <= first and last <= end and array is not owner:
+                offset = array.__array_interface__["data"][0] - start
+                return _viewed, (owner, name, array.shape, array.dtype, offset, array.strides)
+        return None
+
+    @cached_property
+    def _arrays(self) -> list[tuple[Any, str, tuple[int, int]]]:
+        found = []
+        for value in vars(self.core).values():
+            if type(value) is np.ndarray and value.flags.owndata and value.flags.c_contiguous:
+                found.append((value, "", byte_bounds(value)))
+            elif type(value).__name__ in ("MjModel", "MjData"):
+                found += [(value, name, byte_bounds(array)) for name, array in _fields(value)]
+        return found
+
+
+def _fields(struct: Any) -> Iterator[tuple[str, Any]]:
+    for name in dir(struct):
+        value = getattr(struct, name) if isinstance(getattr(type(struct), name, None), property) else None
+        if isinstance(value, np.ndarray) and value.flags.c_contiguous:
+            yield name, value
+        elif name == "opt":
+            yield from ((f"opt.{inner}", array) for inner, array in _fields(value))
+
+
+def _itself(value: Any) -> Any:
+    return value
+
+
+def _blank(kind: type) -> Any:
+    return object.__new__(kind)
+
+
+def _constructed(kind: type, arguments: Any) -> Any:
+    env = _blank(kind)
+    env.__setstate__(arguments)
+    return env
+
+
+def _set_attributes(env: Any, attributes: dict[str, Any]) -> None:
+    vars(env).update(attributes)
+
+
+def _viewed(owner: Any, name: str, shape: tuple[int, ...], dtype: Any, offset: int, strides: tuple[int, ...]) -> Any:
+    return np.ndarray(shape, dtype, attrgetter(name)(owner) if name else owner, offset, strides)

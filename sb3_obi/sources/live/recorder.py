@@ -1,0 +1,139 @@
+"""Copy a VecEnv's steps, and hand them over in batches."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_obi.common import spaces
+from sb3_obi.common.arrays import Array
+from sb3_obi.common.sb3_internals import EnvStep
+from sb3_obi.common.spaces import Batch, map_batch
+from sb3_obi.core.transitions import Transitions
+from sb3_obi.sources.live.raw import RawView
+
+_BATCH_ROWS, _BATCH_BYTES = 4096, 2**23
+
+_CLIPPED = (
+    "VecNormalize clipped an episode's last observation, so its true value is lost; a larger clip_obs avoids this"
+)
+_ALIASED = (
+    "An episode's last observation equals the first of the next. If the env reuses one array, make it return a "
+    "copy: the last observation is being overwritten"
+)
+
+
+def _rows(by_step: Array) -> Array:
+    """A copy, with a row for each step and env."""
+    return by_step.reshape(-1, *by_step.shape[2:]).copy()
+
+
+class Recorder:
+    """Holds up to ``capacity`` steps, in arrays that it makes once.
+
+    :param seen: The observations that the env last returned
+    :param limits_end: The env's time limit ends the return, as it does with ``gamma=1``
+    """
+
+    def __init__(self, env: VecEnv, seen: Batch, limits_end: bool) -> None:
+        self.view, self.n_envs, self.limits_end = RawView(env), env.num_envs, limits_end
+        row_bytes = spaces.row_bytes(env.observation_space)
+        self.capacity = max(1, min(_BATCH_ROWS, _BATCH_BYTES // row_bytes) // self.n_envs)
+        # By step and env. A step's observations are in its own place, and those that followed in the next.
+        first, declared = self.view.first(seen), spaces.empty(env.observation_space)
+        # What is not in its space must be kept as it came, to be refused later.
+        self.observations = map_batch(
+            lambda part, like: np.empty((self.capacity + 1, *np.shape(part)), np.result_type(part, like)),
+            first,
+            declared,
+        )
+        self.action_shape = (self.capacity, self.n_envs, *(env.action_space.shape or ()))
+        self.rewards = np.empty((self.capacity, self.n_envs))
+        self.masks: list[Array] = []
+        self.endings: list[tuple[int, Batch, bool]] = []
+        self.n_held = self.n_steps = 0
+        self.began_at = np.zeros(self.n_envs, np.int64)
+        self.warned: set[str] = set()
+        # Most envs need nothing done, and ``record`` runs at every step of training.
+        self.plain = isinstance(self.observations, np.ndarray) and not self.view.normalizers
+        self._put(0, first)
+
+    @property
+    def full(self) -> bool:
+        return self.n_held == self.capacity
+
+    def seen_at(self, place: Any) -> Batch:
+        return spaces.take(self.observations, place)
+
+    def _put(self, place: int, batch: Batch) -> None:
+        map_batch(lambda column, part: column.__setitem__(place, part), self.observations, batch)
+
+    def record(self, step: EnvStep) -> None:
+        place = self.n_held
+        if self.plain:
+            self.observations[place + 1], self.rewards[place] = step.new_observations, step.rewards
+        else:
+            self._put(place + 1, self.view.following(self.seen_at(place), step.new_observations, step.dones))
+            self.rewards[place] = self.view.rewards(step.rewards)
+        if not self.n_steps:
+            self.actions = np.empty(self.action_shape, np.result_type(step.actions, np.int64))
+        self.actions[place] = step.actions
+        self.n_steps += 1
+        if True in step.dones.tolist():
+            for env in step.dones.nonzero()[0].tolist():
+                self._end_episode(env, self.seen_at(place), step.infos[env])
+        if step.action_masks is not None:
+            self.masks.append(np.array(step.action_masks, bool).reshape(self.n_envs, -1))
+        self.n_held = place + 1
+
+    def _end_episode(self, env: int, before: Batch, info: dict[str, Any]) -> None:
+        truncated = bool(info.get("TimeLimit.truncated", False))
+        self.began_at[env] = self.n_steps
+        reset = self.seen_at((self.n_held + 1, env))
+        if "terminal_observation" not in info and not truncated:
+            last, clipped = reset, False
+        else:
+            last, clipped = self.view.terminal(before, info["terminal_observation"], env)
+        if truncated and clipped:
+            self._warn(_CLIPPED)
+        continuous = isinstance(self.view.space, Box) and self.view.space.dtype.kind == "f"
+        if truncated and continuous and np.array_equal(last, reset) and not np.array_equal(last, before[env]):
+            self._warn(_ALIASED)
+        self.endings.append((self.n_held * self.n_envs + env, last, truncated))
+
+    def _warn(self, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            warnings.warn(message, stacklevel=2)
+
+    def take(self) -> Transitions:
+        """The steps since the last call, which must be at least one."""
+        n, next_observations = self.n_held * self.n_envs, map_batch(_rows, self.seen_at(slice(1, self.n_held + 1)))
+        terminated, truncated = np.zeros((2, n), bool)
+        for row, last, cut in self.endings:
+            map_batch(lambda column, value, row=row: column.__setitem__(row, value), next_observations, last)
+            (truncated if cut else terminated)[row] = True
+        observations = map_batch(_rows, self.seen_at(slice(self.n_held)))
+        try:
+            spaces.pack("last", self.view.space, spaces.take(next_observations, terminated))
+        except ValueError:
+            # Nothing follows a termination, so some envs put a placeholder there that is not in their space.
+            map_batch(
+                lambda there, here: there.__setitem__(terminated, here[terminated]), next_observations, observations
+            )
+        transitions = Transitions(
+            observations=observations,
+            actions=_rows(self.actions[: self.n_held]),
+            rewards=_rows(self.rewards[: self.n_held]),
+            next_observations=next_observations,
+            terminated=terminated,
+            truncated=truncated,
+            timed_out=truncated.copy() if self.limits_end else None,
+            env_indices=np.arange(n) % self.n_envs,
+            action_masks=np.concatenate(self.masks) if self.masks else None,
+        )
+        self._put(0, self.seen_at(self.n_held))
+        self.n_held, self.masks, self.endings = 0, [], []
+        return transitions

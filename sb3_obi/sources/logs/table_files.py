@@ -1,0 +1,116 @@
+"""Read a frame, CSV or Parquet file in pieces. Each piece's index holds the row numbers that a user would look for."""
+
+import csv
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from sb3_obi.common import extras
+from sb3_obi.sources.logs.base import BATCH_ROWS
+
+TableSource = pd.DataFrame | str | os.PathLike[str]
+
+# Bytes that are not UTF-8 can only be in names, which need only be told apart.
+_TEXT = {"encoding": "utf-8-sig", "errors": "backslashreplace"}
+
+
+@dataclass(frozen=True)
+class Table:
+    """
+    :param pieces: Given the positions of the columns that hold names, and not numbers. Its columns are positions too
+    :param delimiter: Semicolons go with decimal commas
+    """
+
+    name: str
+    header: list[str]
+    pieces: Callable[[list[int]], Iterator[pd.DataFrame]]
+    n_rows: int | None = None
+    delimiter: str = ","
+
+
+def open_table(source: TableSource) -> Table:
+    if isinstance(source, pd.DataFrame):
+        return _frame(source)
+    path = Path(source)
+    if not path.is_file():
+        raise ValueError(f"no log file at {os.fspath(source)!r}")
+    return _parquet(path) if path.suffix.lower() in (".parquet", ".pq") else _csv(path)
+
+
+def _numbered(piece: pd.DataFrame, first_row: int) -> pd.DataFrame:
+    return piece.set_axis(range(piece.shape[1]), axis=1).set_axis(range(first_row, first_row + len(piece)))
+
+
+def _frame(frame: pd.DataFrame) -> Table:
+    frame = frame.reset_index([name for name in frame.index.names if name is not None and name not in frame])
+
+    def pieces(names: list[int]) -> Iterator[pd.DataFrame]:
+        for first in range(0, len(frame), BATCH_ROWS):
+            yield _numbered(frame.iloc[first : first + BATCH_ROWS], first)
+
+    return Table("the frame", list(map(str, frame.columns)), pieces, len(frame))
+
+
+def _parquet(path: Path) -> Table:
+    parquet = extras.require("pyarrow.parquet", "parquet")
+    try:
+        file = parquet.ParquetFile(path)
+    except (ValueError, OSError) as error:
+        raise ValueError(f"{path} is not a readable Parquet file: {error}") from error
+
+    def pieces(names: list[int]) -> Iterator[pd.DataFrame]:
+        first = 0
+        for batch in file.iter_batches(BATCH_ROWS):
+            yield _numbered(batch.to_pandas(ignore_metadata=True), first)
+            first += len(batch)
+
+    return Table(str(path), file.schema_arrow.names, pieces, file.metadata.num_rows)
+
+
+def _csv(path: Path) -> Table:
+    with path.open(**_TEXT) as file:  # type: ignore[call-overload]
+        top = list(islice(iter(lambda: file.readline(2**20), ""), 1000))
+    # The header is the first line that has several names.
+    n_above, line = next(((n, line) for n, line in enumerate(top) if _n_names(line) >= 4), (0, "".join(top[:1])))
+    if not line.strip() or "\0" in line:
+        raise ValueError(f"{path} is empty, or is not text; save it as CSV in UTF-8")
+    delimiter = max(",;\t", key=line.count)
+    header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    options: dict[str, Any] = {
+        "sep": delimiter,
+        "skiprows": n_above + 1,
+        # One more column than the header has, to catch rows that spill over.
+        "names": range(len(header) + 1),
+        "index_col": False,
+        "skip_blank_lines": False,
+        "skipinitialspace": True,
+        "keep_default_na": False,
+        "na_values": [""],
+        "encoding": _TEXT["encoding"],
+        "encoding_errors": _TEXT["errors"],
+        "low_memory": False,
+        "chunksize": BATCH_ROWS,
+    }
+
+    def pieces(names: list[int]) -> Iterator[pd.DataFrame]:
+        try:
+            with pd.read_csv(path, dtype=dict.fromkeys(names, str), **options) as reader:
+                for piece in reader:
+                    piece.index += n_above + 2
+                    spilled = piece.index[piece[len(header)].notna()]
+                    if len(spilled):
+                        raise ValueError(f"{path}, row {spilled[0]}: more fields than the header's {len(header)}")
+                    yield piece
+        except pd.errors.ParserError as error:
+            raise ValueError(f"{path} is broken: {str(error).strip()}") from error
+
+    return Table(str(path), header, pieces, delimiter=delimiter)
+
+
+def _n_names(line: str) -> int:
+    return sum(bool(field.strip(' "\r\n')) for field in line.split(max(",;\t", key=line.count)))
