@@ -29,7 +29,7 @@ class Watcher(PolicyEvaluationCallback):
 
     def _write_report(self):
         evaluator = self._watch.updated()
-        steps, gamma = evaluator.memory.window.last(evaluator.n_transitions - self.n_seen), evaluator.settings.gamma
+        steps, gamma = evaluator.storage.window.last(evaluator.n_transitions - self.n_seen), evaluator.settings.gamma
         returns = self.running.follow(steps, np.ones(len(steps)), gamma).returns
         plain, self.n_seen = plain_interval(returns[steps.terminated | steps.truncated]), evaluator.n_transitions
         goes_on = super()._write_report()

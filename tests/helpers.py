@@ -79,7 +79,7 @@ def events(folder):
 def recorded(callback):
     """The steps that a callback holds, with observations unpacked."""
     evaluator = callback.evaluator
-    steps = evaluator.memory.window.last(10**9)
+    steps = evaluator.storage.window.last(10**9)
     here, there = (
         packing.unpack(evaluator.observation_space, x) for x in (steps.observations, steps.next_observations)
     )

@@ -94,6 +94,6 @@ def test_a_mistake_gets_one_line(run, line, message):
 
 
 def test_help_needs_nothing_heavy():
-    script = "import sys; from sb3_obi.cli.commands import main; main(['evaluate', '--help']); assert 'torch' not in sys.modules"
+    script = "from sb3_obi.cli.commands import *; main(['evaluate', '--help']); assert 'torch' not in sys.modules"
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "runs code" in output

@@ -251,11 +251,11 @@ def test_finite_logs_need_no_probabilities_and_say_what_they_assume():
 def test_memory_is_flat_and_within_its_cap():
     data = lake_data(100_000)
     evaluator = fed(lake_evaluator(), data)
-    rows = evaluator.memory.counts.n_rows
+    rows = evaluator.storage.counts.n_rows
     for _ in range(9):
         fed(evaluator, data).restart()
-    assert evaluator.memory.counts.n_rows == rows
-    assert len(evaluator.memory.window) < 100_000
+    assert evaluator.storage.counts.n_rows == rows
+    assert len(evaluator.storage.window) < 100_000
 
     images, flags = (
         np.random.default_rng(0).integers(256, size=(101, 3, 32, 32), dtype=np.uint8),
@@ -266,7 +266,7 @@ def test_memory_is_flat_and_within_its_cap():
         evaluator.update(
             Transitions(images[:-1], flags * 1, images[1:, 0, 0, 0], images[1:], flags, flags), on_policy=True
         )
-        held = evaluator.memory.window.last(10**9)
+        held = evaluator.storage.window.last(10**9)
         assert 2**19 < len(held) * held.row_bytes <= 2**20
     assert evaluator.estimate().bounded
 

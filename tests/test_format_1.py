@@ -56,7 +56,7 @@ def test_an_empty_evaluator_and_groups():
     assert opened("empty").estimate().note == "No data yet."
     grouped, (old,) = opened("lake_groups").estimate(), NUMBERS["lake_groups"]
     assert old["lower"] < grouped.lower < grouped.upper < old["upper"]
-    assert grouped.fit.n_blocks < grouped.n_transitions / 50
+    assert grouped.fit.n_effective < grouped.n_transitions / 50
 
 
 @pytest.mark.parametrize("name", CALLBACKS)
@@ -91,7 +91,7 @@ def test_a_resumed_evaluator_is_as_one_never_stopped(name):
     else:
         fresh, data = lake_evaluator(step_size=Polynomial(), method="gtd2", **small_file), lake_data(20_000)
     # Features are standardised on the first chunk.
-    fresh.memory.window.chunk_length = opened(name).memory.window.chunk_length
+    fresh.storage.window.chunk_length = opened(name).storage.window.chunk_length
     resumed, fresh = fed(opened(name), data[4500:]).estimate(), fed(fresh, data).estimate()
     np.testing.assert_allclose([resumed.lower, resumed.upper], [fresh.lower, fresh.upper], rtol=1e-4)
 

@@ -52,7 +52,9 @@ def test_random_scaling_check_values():
     np.testing.assert_allclose(found, [1.8596, 3.8749, 5.3227, 6.7473, 10.0173, 14.6590], atol=1e-4)
     assert np.quantile(random_scaling.joint_statistics(1), 0.95) ** 0.5 == pytest.approx(6.747, rel=0.02)
     for offset in (0, 1e8):
-        assert random_scaling.scale((np.array([1, 2, 4, 8]) + offset) / 4, np.ones(4)) == pytest.approx(367 / 512)
+        assert random_scaling.scale_of_segments((np.array([1, 2, 4, 8]) + offset) / 4, np.ones(4)) == pytest.approx(
+            367 / 512
+        )
 
 
 def test_the_path_of_scalar_steps_is_that_of_their_iterates():

@@ -98,7 +98,7 @@ def test_hidden_state_is_not_taken_for_a_change():
 
     callback = PolicyEvaluationCallback(gamma=1, seed=0)
     quick_ppo(gym.wrappers.TimeLimit(Levels(), 50), n_steps=2048).learn(10_240, callback=callback)
-    assert callback.evaluator.memory.n_forgotten == 0
+    assert callback.evaluator.storage.n_forgotten == 0
     assert_all_hold(0, callback.history)
 
 
@@ -107,7 +107,7 @@ def test_the_few_episodes_after_a_change_count_as_few():
     last = np.flatnonzero(data.terminated | data.truncated)[-16] + 1
     evaluator = fed(lake_evaluator(), replace(data, rewards=data.rewards + 10 * (np.arange(8000) >= last)))
     (estimate,) = evaluator.estimates_since_change(["target"]).values()
-    assert (evaluator.memory.n_forgotten, estimate.fit.n_blocks <= 16) == (last, True)
+    assert (evaluator.storage.n_forgotten, estimate.fit.n_effective <= 16) == (last, True)
 
 
 def test_what_a_changed_target_gains_on_old_steps_may_be_luck():
@@ -128,7 +128,7 @@ def test_a_curriculum_on_finite_spaces_leaves_the_older_data_out():
     model.learn(12_288, callback=[callback, Hook(lambda timestep: timestep != 8192 or harder_lake(env))])
     assert [estimate.caveat for estimate in callback.history[:4]] == [None] * 4
     assert all("env appears to have changed" in estimate.caveat for estimate in callback.history[4:])
-    assert callback.evaluator.memory.n_forgotten == pytest.approx(8192, abs=100)
+    assert callback.evaluator.storage.n_forgotten == pytest.approx(8192, abs=100)
     assert exact_value(env, ModelPolicy(model)) in callback.estimate()
 
 

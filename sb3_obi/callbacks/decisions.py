@@ -16,13 +16,12 @@ from sb3_obi.core.estimate import Estimate
 from sb3_obi.evaluator.saving.archive import replaced_atomically
 from sb3_obi.inference.intervals import level_for_look
 from sb3_obi.inference.spread import SCHEME_OF_KIND
-from sb3_obi.lsa.weights import SIGNS
 from sb3_obi.policies.sb3.loading import AnyPath
 
 
 def over_all_looks(estimate: Estimate, look: int) -> Estimate:
     """The interval for report number ``look``, such that those of all reports hold at once."""
-    kind = "se" if SCHEME_OF_KIND[estimate.interval] == SIGNS else estimate.interval
+    kind = "se" if SCHEME_OF_KIND[estimate.interval].has_ensemble else estimate.interval
     stricter = estimate.restated(level_for_look(estimate.confidence_level, look), interval=kind)
     return replace(stricter, confidence_level=estimate.confidence_level, interval="anytime")
 

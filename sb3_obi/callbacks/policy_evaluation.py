@@ -24,7 +24,6 @@ from sb3_obi.core.settings import Settings
 from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.evaluator.saving import files
 from sb3_obi.evaluator.snapshot import NEEDS_FIXED_TARGET
-from sb3_obi.lsa.weights import SEGMENTS
 from sb3_obi.policies import conversion
 from sb3_obi.policies.conversion import OWN_POLICIES, PolicyLike
 from sb3_obi.policies.sb3.loading import AnyPath
@@ -87,7 +86,7 @@ class PolicyEvaluationCallback(BaseCallback):
         }
         optimal = [name for name, given in self._targets.items() if isinstance(given, Optimal)]
         self._gaps = [(best, other) for best in optimal for other in self._targets if other not in optimal]
-        if checked.scheme == SEGMENTS and any(isinstance(given, str) for given in self._targets.values()):
+        if checked.scheme.is_path and any(isinstance(given, str) for given in self._targets.values()):
             raise ValueError(NEEDS_FIXED_TARGET)
         self.eval_env = eval_env
         self._decisions = Decisions(self, best_model_save_path, callback_on_new_best, callback_after_eval)

@@ -171,7 +171,7 @@ class Watch:
             return [estimate.restated(fit=estimate.fit.refusing(self.trouble)) for estimate in estimates]
         if self.rollouts is None:
             return estimates
-        return [self.rollouts.improve(evaluator.targets[e.target], e, evaluator.memory.n_forgotten) for e in estimates]
+        return [self.rollouts.improve(evaluator.targets[e.target], e, evaluator.storage.n_forgotten) for e in estimates]
 
     def _actor(self) -> str:
         """Without ratios, an on-policy rollout still speaks for "current", unless gSDE's noise lasts too long."""

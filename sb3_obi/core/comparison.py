@@ -10,7 +10,7 @@ import numpy as np
 from sb3_obi.core.estimate import Estimate
 from sb3_obi.core.guards import Fit, clearly_narrower
 from sb3_obi.inference.spread import SCHEME_OF_KIND
-from sb3_obi.lsa.weights import SEGMENTS, SIGNS
+from sb3_obi.lsa.weights import Weights
 
 
 def compare(
@@ -34,7 +34,7 @@ def compare(
         raise ValueError(f"a and b must measure the same thing, got the {measured[0]} and the {measured[1]}")
     scheme = SCHEME_OF_KIND[a.interval]
     like_paths = (a.n_transitions, a.local_steps) == (b.n_transitions, b.local_steps)
-    if scheme != SCHEME_OF_KIND[b.interval] or (scheme == SEGMENTS and not like_paths):
+    if scheme != SCHEME_OF_KIND[b.interval] or (scheme.is_path and not like_paths):
         raise ValueError(
             "a and b must have like kinds of interval, and paths must have equal lengths; "
             f"got {a.interval!r} on {a.n_transitions:,} transitions and {b.interval!r} on {b.n_transitions:,}"
@@ -59,11 +59,11 @@ def compare(
     return difference.remarking(fit.assumption if unsaid else None).restated(confidence_level, alternative, fit=fit)
 
 
-def _difference(a: Fit, b: Fit, names: tuple[str, str], scheme: str) -> Fit:
+def _difference(a: Fit, b: Fit, names: tuple[str, str], scheme: type[Weights]) -> Fit:
     n_replicates = min(len(a.deviations), len(b.deviations))
     first, second = a.deviations[:n_replicates], b.deviations[:n_replicates]
     (data, weights), (other_data, other_weights) = a.origin, b.origin
-    if data == other_data and weights != other_weights and scheme == SIGNS and first.any():
+    if data == other_data and weights != other_weights and scheme.has_ensemble and first.any():
         # The errors are related, but these replicates cannot show how, so assume the worst.
         second = -first * second.std() / first.std()
     return replace(

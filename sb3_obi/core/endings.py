@@ -1,7 +1,8 @@
 """Allow for time limits that were logged as real ends, as an old ``done`` flag logs them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 
@@ -13,6 +14,11 @@ from sb3_obi.core.transitions import Steps
 CUT, KNOWN, DOUBTFUL, TIMED_OUT = range(4)
 _MANY_EPISODES, _FEWEST_EPISODES, _NEARBY, _CLEARLY = 10, 3, 4, 4
 _NEGLIGIBLE_TAIL = 1e-4
+
+
+class Explanation(Protocol):
+    def n_unexplained_ends(self) -> float:
+        """On finite spaces, those from a state and action that can also go on."""
 
 
 class Endings:
@@ -80,9 +86,9 @@ class Endings:
     def _limits_met(self) -> list[int]:
         return list(np.flatnonzero(self.by_kind[TIMED_OUT, 1:]) + 1)
 
-    def refusal(self, n_unexplained: Callable[[], float] | None, settings: Settings) -> str | None:
+    def refusal(self, counts: Explanation | None, settings: Settings) -> str | None:
         """Such data are also those of a task of fixed length, whose value may be quite another."""
-        finding, n_unplaced = self._suspected_limit(DOUBTFUL, n_unexplained, settings), self.by_kind[DOUBTFUL, 0]
+        finding, n_unplaced = self._suspected_limit(DOUBTFUL, counts, settings), self.by_kind[DOUBTFUL, 0]
         if n_unplaced >= _FEWEST_EPISODES and 2 * n_unplaced > self.by_kind[DOUBTFUL].sum():
             finding = f"{n_unplaced:,} episodes are marked terminated at unknown steps"
         return finding and (
@@ -90,9 +96,9 @@ class Endings:
             "horizon= or --horizon. If those ends are real, give the log a truncated column too."
         )
 
-    def caveat(self, n_unexplained: Callable[[], float] | None, settings: Settings) -> str | None:
+    def caveat(self, counts: Explanation | None, settings: Settings) -> str | None:
         """Where the flags say that the ends are real, they are believed."""
-        finding = self._suspected_limit(KNOWN, n_unexplained, settings)
+        finding = self._suspected_limit(KNOWN, counts, settings)
         return (
             finding
             and f"{finding}, so nothing later counts. If that is a time limit, mark those rows only as truncated."
@@ -120,17 +126,16 @@ class Endings:
             ):
                 yield length, count
 
-    def _suspected_limit(self, kind: int, n_unexplained: Callable[[], float] | None, settings: Settings) -> str | None:
+    def _suspected_limit(self, kind: int, counts: Explanation | None, settings: Settings) -> str | None:
         for length, count in self.piles(kind):
-            if _matters(length, count, n_unexplained, settings):
+            if _matters(length, count, counts, settings):
                 return f"{count:,} episodes are marked terminated at step {length:,}"
         return None
 
 
-def _matters(length: int, count: int, n_unexplained: Callable[[], float] | None, settings: Settings) -> bool:
-    """:param n_unexplained: On finite spaces, counts the ends that came from a pair which can also go on"""
-    if n_unexplained is None:
+def _matters(length: int, count: int, counts: Explanation | None, settings: Settings) -> bool:
+    if counts is None:
         early = length < (settings.return_horizon or np.inf) and settings.gamma**length > _NEGLIGIBLE_TAIL
         return early or settings.estimand == "fixed_point"
     # Counts apply an end at all times, however late it came.
-    return _CLEARLY * n_unexplained() > count
+    return _CLEARLY * counts.n_unexplained_ends() > count

@@ -11,7 +11,6 @@ from sb3_obi.core.balance import LengthsByEnv
 from sb3_obi.core.endings import Endings
 from sb3_obi.core.settings import Settings
 from sb3_obi.core.transitions import GROUPED, Steps
-from sb3_obi.lsa.weights import SEGMENTS
 
 _BETWEEN_EPISODES, _RUNNING, _START_UNSEEN = 0, 1, 2
 OUT_OF_ORDER = (
@@ -38,7 +37,7 @@ class Episodes:
         self.checksum = self.digest = 0
 
     @property
-    def n_independent(self) -> float:
+    def n_effective(self) -> float:
         """Groups of unequal size count for fewer."""
         grouped = self.n_steps**2 / (self.group_sizes @ self.group_sizes) if len(self.groups) else math.inf
         return float(min(grouped, self.n_blocks - self.n_blocks_forgotten))
@@ -69,7 +68,7 @@ class Episodes:
         links = (_checksums(steps.observations), _checksums(steps.next_observations))
         columns = (steps.envs, steps.episode_ids, *links, steps.rewards, steps.terminated, steps.truncated)
         columns_in, columns_out = tuple(map(read_only, columns)), (times, blocks)
-        numbering = (settings.block_length, self.n_blocks, self.n_steps if settings.scheme == SEGMENTS else -1)
+        numbering = (settings.block_length, self.n_blocks, self.n_steps if settings.scheme.is_path else -1)
         self.n_blocks, breaks, low, high = _follow(
             self.envs, self.returns, columns_in, columns_out, float(settings.gamma), numbering
         )

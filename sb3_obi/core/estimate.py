@@ -158,7 +158,7 @@ def _from_fit(fit: Fit, rule: IntervalRule) -> dict[str, Any]:
         "value": fit.value,
         "lower": float(rule.opened(interval).lower),
         "upper": float(rule.opened(interval).upper),
-        "std_error": rule.std_error(fit.deviations, fit.n_blocks),
+        "std_error": rule.std_error(fit.deviations, fit.n_effective),
         "confidence_level": rule.confidence_level,
         "replicates": rule.replicates(fit.value, fit.deviations),
         "interval": rule.kind,

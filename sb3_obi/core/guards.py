@@ -24,7 +24,7 @@ NO_RATIO = (
     "one of the two policies has no density. Roll the target out itself, with eval_env= or evaluate()."
 )
 _TOO_FEW_BLOCKS = "Too few independent episodes, or groups of like size, to measure the spread."
-LUCK = (
+SELECTION = (
     "Widened because the policy was trained on the data that judge it; data held out of training would not need this."
 )
 HOLD_OUT = (
@@ -129,7 +129,7 @@ Guard = Unbounded | Remark | Pad | Reach
 class Fit:
     """
     :param deviations: Each bootstrap replicate less the value
-    :param n_blocks: The number of independent blocks of data behind them
+    :param n_effective: How many independent samples of like size they are worth; one more than the degrees of freedom
     :param origin: A checksum of the data, and the seed of the weights
     :param estimator: The name of what made it
     :param assumption: What that estimator has taken on trust, where the user should know
@@ -138,7 +138,7 @@ class Fit:
 
     value: float
     deviations: Array
-    n_blocks: float
+    n_effective: float
     guards: tuple[Guard, ...] = ()
     diagnostics: dict[str, float] = field(default_factory=dict)
     origin: tuple[int, int] = (0, 0)
@@ -163,7 +163,7 @@ class Fit:
         for guard in self.guards:
             if isinstance(guard, Unbounded):
                 return guard.note
-        if self.n_blocks < 2:
+        if self.n_effective < 2:
             return _TOO_FEW_BLOCKS
         return next(filter(None, (guard.other.refusal for guard in self.guards if isinstance(guard, Cover))), None)
 
@@ -185,8 +185,8 @@ class Fit:
                     guards.append(Pad(below, above, name + guard.note))
                 elif isinstance(guard, Remark | Unbounded):
                     guards.append(replace(guard, note=name + guard.note))
-        n_blocks = min(self.n_blocks, other.n_blocks)
-        return Fit(self.value - other.value, self.deviations - other.deviations, n_blocks, tuple(guards))
+        n_effective = min(self.n_effective, other.n_effective)
+        return Fit(self.value - other.value, self.deviations - other.deviations, n_effective, tuple(guards))
 
     def reached(self, interval: Interval, rule: IntervalRule) -> Interval:
         return reduce(operator.or_, (guard.reach(rule) for guard in self.guards if isinstance(guard, Reach)), interval)
@@ -200,7 +200,7 @@ class Fit:
         """The guarded interval, and the notes of the guards that would each widen it noticeably."""
         if refusal := self.refusal:
             return UNBOUNDED, refusal
-        central = rule(self.value, self.deviations, self.n_blocks)
+        central = rule(self.value, self.deviations, self.n_effective)
         alone = [central | guard.reach(rule) if isinstance(guard, Reach) else central for guard in self.guards]
         whole = self.padded(reduce(operator.or_, alone, central))
         if not math.isfinite(whole.width):

@@ -12,6 +12,7 @@ from sb3_obi.core.methods import METHODS
 from sb3_obi.inference.intervals import IntervalRule
 from sb3_obi.inference.spread import SCHEME_OF_KIND
 from sb3_obi.lsa.step_sizes import StepSize, check_step_size
+from sb3_obi.lsa.weights import Weights
 
 MAX_HORIZON = 200_000
 
@@ -103,7 +104,7 @@ class Settings:
             )
 
     @property
-    def scheme(self) -> str:
+    def scheme(self) -> type[Weights]:
         return SCHEME_OF_KIND[self.interval]
 
     @property

@@ -1,12 +1,19 @@
-"""On finite spaces: the counts assume more than the scores, so they are used only when they earn it."""
+"""The rules by which estimators' answers become one. One that assumes more is used only when it earns it."""
 
+import math
 from dataclasses import replace
 
 from scipy import special
 
-from sb3_obi.core.guards import Cover, Fit, Remark, clearly_narrower
+from sb3_obi.core.episodes import OUT_OF_ORDER
+from sb3_obi.core.guards import Cover, Fit, Remark, Unbounded, clearly_narrower
+from sb3_obi.core.target import Target
+from sb3_obi.core.window import USUAL_STEPS
+from sb3_obi.estimators.base import Data, Solution, Start
+from sb3_obi.estimators.counts.estimator import CountsEstimator
 from sb3_obi.estimators.counts.evidence import Evidence
 from sb3_obi.estimators.scores.distance import SAME_POLICY
+from sb3_obi.evaluator.storage import SCALAR
 from sb3_obi.inference.intervals import IntervalRule
 from sb3_obi.inference.testing import SIGNIFICANT
 
@@ -14,9 +21,17 @@ MARKOV = "This assumes that the observations are Markov: that they hold all that
 HIDDEN = "The observations appear to hide part of the state"
 UNTESTED = "The merged parts are each too small to show whether the observations hide part of the state"
 _DOUBT = "Widened to hold the estimate that does not assume Markov observations, as there are signs that they are not."
+_SCALAR_NOTE = "Widened to hold the matrix gain's interval: the scalar steps may not have arrived."
+_FEATURES_NOTE = "Widened to hold an interval that does not rely on these features."
 _USUAL, _STRICT = IntervalRule("se"), IntervalRule("se", 1 - 2 * float(special.ndtr(-SIGNIFICANT)))
 _SUSPICIOUS = 3.0
 """Standard errors: about one Markov data set in a hundred passes this in one of the tests of the past."""
+
+
+def finding(evidence: Evidence, counts: CountsEstimator, data: Data) -> str | None:
+    if evidence.hides_state:
+        return HIDDEN
+    return UNTESTED if data.is_merged and evidence.is_scant(counts.model(data), USUAL_STEPS) else None
 
 
 def choose(counts: Fit, scores: Fit, evidence: Evidence, finding: str | None, lacks_probabilities: bool) -> Fit:
@@ -48,3 +63,40 @@ def for_chosen_start(counts: Fit, finding: str | None) -> Fit:
     return (
         counts.refusing(f"{finding}, so only whole episodes from their start can be evaluated.") if finding else counts
     )
+
+
+def holding(solutions: list[Solution], kinds: list[str], target: Target) -> Solution:
+    """The first solution, widened to hold the intervals of the others, which keep the promise."""
+    solution, *references = solutions
+    notes = [_SCALAR_NOTE if kind == SCALAR else _FEATURES_NOTE for kind in kinds]
+
+    def fit(start: Start | None) -> Fit:
+        result, *others = (each.fit(start) for each in solutions)
+        covers = [Cover(replace(other, runner_up=None), note) for other, note in zip(others, notes, strict=False)]
+        diagnostics = others[-1].diagnostics | result.diagnostics
+        if kinds[0] == SCALAR and len(theta := solution.ensemble().theta.numpy()):
+            diagnostics |= {"distance_to_go": others[0].value - result.value, **references[0].objectives(theta)}
+            if target.settings.interval == "plugin":
+                # The sandwich does not depend on the gain.
+                result = replace(result, deviations=others[0].deviations)
+        if not math.isfinite(result.value) or any(isinstance(guard, Unbounded) for guard in result.guards):
+            result = replace(result, value=others[-1].value)
+        return replace(result, diagnostics=diagnostics, assumption=others[-1].assumption).guarded(*covers)
+
+    return replace(solution, fit=fit) if references else solution
+
+
+def for_these_episodes(
+    fit: Fit, start: Start | None, target: Target, data: Data, counts: CountsEstimator | None
+) -> Fit:
+    """What holds of the data whatever the estimator."""
+    episodes, n = data.episodes, data.episodes.n_effective
+    runner_up = fit.runner_up and for_these_episodes(fit.runner_up, start, target, data, counts)
+    origin = episodes.checksum, target.weights.seed
+    fit = replace(fit, n_effective=min(fit.n_effective, n), origin=origin, runner_up=runner_up)
+    if len(episodes.groups) and n > 1:
+        # The fit absorbs one group's worth of the spread.
+        fit = replace(fit, deviations=fit.deviations * math.sqrt(n / (n - 1)))
+    if ambiguity := episodes.endings.refusal(counts, target.settings):
+        return fit.refusing(ambiguity)
+    return fit.refusing(OUT_OF_ORDER) if start is None and episodes.out_of_order else fit

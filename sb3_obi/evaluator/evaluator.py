@@ -20,16 +20,16 @@ from sb3_obi.core.settings import Settings
 from sb3_obi.core.target import Target, can_count
 from sb3_obi.core.transitions import Transitions
 from sb3_obi.estimators.base import Start
+from sb3_obi.estimators.counts.estimator import CountsEstimator
+from sb3_obi.estimators.counts.missing import Gaps
 from sb3_obi.estimators.counts.optimal import check_plannable
-from sb3_obi.estimators.counts.table import Counts
 from sb3_obi.estimators.features import user_features
 from sb3_obi.estimators.fixed_point.learner import check_sizes
 from sb3_obi.evaluator.saving import files
 from sb3_obi.evaluator.snapshot import Snapshot
-from sb3_obi.evaluator.storage import Memory
+from sb3_obi.evaluator.storage import Storage
 from sb3_obi.evaluator.summaries import summarize
 from sb3_obi.inference.intervals import IntervalRule
-from sb3_obi.lsa.weights import SEGMENTS, SIGNS
 from sb3_obi.policies import conversion
 from sb3_obi.policies.base import Context
 from sb3_obi.policies.conversion import PolicyLike
@@ -61,12 +61,8 @@ class Evaluator:
         if isinstance(action_space, Dict | Tuple):
             raise ValueError(f"action_space must be Discrete, MultiDiscrete, MultiBinary or Box, got {action_space}")
         self.observation_space, self.action_space = observation_space, action_space
-        policies = {
-            name: conversion.bound(
-                f"target {name!r}", conversion.as_policy("target", given), observation_space, action_space
-            )
-            for name, given in conversion.named(target).items()
-        }
+        both, named = (observation_space, action_space), conversion.named(target)
+        policies = {name: conversion.bound(f"target {name!r}", given, *both) for name, given in named.items()}
         first = next(iter(policies.values()))
         model_gamma = getattr(first.model, "gamma", Settings.gamma)
         self.settings = Settings.of(conversion.with_network_features(settings, first), gamma=model_gamma)
@@ -78,7 +74,7 @@ class Evaluator:
         check_sizes(self._target(None))
         counts = None
         if can_count(observation_space, action_space):
-            counts = Counts(int(spaces.size(observation_space)), int(spaces.size(action_space)), weights)
+            counts = CountsEstimator(int(spaces.size(observation_space)), int(spaces.size(action_space)), weights)
             if counts.n_states * (self.settings.return_horizon or 1) > _MOST_VALUES:
                 raise ValueError(
                     f"gamma=1 keeps a value for each state and time, at most {_MOST_VALUES:,}; "
@@ -86,11 +82,11 @@ class Evaluator:
                 )
         if any(isinstance(policy, Optimal) for policy in policies.values()):
             check_plannable(self.settings, counts is not None)
-        self.memory = Memory(list(self.targets.values()), counts)
+        self.storage = Storage(list(self.targets.values()), counts)
 
     @property
     def n_transitions(self) -> int:
-        return self.memory.episodes.n_steps
+        return self.storage.episodes.n_steps
 
     def update(self, transitions: Transitions, on_policy: bool | str = False) -> None:
         """Continue the stream. Bad input raises, and changes nothing.
@@ -105,32 +101,32 @@ class Evaluator:
         steps = transitions.checked(self.observation_space, self.action_space)
         if not len(steps):
             return
-        if transitions.groups is not None and self.settings.scheme == SEGMENTS:
+        if transitions.groups is not None and self.settings.scheme.is_path:
             raise ValueError("groups have no place in a path's time order; use interval='plugin' or the default")
         if self.settings.features is not None:
             finite("features", user_features(self._target(None), steps.observations[:8]))
         if on_policy:
             actor = self._target(on_policy if isinstance(on_policy, str) else None)
             steps = replace(steps, actors=np.broadcast_to(actor.stamp(), len(steps)))
-            if self.memory.counts is not None and transitions.behavior_log_probs is None and actor.policy.markov:
+            if self.storage.counts is not None and transitions.behavior_log_probs is None and actor.policy.markov:
                 log_probs = actor.log_probs(steps.observations, steps.actions, Context(steps.masks))
                 if np.isinf(log_probs).any():
                     raise ValueError(f"on_policy: {actor.name!r} would never take some of these actions")
                 steps = replace(steps, log_probs=log_probs)
         with np.errstate(all="ignore"):
-            self.memory.add(steps, list(self.targets.values()))
+            self.storage.add(steps, list(self.targets.values()))
 
     def restart(self, mid_episode: bool = False) -> None:
         """Cut every running episode short. The next rows begin new ones, unless ``mid_episode``."""
-        self.memory.episodes.restart(mid_episode)
+        self.storage.episodes.restart(mid_episode)
 
     def forget(self) -> None:
         """Drop all the data. The episodes under way do not count as starts."""
-        old, counts = self.memory, self.memory.counts
-        self.memory = Memory(
-            list(self.targets.values()), counts and Counts(counts.n_states, counts.n_actions, counts.weights)
+        old, counts = self.storage, self.storage.counts
+        self.storage = Storage(
+            list(self.targets.values()), counts and CountsEstimator(counts.n_states, counts.n_actions, counts.weights)
         )
-        self.memory.first_stamps = old.first_stamps
+        self.storage.first_stamps = old.first_stamps
         self.restart(mid_episode=True)
 
     def estimate(
@@ -142,7 +138,7 @@ class Evaluator:
         :param start_distribution: The chance of each of those; without them, of every state of a finite space
         """
         return self._estimates(
-            Snapshot(self.memory), [self._target(name)], [self.start(start_states, start_distribution)]
+            Snapshot(self.storage), [self._target(name)], [self.start(start_states, start_distribution)]
         )[0]
 
     def estimates(self, names: Iterable[str] | None = None, *, with_gaps: bool = False) -> Estimates:
@@ -151,11 +147,14 @@ class Evaluator:
         :param with_gaps: On finite spaces, list what each target needs and the data lack, and its Q-table's ties
         """
         wanted = [self._target(name) for name in (self.targets if names is None else names)]
-        snapshot = Snapshot(self.memory)
+        snapshot = Snapshot(self.storage)
         estimates = Estimates((estimate.target, estimate) for estimate in self._estimates(snapshot, wanted, [None]))
         for target in wanted if with_gaps else ():
             with np.errstate(all="ignore"):
-                gaps = snapshot.gaps(target)
+                values = (
+                    snapshot.counts and snapshot.is_counted(target) and snapshot.counts.values(target, snapshot.data)
+                )
+                gaps = Gaps.of(values) if values else Gaps()
             estimates[target.name] = replace(
                 estimates[target.name].remarking(str(gaps)), missing_pairs=gaps.missing_pairs
             )
@@ -163,26 +162,26 @@ class Evaluator:
 
     def estimates_since_change(self, names: Iterable[str]) -> Estimates:
         """As ``estimates``; but if the latest steps show that the env has changed, first forget the earlier ones."""
-        snapshot, wanted = Snapshot(self.memory), [self._target(name) for name in names]
+        snapshot, wanted = Snapshot(self.storage), [self._target(name) for name in names]
         with np.errstate(all="ignore"):
             if n_steps := min(filter(None, map(snapshot.n_since_change, wanted)), default=None):
-                self.memory.keep_only(n_steps, list(self.targets.values()))
-                snapshot = Snapshot(self.memory)
-            self.memory.hid_state = any(map(snapshot.hides_state, wanted))
+                self.storage.keep_only(n_steps, list(self.targets.values()))
+                snapshot = Snapshot(self.storage)
+            self.storage.hid_state = any(snapshot.is_counted(t) and snapshot.evidence(t).hides_state for t in wanted)
         return Estimates((estimate.target, estimate) for estimate in self._estimates(snapshot, wanted, [None]))
 
     def state_values(self, states: Batch, name: str | None = None) -> list[Estimate]:
         """The value of each state. The intervals hold one at a time, not all at once."""
         packed = spaces.pack("states", self.observation_space, states)
         starts: list[Start | None] = [Start(packed[i : i + 1], np.ones(1)) for i in range(len(packed))]
-        return self._estimates(Snapshot(self.memory), [self._target(name)], starts)
+        return self._estimates(Snapshot(self.storage), [self._target(name)], starts)
 
     def ensemble(self, name: str | None = None) -> torch.Tensor:
         """The bootstrap replicates of θ, (n_bootstrap, d). On finite spaces θ is the value of each state."""
-        if self.settings.scheme != SIGNS:
+        if not self.settings.scheme.has_ensemble:
             raise ValueError(f"interval={self.settings.interval!r} keeps no ensemble")
         with np.errstate(all="ignore"):
-            return Snapshot(self.memory).solve(self._target(name)).ensemble().replicates.to(self.settings.device)
+            return Snapshot(self.storage).solve(self._target(name)).ensemble().replicates.to(self.settings.device)
 
     def _target(self, name: str | None) -> Target:
         if name is not None and name not in self.targets:
@@ -194,8 +193,8 @@ class Evaluator:
             return None
         if states is not None:
             packed = spaces.pack("start_states", self.observation_space, states)
-        elif self.memory.counts is not None:
-            packed = spaces.from_indices(self.observation_space, np.arange(self.memory.counts.n_states))
+        elif self.storage.counts is not None:
+            packed = spaces.from_indices(self.observation_space, np.arange(self.storage.counts.n_states))
         else:
             raise ValueError("start_distribution needs start_states, unless the spaces are finite")
         chances = np.ones(len(packed)) / max(len(packed), 1) if distribution is None else distribution
@@ -215,21 +214,21 @@ class Evaluator:
 
     def describe(self, name: str, fit: Fit) -> Estimate:
         """Turn a fit into an estimate under this evaluator's settings."""
-        counts, caveats = self.memory.counts, list(filter(None, [self.targets[name].policy.caveat]))
-        if self.memory.lacks_probabilities and self.targets[name].policy.markov:
+        counts, caveats = self.storage.counts, list(filter(None, [self.targets[name].policy.caveat]))
+        if self.storage.lacks_probabilities and self.targets[name].policy.markov:
             caveats.append(_UNCONFOUNDED)
         if counts is not None and counts.n_skipped:
             caveats.append(f"The table of counts is full, and left out the last {counts.n_skipped:,} transitions.")
-        if n_forgotten := self.memory.n_forgotten:
+        if n_forgotten := self.storage.n_forgotten:
             caveats.append(f"The env appears to have changed, so the first {n_forgotten:,} transitions are left out.")
-        if n_cut := self.memory.episodes.endings.n_taken_for_limit:
+        if n_cut := self.storage.episodes.endings.n_taken_for_limit:
             caveats.append(f"The {n_cut:,} ends at the horizon were taken for the time limit.")
         return Estimate.of(fit, name, self.settings, self.n_transitions, " ".join(caveats) or None)
 
     def summary(self) -> "Evaluator":
         """A copy with counts and sums but no transitions, for the targets as they are now. See ``merge``."""
         summary = copy.copy(self)
-        summary.memory = summarize(self.memory, list(self.targets.values()))
+        summary.storage = summarize(self.storage, list(self.targets.values()))
         return summary
 
     def save(self, path: AnyPath) -> None:
@@ -255,7 +254,7 @@ class Evaluator:
             "settings": vars(self.settings) | {"features": self.settings.features is not None},
             "targets": {name: target.policy for name, target in self.targets.items()},
             "weights": self._target(None).weights,
-            "memory": self.memory,
+            "storage": self.storage,
         }
 
     @classmethod
@@ -264,7 +263,7 @@ class Evaluator:
         observation_space, action_space = state["spaces"]
         evaluator = cls(observation_space, action_space, policies, **files.settings_again(state["settings"], features))
         evaluator.targets = {name: replace(t, weights=state["weights"]) for name, t in evaluator.targets.items()}
-        evaluator.memory = state["memory"]
+        evaluator.storage = state["storage"]
         with np.errstate(all="ignore"):
-            evaluator.memory.catch_up(list(evaluator.targets.values()))
+            evaluator.storage.catch_up(list(evaluator.targets.values()))
         return evaluator

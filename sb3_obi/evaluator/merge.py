@@ -32,10 +32,10 @@ def merge(evaluators: Iterable[Evaluator | AnyPath], target: PolicyLike = None, 
         name = f"evaluators[{place}]" if site is given else str(given)
         for subject in _disagreements(merged, site):
             raise ValueError(f"{name} cannot be merged: it disagrees on {subject}")
-        summary = site.summary().memory
-        if repeats(merged.memory, summary):
+        summary = site.summary().storage
+        if repeats(merged.storage, summary):
             raise ValueError(f"{name} cannot be merged: it repeats data that an earlier one holds")
-        absorb(merged.memory, summary, list(merged.targets.values()))
+        absorb(merged.storage, summary, list(merged.targets.values()))
     if merged is None:
         raise ValueError("evaluators must hold at least one evaluator")
     return merged
@@ -61,9 +61,9 @@ def _disagreements(merged: Evaluator, site: Evaluator) -> Iterable[str]:
     for name, target in merged.targets.items():
         own = site.targets[name]
         # With transitions to read again, a target may have changed since the sums began.
-        changed = own.stamp() != site.memory.first_stamps[name]
-        differences = site.memory.probes[name].differences(target)
+        changed = own.stamp() != site.storage.first_stamps[name]
+        differences = site.storage.probes[name].differences(target)
         if "features" in differences:
             yield "features"
-        if own.stamp() != target.stamp() or (not len(site.memory.window) if changed else "target" in differences):
+        if own.stamp() != target.stamp() or (not len(site.storage.window) if changed else "target" in differences):
             yield f"the target {name!r}; a model counts as the same only in the same form, such as deterministic"

@@ -1,4 +1,4 @@
-"""What an evaluator remembers, and which estimators each target needs."""
+"""What an evaluator stores, and which estimators each target needs."""
 
 import warnings
 from collections.abc import Iterable, Iterator
@@ -10,8 +10,9 @@ from sb3_obi.core.episodes import Episodes
 from sb3_obi.core.target import Target
 from sb3_obi.core.transitions import Steps
 from sb3_obi.core.window import Window
+from sb3_obi.estimators.base import Estimator
+from sb3_obi.estimators.counts.estimator import CountsEstimator
 from sb3_obi.estimators.counts.evidence import Evidence
-from sb3_obi.estimators.counts.table import Counts
 from sb3_obi.estimators.counts.tabular import COUNTS
 from sb3_obi.estimators.fixed_point.learner import FIXED_POINT, FixedPointLearner
 from sb3_obi.estimators.scores.solution import SCORES
@@ -21,10 +22,9 @@ from sb3_obi.policies.stand_ins import Optimal
 
 SCALAR, OPTIMAL = "scalar", "optimal"
 _PART = 2**15
-Learner = FixedPointLearner | ScoreStream
 
 
-def estimators_for(target: Target, countable: bool) -> list[str]:
+def kinds_for(target: Target, countable: bool) -> list[str]:
     """The estimator asked for, then those whose intervals it must hold for the promise to be kept.
 
     For the true value, COUNTS stands for the choice between the counts and the scores.
@@ -43,23 +43,23 @@ def estimators_for(target: Target, countable: bool) -> list[str]:
     return [*chain, FIXED_POINT, SCORES] if scalar or settings.trace_decay else [SCORES]
 
 
-def new_learner(kind: str, target: Target) -> Learner:
+def new_estimator(kind: str, target: Target) -> Estimator:
     return ScoreStream(target) if kind == SCORES else FixedPointLearner(target, scalar=kind == SCALAR)
 
 
-class Memory:
-    """All that an evaluator remembers. It is plain data, and holds no policy.
+class Storage:
+    """It is plain data, and holds no policy.
 
     Targets share the counts and the window. Each has its own running sums for as long as it stays the same;
     once it changes, the window is read again under the new policy for every estimate.
     """
 
-    def __init__(self, targets: list[Target], counts: Counts | None) -> None:
+    def __init__(self, targets: list[Target], counts: CountsEstimator | None) -> None:
         self.episodes, self.counts = Episodes(), counts
         # Chunks of dense features should fit in the cache.
         dense = counts is None or targets[0].settings.features is not None or targets[0].settings.trace_decay
         self.window = Window(4096 if dense else 16_384, targets[0].settings.history_bytes)
-        self.learners = {target.name: self.new_learners(target) for target in targets}
+        self.estimators = {target.name: self.new_estimators(target) for target in targets}
         self.first_stamps = {target.name: target.stamp() for target in targets}
         self.lacks_probabilities = False
         # From the last look for a change in the env.
@@ -78,19 +78,17 @@ class Memory:
         known = target.settings.trained_on_data or target.name in self.trained_names
         return known or target.stamp() != self.first_stamps[target.name]
 
-    def estimators(self, target: Target) -> list[str]:
-        return estimators_for(
-            target, self.counts is not None and self.counts.masks_follow_states and target.policy.markov
-        )
+    def kinds(self, target: Target) -> list[str]:
+        return kinds_for(target, self.counts is not None and self.counts.masks_follow_states and target.policy.markov)
 
-    def learner_kinds(self, target: Target) -> list[str]:
+    def kinds_with_sums(self, target: Target) -> list[str]:
         """Those of its estimators that keep sums of their own."""
-        kinds = self.estimators(target)
+        kinds = self.kinds(target)
         scored = COUNTS in kinds and target.settings.estimand == "value"
         return [kind for kind in kinds if kind not in (COUNTS, OPTIMAL)] + [SCORES] * scored
 
-    def new_learners(self, target: Target) -> dict[str, Learner]:
-        return {kind: new_learner(kind, target) for kind in self.learner_kinds(target)}
+    def new_estimators(self, target: Target) -> dict[str, Estimator]:
+        return {kind: new_estimator(kind, target) for kind in self.kinds_with_sums(target)}
 
     def add(self, steps: Steps, targets: list[Target]) -> None:
         self._store(self._followed(steps, targets[0]), targets)
@@ -100,9 +98,9 @@ class Memory:
         steps, counts = self.window.last(n_steps), self.counts
         self.n_forgotten = self.episodes.n_steps - len(steps)
         self.episodes.forget_all_but(steps)
-        self.counts = counts and Counts(counts.n_states, counts.n_actions, counts.weights)
+        self.counts = counts and CountsEstimator(counts.n_states, counts.n_actions, counts.weights)
         self.window = Window(self.window.chunk_length, self.window.max_bytes)
-        self.learners |= {target.name: self.new_learners(target) for target in targets if self._unchanged(target)}
+        self.estimators |= {target.name: self.new_estimators(target) for target in targets if self._unchanged(target)}
         self._store([steps], targets)
 
     def catch_up(self, targets: list[Target]) -> None:
@@ -125,31 +123,31 @@ class Memory:
                 yield part
 
     def _store(self, parts: Iterable[Steps], targets: list[Target]) -> None:
-        streams: list[tuple[Target, Learner]] | None = None
+        streams: list[tuple[Target, Estimator]] | None = None
 
         def feed(chunk: Steps) -> None:
             nonlocal streams
             if streams is None:
-                streams = [(target, learner) for target in targets for learner in self._unchanged(target).values()]
-            for target, learner in streams:
+                streams = [(target, estimator) for target in targets for estimator in self._unchanged(target).values()]
+            for target, estimator in streams:
                 try:
-                    if self.learners[target.name]:
-                        learner.add(target, chunk, self.window)
+                    if self.estimators[target.name]:
+                        estimator.add(target, chunk, self.window)
                 except Exception as error:
                     # The user's features or policy failed. The steps are still counted, and in the window.
-                    self.learners[target.name].clear()
+                    self.estimators[target.name].clear()
                     warnings.warn(f"Target {target.name!r} now uses only recent steps: {error!r}", stacklevel=2)
 
         self.window.add((self._counted(part, targets[0]) for part in parts), feed)
 
     def _counted(self, steps: Steps, target: Target) -> Steps:
         if self.counts is not None:
-            self.counts.add(steps, target.observation_space, target.action_space)
+            self.counts.add(target, steps, self.window)
             self.lacks_probabilities |= bool(steps.actors[0] < 0 and np.isnan(steps.log_probs.min()))
         return steps
 
-    def _unchanged(self, target: Target) -> dict[str, Learner]:
-        learners = self.learners[target.name]
-        if learners and next(iter(learners.values())).stamp != target.stamp():
-            learners.clear()
-        return learners
+    def _unchanged(self, target: Target) -> dict[str, Estimator]:
+        estimators = self.estimators[target.name]
+        if estimators and next(iter(estimators.values())).stamp != target.stamp():
+            estimators.clear()
+        return estimators

@@ -56,7 +56,7 @@ class LocalSGD:
         with np.errstate(all="ignore"):
             distance = float(np.linalg.norm(vector) * np.linalg.norm(path.means[:, MAIN] - path.start))
             fit = path.fit(path.thetas @ vector, float(vector @ path.means[:, HALF]), path.remembered(vector), distance)
-            (interval, note), spread = fit.interval(self.rule), self.rule.std_error(fit.deviations, fit.n_blocks)
+            (interval, note), spread = fit.interval(self.rule), self.rule.std_error(fit.deviations, fit.n_effective)
         return LinearEstimate(fit.value, interval.lower, interval.upper, spread, torch.zeros(0), note)
 
 

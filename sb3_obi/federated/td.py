@@ -83,9 +83,8 @@ def evaluate_federated(
             return LogClient(*identity, os.path.abspath(given) if is_path(given) else given, columns)
         actor = acting.get(number)
         if actor is not None:
-            actor = conversion.bound(
-                "behavior", conversion.as_policy("behavior", actor, envs[number].statistics), *both
-            )
+            actor = conversion.as_policy("behavior", actor, envs[number].statistics)
+            actor = conversion.bound("behavior", actor, *both)
         return EnvClient(*identity, envs[number].make, actor)
 
     dim = n_scalar_parameters(evaluated)
@@ -117,10 +116,8 @@ def _target(target: PolicyLike, envs: list[_Env], given: tuple[Any, Any], settin
     (name, policy), *others = conversion.named(target).items()
     if others:
         raise ValueError("target must be one policy")
-    policy, features = (
-        conversion.as_policy("target", policy, envs[0].statistics if envs else None),
-        settings["features"],
-    )
+    policy = conversion.as_policy("target", policy, envs[0].statistics if envs else None)
+    features = settings["features"]
     known = envs[0].spaces if envs else policy.spaces or (None, None)
     both: Any = tuple(own if space is None else space for space, own in zip(given, known, strict=True))
     if None in both or any(env.spaces != both for env in envs):

@@ -9,7 +9,7 @@ from scipy import special
 
 from sb3_obi.common.arrays import Array, check_choice, check_count, check_real
 from sb3_obi.inference.spread import SCHEME_OF_KIND, Spread
-from sb3_obi.lsa.weights import SIGNS, Weights
+from sb3_obi.lsa.weights import Weights
 
 MAX_BOOTSTRAP = 10_000
 ANYTIME_STEPS = 20_000
@@ -79,42 +79,42 @@ class IntervalRule:
         return max(float(special.ndtr(-anytime_multiplier(2 * tail, self.n_steps / ANYTIME_STEPS))), 1e-100)
 
     @property
-    def scheme(self) -> str:
+    def scheme(self) -> type[Weights]:
         return SCHEME_OF_KIND[self.kind]
 
     def weights(self, seed: int | None, n_bootstrap: int) -> Weights:
         check_count("n_bootstrap", n_bootstrap, 0, MAX_BOOTSTRAP)
-        if self.scheme == SIGNS and n_bootstrap < 2:
+        if self.scheme.has_ensemble and n_bootstrap < 2:
             raise ValueError(
                 f"n_bootstrap must be at least 2 for interval={self.kind!r}; "
                 "'plugin', 'batch_means' and 'random_scaling' need no ensemble"
             )
-        return Weights.from_seed(seed, n_bootstrap, self.scheme)
+        return self.scheme.from_seed(seed, n_bootstrap)
 
-    def spread(self, deviations: Array, n_blocks: float) -> Spread:
+    def spread(self, deviations: Array, n_effective: float) -> Spread:
         if self.local_steps:
             return Spread.of_rounds(np.atleast_2d(deviations), self.local_steps)
-        return Spread.of(self.kind, np.atleast_2d(deviations), n_blocks, self.n_steps)
+        return Spread.of(self.kind, np.atleast_2d(deviations), n_effective, self.n_steps)
 
-    def std_error(self, deviations: Array, n_blocks: float) -> float:
-        return float(np.sqrt(self.spread(deviations, n_blocks).covariance[0, 0]))
+    def std_error(self, deviations: Array, n_effective: float) -> float:
+        return float(np.sqrt(self.spread(deviations, n_effective).covariance[0, 0]))
 
     def replicates(self, value: float, deviations: Array) -> torch.Tensor:
-        return torch.from_numpy(value + deviations if self.scheme == SIGNS else np.zeros(0))
+        return torch.from_numpy(value + deviations if self.scheme.has_ensemble else np.zeros(0))
 
     def opened(self, interval: Interval) -> Interval:
         """Without the end that was not asked for."""
         lower = -math.inf if self.alternative == "less" else interval.lower
         return Interval(lower, math.inf if self.alternative == "greater" else interval.upper)
 
-    def __call__(self, value: float, deviations: Array, n_blocks: float) -> Interval:
+    def __call__(self, value: float, deviations: Array, n_effective: float) -> Interval:
         """
         :param deviations: Each replicate less ``value``; without an ensemble, the columns that ``Weights`` describes
-        :param n_blocks: The number of independent blocks behind the spread
+        :param n_effective: As in ``Fit``
         """
-        if n_blocks < 2 or not (math.isfinite(value) and np.isfinite(deviations).all()):
+        if n_effective < 2 or not (math.isfinite(value) and np.isfinite(deviations).all()):
             return UNBOUNDED
-        half_width = self.spread(deviations, n_blocks).half_width(self.tail)
+        half_width = self.spread(deviations, n_effective).half_width(self.tail)
         central = Interval(value - half_width, value + half_width)
         if self.kind not in ("auto", "quantile"):
             return central

@@ -10,14 +10,21 @@ from sb3_obi.common.arrays import Array
 _SINES = np.sin((np.arange(2048) + 0.5) * np.pi / 4096)
 
 
-def scale(sums: Array, lengths: Array) -> Array:
-    """``V_n / n``, from each segment's part in the average: (..., segments) gives a number or a matrix.
+def _scale(steps: Array, widths: Array) -> Array:
+    """``Σ_s width_s B_s B_sᵀ``, with B the partial sums of the centred steps. It is not a variance."""
+    bridge = np.cumsum(steps, axis=-1)
+    return np.asarray((bridge * widths) @ bridge.T)
 
-    The partial sums are centred before they are squared, so a large mean costs no precision. It is not a variance.
-    """
-    bridge = np.cumsum(sums - np.multiply.outer(sums.sum(axis=-1), lengths / lengths.sum()), axis=-1)
-    widths = (lengths + np.append(lengths[1:], 0)) / 2
-    return np.asarray((bridge * widths) @ bridge.T / lengths.sum())
+
+def scale_of_segments(sums: Array, lengths: Array) -> Array:
+    """``V_n / n``, from each segment's part in the average: (..., segments) gives a number or a matrix."""
+    centred = sums - np.multiply.outer(sums.sum(axis=-1), lengths / lengths.sum())
+    return _scale(centred, (lengths + np.append(lengths[1:], 0)) / 2 / lengths.sum())
+
+
+def scale_of_rounds(errors: Array, local_steps: Array) -> Array:
+    """``V_T`` of Local SGD (Li, Liang, Chang and Zhang, 2022), from each round's average less the mean of all."""
+    return _scale(errors / len(local_steps), 1 / local_steps / (1 / local_steps).sum())
 
 
 @lru_cache
@@ -29,12 +36,6 @@ def critical_value(error_rate: float) -> float:
         return float(np.log(np.mean(np.sqrt(2 * z / -np.expm1(-2 * z)) * np.exp((q - z) / 2))) - q / 2)
 
     return float(scipy.optimize.brentq(lambda q: log_tail(q) - np.log(error_rate), 1e-9, 1e3))
-
-
-def scale_of_rounds(errors: Array, local_steps: Array) -> Array:
-    """``V_T`` of Local SGD (Li, Liang, Chang and Zhang, 2022), from each round's average less the mean of all."""
-    bridge = np.cumsum(errors, axis=-1) / len(local_steps)
-    return np.asarray((bridge / local_steps) @ bridge.T / (1 / local_steps).sum())
 
 
 @lru_cache

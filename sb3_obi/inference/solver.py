@@ -16,7 +16,6 @@ from sb3_obi.lsa.matrix_gain import MatrixGain
 from sb3_obi.lsa.observations import Observations, Rows
 from sb3_obi.lsa.scalar_gain import ScalarGain
 from sb3_obi.lsa.step_sizes import StepSize, check_step_size
-from sb3_obi.lsa.weights import CLUSTERS, SEGMENTS, SIGNS
 
 MAX_DIM = 4096
 _CHUNK = 2048
@@ -72,7 +71,7 @@ class LinearSolver:
         self._gains: list[Gain] = (
             [] if step_size is None else [ScalarGain(step_size.first_iterate(dim), step_size, draws)]
         )
-        if step_size is None or draws.scheme == CLUSTERS:
+        if step_size is None or interval == "plugin":
             self._gains.append(MatrixGain(dim, draws))
         self._pending: list[tuple[Array, ...]] = []
         self._blocks_seen: set[int] = set()
@@ -97,11 +96,11 @@ class LinearSolver:
         numbers = np.sqrt(t).astype(np.int64) if blocks is None else whole_numbers("blocks", blocks, -(2**62), 2**62)
         if numbers.shape != r.shape:
             raise ValueError(f"blocks must have shape {r.shape}, got {numbers.shape}")
-        if blocks is not None and self.rule.scheme == SEGMENTS:
+        if blocks is not None and self.rule.scheme.is_path:
             raise ValueError("blocks have no place in a path's time order; use interval='plugin' or the default")
-        if blocks is not None and self.rule.scheme == CLUSTERS:
+        if blocks is not None and self.rule.kind == "plugin":
             numbers = self._in_turn(numbers)
-        numbers = t if self.weights == "step" or self.rule.scheme == SEGMENTS else numbers
+        numbers = t if self.weights == "step" or self.rule.scheme.is_path else numbers
         # Past a few thousand, their number no longer affects the interval.
         if len(self._blocks_seen) < 5000:
             self._blocks_seen.update(np.unique(numbers)[:5000].tolist())
@@ -145,7 +144,7 @@ class LinearSolver:
 
     def ensemble(self) -> torch.Tensor:
         """The bootstrap replicates of θ, (n_bootstrap, dim)."""
-        if self.rule.scheme != SIGNS:
+        if not self.rule.scheme.has_ensemble:
             raise ValueError(f"interval={self.rule.kind!r} keeps no ensemble")
         return self._solved()[0].replicates
 
@@ -153,16 +152,16 @@ class LinearSolver:
         vector = finite("c", c).astype(np.float64)
         if vector.shape != (self.dim,):
             raise ValueError(f"c must have shape ({self.dim},), got {vector.shape}")
-        (ensemble, determines), rule, n_blocks = (
+        (ensemble, determines), rule, n_effective = (
             self._solved(),
             replace(self.rule, n_steps=self.n_steps),
             len(self._blocks_seen),
         )
         value, deviations = ensemble.project(vector)
-        interval = rule(value, deviations, n_blocks)
+        interval = rule(value, deviations, n_effective)
         if not (math.isfinite(interval.width) and interval.width > 0 and determines(vector)):
             interval = UNBOUNDED
-        spread = rule.std_error(deviations, n_blocks)
+        spread = rule.std_error(deviations, n_effective)
         return LinearEstimate(value, interval.lower, interval.upper, spread, rule.replicates(value, deviations))
 
     def test(self, restrictions: ArrayLike, c: ArrayLike) -> HypothesisTest:

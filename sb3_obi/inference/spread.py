@@ -9,12 +9,12 @@ from scipy import special
 from sb3_obi.common.arrays import Array
 from sb3_obi.inference import random_scaling
 from sb3_obi.lsa.path import segment_lengths
-from sb3_obi.lsa.weights import CLUSTERS, SEGMENTS, SIGNS
+from sb3_obi.lsa.weights import Clusters, Segments, Weights
 
-SCHEME_OF_KIND = {
-    **dict.fromkeys(("auto", "quantile", "se", "anytime"), SIGNS),
-    "plugin": CLUSTERS,
-    **dict.fromkeys(("batch_means", "random_scaling"), SEGMENTS),
+SCHEME_OF_KIND: dict[str, type[Weights]] = {
+    **dict.fromkeys(("auto", "quantile", "se", "anytime"), Weights),
+    "plugin": Clusters,
+    **dict.fromkeys(("batch_means", "random_scaling"), Segments),
 }
 N_BATCHES = 20
 
@@ -34,18 +34,18 @@ class Spread:
     local_steps: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, kind: str, deviations: Array, n_blocks: float, n_steps: int) -> "Spread":
+    def of(cls, kind: str, deviations: Array, n_effective: float, n_steps: int) -> "Spread":
         """``deviations`` is (estimates, columns). A column is a replicate, a cluster or a segment, by kind."""
         scheme, n_columns = SCHEME_OF_KIND[kind], deviations.shape[1]
-        if scheme == SIGNS:
+        if scheme.has_ensemble:
             # The spread is itself an estimate, from finitely many blocks and replicates.
-            freedom = 1 / (1 / max(n_blocks - 1, 1e-9) + 1 / (n_columns - 1))
+            freedom = 1 / (1 / max(n_effective - 1, 1e-9) + 1 / (n_columns - 1))
             return cls(np.atleast_2d(np.cov(deviations)), freedom)
         sums, used = deviations / math.sqrt(n_columns), np.flatnonzero(deviations.any(axis=0))
         if len(used) < 2:
-            return cls(np.zeros((len(sums),) * 2), n_blocks - 1)
-        if scheme == CLUSTERS:
-            return cls(np.atleast_2d(np.cov(sums[:, used])) * len(used), min(n_blocks, len(used)) - 1)
+            return cls(np.zeros((len(sums),) * 2), n_effective - 1)
+        if not scheme.is_path:
+            return cls(np.atleast_2d(np.cov(sums[:, used])) * len(used), min(n_effective, len(used)) - 1)
 
         # Segments before the first that counts are burn-in, or data that were not used.
         lengths = segment_lengths(n_steps)[used[0] :]
@@ -56,9 +56,11 @@ class Spread:
         errors = sums @ members - np.outer(sums.sum(axis=1), shares)
         covariance = (errors / shares) @ errors.T / max(len(shares) - 1, 1)
         if kind == "batch_means":
-            return cls(covariance, min(n_blocks, len(shares), len(used), _evenness(sums, lengths)) - 1)
+            return cls(covariance, min(n_effective, len(shares), len(used), _evenness(sums, lengths)) - 1)
         return cls(
-            covariance, min(n_blocks, len(used), 2 * _evenness(sums, lengths)) - 1, random_scaling.scale(sums, lengths)
+            covariance,
+            min(n_effective, len(used), 2 * _evenness(sums, lengths)) - 1,
+            random_scaling.scale_of_segments(sums, lengths),
         )
 
     @classmethod

@@ -9,7 +9,7 @@ from sb3_obi.common.arrays import Array
 from sb3_obi.lsa.ensemble import Ensemble
 from sb3_obi.lsa.observations import Observations
 from sb3_obi.lsa.systems import DenseSystem
-from sb3_obi.lsa.weights import SEGMENTS, Weights
+from sb3_obi.lsa.weights import Weights
 
 _PART = 4096
 
@@ -26,7 +26,7 @@ class MatrixGain:
         self.noise = torch.zeros(dim, weights.n_columns, dtype=torch.float64)
         self.n_steps = self.solved_at = 0
         # For a path: the θ at which each segment's residuals were taken, to move them all to the last.
-        self.anchors = np.zeros((dim, weights.n_columns if weights.scheme == SEGMENTS else 1))
+        self.anchors = np.zeros((dim, weights.n_columns if weights.is_path else 1))
         self.lengths = np.zeros(self.anchors.shape[1])
 
     def update(self, observations: Observations, blocks: Array, device: str = "cpu") -> None:
@@ -50,16 +50,13 @@ class MatrixGain:
         noise = self.noise.numpy()
         for u, errors in zip(observations.u, observations.errors(self.theta), strict=True):
             noise += self.weights.signed_sum(u, errors, blocks, device)
-        if observations.diagonal is None and self.weights.scheme != SEGMENTS:
+        if observations.diagonal is None and not self.weights.is_path:
             return
         signs = self.weights.signed_total(np.ones(len(blocks)), blocks)
         if observations.diagonal is not None:
             noise -= np.outer(observations.diagonal * self.theta, signs)
-        if self.weights.scheme == SEGMENTS:
+        if self.weights.is_path:
             self.anchors, self.lengths = self.anchors + np.outer(self.theta, signs), self.lengths + signs
-
-    def reorder(self, order: Array) -> None:
-        self.noise = self.noise[:, order]
 
     def absorb(self, other: "MatrixGain", basis: Array | None) -> None:
         """Add another stream's sums. ``basis`` turns its features into these, if they are not the same."""

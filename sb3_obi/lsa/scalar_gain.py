@@ -8,14 +8,12 @@ from sb3_obi.lsa.ensemble import Ensemble
 from sb3_obi.lsa.observations import Observations, Rows
 from sb3_obi.lsa.path import IteratePath, within_segments
 from sb3_obi.lsa.step_sizes import StepSize
-from sb3_obi.lsa.weights import SEGMENTS, SIGNS, Weights, fill_signs
-
-_NO_SEED = -1
+from sb3_obi.lsa.weights import NO_SEED, Weights, fill_signs
 
 
 def padded_columns(weights: Weights) -> int:
     """Whole vector registers spare the compiled loop its scalar remainder."""
-    return -(-(weights.n_columns + 1) // 16) * 16 if weights.scheme == SIGNS else 1
+    return -(-(weights.n_columns + 1) // 16) * 16 if weights.has_ensemble else 1
 
 
 class ScalarGain:
@@ -30,7 +28,7 @@ class ScalarGain:
         first = torch.tensor(first_iterate, dtype=torch.float64)
         self.theta = first[None, :, None].repeat(1 + step_size.extrapolate, 1, padded_columns(weights))
         self.lag = torch.zeros_like(self.theta)
-        self.path = IteratePath(len(first), step_size.burn_in) if weights.scheme == SEGMENTS else None
+        self.path = IteratePath(len(first), step_size.burn_in) if weights.is_path else None
 
     def update(self, observations: Observations, blocks: Array) -> None:
         if self.path is None:
@@ -55,7 +53,7 @@ class ScalarGain:
     def ensemble(self) -> Ensemble:
         """For the plug-in interval it has no deviations: they come from the matrix gain."""
         average, n_columns = self._average(), self.weights.n_columns
-        if self.weights.scheme == SIGNS:
+        if self.weights.has_ensemble:
             return Ensemble(average[:, 0], average[:, 1 : n_columns + 1] - average[:, :1])
         deviations = np.zeros((len(average), n_columns)) if self.path is None else self.path.deviations(self.n_steps)
         return Ensemble(average[:, 0], torch.from_numpy(deviations))
@@ -64,7 +62,7 @@ class ScalarGain:
 def take_steps(thetas: Array, observations: Observations, alphas: Array) -> None:
     """Move each column of ``thetas`` in place, with a constant step size of its own and no bootstrap."""
     ones, blocks = np.ones(len(observations)), read_only(np.zeros(len(observations), np.int64))
-    _run(thetas, np.zeros_like(thetas), *_arrays(observations), ones, 0, alphas - 1, _NO_SEED, blocks)
+    _run(thetas, np.zeros_like(thetas), *_arrays(observations), ones, 0, alphas - 1, NO_SEED, blocks)
 
 
 def _arrays(observations: Observations) -> tuple[Arrays, Arrays, Arrays, Arrays, Array, Array]:
@@ -98,7 +96,7 @@ def _run(
     rank, columns = len(u_values), theta.shape[1]
     errors, weights = np.empty((rank, columns)), 1 + signs
     for t in range(len(r)):
-        if seed != _NO_SEED and (t == 0 or blocks[t] != blocks[t - 1]):
+        if seed != NO_SEED and (t == 0 or blocks[t] != blocks[t - 1]):
             fill_signs(seed, blocks[t], signs[1:])
             for j in range(columns):
                 weights[j] = 1 + signs[j]

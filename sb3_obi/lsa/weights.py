@@ -11,7 +11,7 @@ columns is a standard error.
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 from scipy import sparse
@@ -20,11 +20,12 @@ from sb3_obi.common.arrays import Array, compiled, product, read_only
 from sb3_obi.lsa.observations import Rows
 from sb3_obi.lsa.path import N_COLUMNS, segment_of
 
-SIGNS, CLUSTERS, SEGMENTS = "signs", "clusters", "segments"
+NO_SEED = -1
+"""For compiled loops: there is no ensemble, and a block is the number of its one column."""
 
 
 @compiled
-def _mix(state: Any) -> Any:
+def _mix(state: np.uint64) -> np.uint64:
     """One output of SplitMix64 (Steele, Lea and Flood, 2014)."""
     state += np.uint64(0x9E3779B97F4A7C15)
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -62,39 +63,32 @@ def _scatter(total: Array, indices: Array, values: Array, seed: int, blocks: Arr
 
 @dataclass(frozen=True)
 class Weights:
-    """Under SEGMENTS, a block's number must be the position of its first step in the stream."""
+    """The bootstrap's: a column for each replicate."""
 
     seed: int
     n_columns: int
-    scheme: str = SIGNS
+
+    scheme: ClassVar[str] = "signs"
+    has_ensemble: ClassVar[bool] = True
+    is_path: ClassVar[bool] = False
+    scale: ClassVar[float] = 1.0
 
     @classmethod
-    def from_seed(cls, seed: int | None, n_bootstrap: int, scheme: str = SIGNS) -> "Weights":
-        return cls(
-            int(np.random.default_rng(seed).integers(2**62)), n_bootstrap if scheme == SIGNS else N_COLUMNS, scheme
-        )
+    def from_seed(cls, seed: int | None, n_bootstrap: int) -> "Weights":
+        return cls(int(np.random.default_rng(seed).integers(2**62)), n_bootstrap if cls.has_ensemble else N_COLUMNS)
 
-    @property
-    def scale(self) -> float:
-        return 1.0 if self.scheme == SIGNS else math.sqrt(self.n_columns)
-
-    def columns(self, blocks: Array) -> Array:
-        """The one column of each block, where there is no ensemble."""
-        # Worked out once for each run of a block.
-        edges = np.flatnonzero(np.concatenate([[len(blocks) > 0], blocks[1:] != blocks[:-1]]))
-        columns = segment_of(blocks[edges]) if self.scheme == SEGMENTS else blocks[edges] % self.n_columns
-        return np.repeat(columns, np.diff(edges, append=len(blocks)))
+    def for_loop(self, blocks: Array) -> tuple[int, Array]:
+        """The seed and the blocks, as a compiled loop takes them."""
+        return self.seed, blocks
 
     def signs(self, blocks: Array) -> Array:
-        """``W − 1`` for each block and replicate of an ensemble: (len(blocks), n_columns)."""
+        """``W − 1`` for each block and replicate: (len(blocks), n_columns)."""
         table = np.empty((len(blocks), self.n_columns))
         _fill_table(self.seed, np.ascontiguousarray(blocks, dtype=np.int64), table)
         return table
 
     def signed_sum(self, rows: Rows, scale: Array, blocks: Array, device: str = "cpu") -> Array:
         """``Σ_t (W_t − 1) scale_t row_t`` for each column: (dim, n_columns)."""
-        if self.scheme != SIGNS:
-            return _sums_by(self.columns(blocks), self.n_columns, rows, scale * self.scale)
         if rows.indices is not None:
             total = np.zeros((rows.dim, self.n_columns))
             _scatter(total, rows.indices, (rows * scale).values, self.seed, read_only(blocks))
@@ -104,10 +98,37 @@ class Weights:
 
     def signed_total(self, scale: Array, blocks: Array) -> Array:
         """``Σ_t (W_t − 1) scale_t`` for each column."""
-        if self.scheme != SIGNS:
-            return np.bincount(self.columns(blocks), scale, self.n_columns) * self.scale
         distinct, position = np.unique(blocks, return_inverse=True)
         return self.signed_sum(Rows.one_hot(0 * distinct, 1), np.bincount(position, scale), distinct).ravel()
+
+
+class Clusters(Weights):
+    """Blocks are dealt to the columns in turn."""
+
+    scheme, has_ensemble, scale = "clusters", False, math.sqrt(N_COLUMNS)
+
+    def columns(self, blocks: Array) -> Array:
+        return blocks % self.n_columns
+
+    def for_loop(self, blocks: Array) -> tuple[int, Array]:
+        return NO_SEED, self.columns(blocks)
+
+    def signed_sum(self, rows: Rows, scale: Array, blocks: Array, device: str = "cpu") -> Array:
+        return _sums_by(self.columns(blocks), self.n_columns, rows, scale * self.scale)
+
+    def signed_total(self, scale: Array, blocks: Array) -> Array:
+        return np.bincount(self.columns(blocks), scale, self.n_columns) * self.scale
+
+
+class Segments(Clusters):
+    """A block's number must be the position of its first step in the stream."""
+
+    scheme, is_path = "segments", True
+
+    def columns(self, blocks: Array) -> Array:
+        # Worked out once for each run of a block.
+        edges = np.flatnonzero(np.diff(blocks, prepend=-1))
+        return np.repeat(segment_of(blocks[edges]), np.diff(edges, append=len(blocks)))
 
 
 def _sums_by(groups: Array, n_groups: int, rows: Rows, scale: Array) -> Array:

@@ -67,8 +67,9 @@ def zoo_run(policies: Iterable[Policy]) -> ZooRun | None:
     return shaped
 
 
-def bound(argument: str, policy: Policy, observation_space: Space, action_space: Space) -> Policy:
+def bound(argument: str, given: PolicyLike, observation_space: Space, action_space: Space) -> Policy:
     """The policy in these spaces, tried on two observations so that a mismatch shows at once."""
+    policy = as_policy(argument.split()[0], given)
     try:
         policy = policy.bind(observation_space, action_space)
     except ValueError as error:

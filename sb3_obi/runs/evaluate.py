@@ -149,8 +149,8 @@ def _run(
     precision: float | None,
 ) -> dict[str, Estimate]:
     def estimates(with_gaps: bool = False) -> dict[str, Estimate]:
-        endings, unexplained = evaluator.memory.episodes.endings, Snapshot(evaluator.memory).n_unexplained_ends
-        ends = endings.caveat(unexplained, evaluator.settings) if isinstance(feed, LogFeed) else None
+        endings, counts = evaluator.storage.episodes.endings, evaluator.storage.counts
+        ends = endings.caveat(counts, evaluator.settings) if isinstance(feed, LogFeed) else None
         found = evaluator.estimates(with_gaps=with_gaps)
         return {name: e.remarking(feed.caveat).remarking(ends) for name, e in found.items()}
 
@@ -162,7 +162,7 @@ def _run(
             if report is not None and n_done // log_freq > n_before // log_freq:
                 reported_at = n_done
                 report.write(estimates())
-            if precision and n_done >= next_check and evaluator.memory.episodes.endings.n_finished >= FEWEST_TO_STOP:
+            if precision and n_done >= next_check and evaluator.storage.episodes.endings.n_finished >= FEWEST_TO_STOP:
                 next_check = 1.05 * n_done
                 if all(estimate.width <= 2 * precision for estimate in estimates().values()):
                     break

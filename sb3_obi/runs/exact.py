@@ -23,7 +23,7 @@ def exact_value(env: str | Env, policy: PolicyLike, gamma: float = 0.99, horizon
     table = TransitionTable.of(env)
     settings = Settings(gamma, horizon or environments.time_limit(environments.vectorized("env", env)))
     observation_space, action_space = env.observation_space, env.action_space
-    policy = conversion.bound("policy", conversion.as_policy("policy", policy), observation_space, action_space)
+    policy = conversion.bound("policy", policy, observation_space, action_space)
     if not policy.markov:
         raise ValueError("policy has memory, so it has no table of probabilities")
     probabilities = action_probabilities(policy, observation_space, action_space, table.observation_of_state)

@@ -109,16 +109,17 @@ def _feed(
                 evaluator.observation_space, evaluator.action_space
             )
             learner.update(states, actions, steps.rewards, next_states, terminated)
-        if explorer is not None and evaluator.memory.counts and evaluator.n_transitions > 1.05 * planned_at:
+        if explorer is not None and evaluator.storage.counts and evaluator.n_transitions > 1.05 * planned_at:
             planned_at = evaluator.n_transitions
-            explorer.plan(evaluator.memory.counts)
+            explorer.plan(evaluator.storage.counts)
 
 
 def _result(
     evaluator: Evaluator, table: TransitionTable | None, learner: AveragedQ | None, method: str
 ) -> OptimalValue:
-    snapshot, target = Snapshot(evaluator.memory), evaluator.targets["optimal"]
-    solution = snapshot.optimal(target)
+    snapshot, target = Snapshot(evaluator.storage), evaluator.targets["optimal"]
+    assert snapshot.counts is not None
+    solution = snapshot.counts.optimum(target, snapshot.data)
     start = evaluator.start(None, None if table is None else table.start)
     caveat = None if table is None else "From samples of the env's table `P`."
     with np.errstate(all="ignore"):

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from sb3_obi.evaluator.evaluator import Evaluator
-from sb3_obi.evaluator.storage import Memory
+from sb3_obi.evaluator.storage import Storage
 from sb3_obi.evaluator.summaries import absorb
 from sb3_obi.evaluator.summaries import check_mergeable
 from sb3_obi.evaluator.summaries import summarize
@@ -40,10 +40,10 @@ def count_tasks(n_steps: int, least_steps: float) -> int:
     return int(2 ** math.floor(math.log2(most)))
 
 
-def _add_up(evaluator: Evaluator, summaries: Generator[Memory, None, None]) -> Generator[None, None, None]:
+def _add_up(evaluator: Evaluator, summaries: Generator[Storage, None, None]) -> Generator[None, None, None]:
     with closing(summaries):
         for summary in summaries:
-            absorb(evaluator.memory, summary, list(evaluator.targets.values()), same_groups=True)
+            absorb(evaluator.storage, summary, list(evaluator.targets.values()), same_groups=True)
             yield
 
 
@@ -59,7 +59,7 @@ class EnvTasks(EnvFeed):
         actors, entropy = self.actors(evaluator), np.random.SeedSequence(self.seed).entropy
         # Counts add up exactly. Sums over features are centred on their own task's fit, which needs some episodes.
         episodes = (
-            0 if evaluator.memory.counts else min(_FEWEST_EPISODES * self.longest_episode(evaluator), _MOST_STEPS)
+            0 if evaluator.storage.counts else min(_FEWEST_EPISODES * self.longest_episode(evaluator), _MOST_STEPS)
         )
         n_tasks = len(actors) * count_tasks(self.n_rows // len(actors), max(_FEWEST_STEPS, episodes))
         assert self.env is not None
@@ -69,13 +69,13 @@ class EnvTasks(EnvFeed):
         return _add_up(evaluator, self.workers.in_order(collect, tasks))
 
 
-def collect(job: bytes, index: int, n_steps: int) -> Memory:
+def collect(job: bytes, index: int, n_steps: int) -> Storage:
     evaluator, make_env, actors, entropy = pickle.loads(job)
     with closing(make_env()) as env:
         rng = np.random.default_rng([entropy, 2, index])
         for _ in act(evaluator, actors[index % len(actors)], env, n_steps, rng, whole_episodes=True):
             pass
-    return summarize(evaluator.memory, list(evaluator.targets.values()))
+    return summarize(evaluator.storage, list(evaluator.targets.values()))
 
 
 class LogTasks(LogFeed):
@@ -110,11 +110,11 @@ class LogTasks(LogFeed):
         return _add_up(evaluator, self.workers.in_order(read, ((job, run) for run in runs)))
 
 
-def read(job: bytes, parts: list[Any]) -> Memory:
+def read(job: bytes, parts: list[Any]) -> Storage:
     evaluator, columns = pickle.loads(job)
     for before, part in pairwise(parts):
         log = open_part(part, before, columns)
         evaluator.restart(log.mid_episode)
         for transitions in log.batches(evaluator.observation_space, evaluator.action_space):
             evaluator.update(transitions)
-    return summarize(evaluator.memory, list(evaluator.targets.values()), keep_groups=True)
+    return summarize(evaluator.storage, list(evaluator.targets.values()), keep_groups=True)

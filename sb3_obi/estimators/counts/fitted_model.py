@@ -63,10 +63,6 @@ class FittedModel:
         mean = (self.by_pair(self.continues * self.weight * of_triples) / going_on)[self.pair]
         return np.asarray(mean + self.weight * (of_triples - mean))
 
-    def n_unexplained_ends(self) -> float:
-        """Those from a pair that can also go on."""
-        return float(self.count @ (~self.continues & (self.by_pair(self.continues) > 0)[self.pair]))
-
     def by_state(self, of_pairs: Array) -> Array:
         """The sum over each state's pairs."""
         return np.bincount(self.pair_state, of_pairs, len(self.states))

@@ -17,7 +17,6 @@ from sb3_obi.estimators.counts.loops import RULE_OF_THREE, novelty
 from sb3_obi.estimators.counts.tabular import COUNTS, TabularSolution
 from sb3_obi.inference.intervals import Interval
 from sb3_obi.lsa.ensemble import Ensemble
-from sb3_obi.lsa.weights import SIGNS
 
 _MISSED_BIAS = math.sqrt(2)
 """Where actions tie, the bootstrap finds only √2 − 1 of the bias of a maximum, and so misses √2 times what it finds."""
@@ -26,7 +25,7 @@ _UNTRIED = "Widened because actions that were seldom or never tried may be bette
 
 
 def check_plannable(settings: Settings, countable: bool) -> None:
-    if not (countable and settings.scheme == SIGNS and settings.gamma < 1):
+    if not (countable and settings.scheme.has_ensemble and settings.gamma < 1):
         raise ValueError("the target 'optimal' needs finite spaces, gamma below 1 and a bootstrap interval")
     for name in ("method", "step_size", "features", "trace_decay", "estimand"):
         if getattr(settings, name) != getattr(Settings, name):
@@ -143,7 +142,9 @@ class OptimalSolution:
             Include(Interval(unlucky + _MISSED_BIAS * bias, hopeful - bias), _UNTRIED),
         )
         diagnostics = fixed.diagnostics | {"maximization_bias": bias}
-        return Fit(value - bias, replicates - replicates.mean(), fixed.n_blocks, guards, diagnostics, estimator=COUNTS)
+        return Fit(
+            value - bias, replicates - replicates.mean(), fixed.n_effective, guards, diagnostics, estimator=COUNTS
+        )
 
     def objectives(self, table: Array) -> dict[str, float]:
         """The MSPBE and NEU of a flat Q-table whose rows end with their maximum."""

@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from sb3_obi.common.arrays import Array
-from sb3_obi.core.guards import HOLD_OUT, LUCK, Fit, Pad
+from sb3_obi.core.guards import HOLD_OUT, SELECTION, Fit, Pad
 from sb3_obi.estimators.base import Start
 from sb3_obi.estimators.counts.fitted_model import FittedModel
 from sb3_obi.estimators.counts.tabular import TabularSolution
 
 
-def without_luck(fit: Fit, start: Start | None, solution: TabularSolution, in_training: bool) -> Fit:
+def without_selection_bias(fit: Fit, start: Start | None, solution: TabularSolution, in_training: bool) -> Fit:
     """Shrink each action's value towards its state's, as empirical Bayes does (Efron and Morris, 1973).
 
     A posterior mean does not care how the policy was chosen. An action with n samples keeps ``1 − B`` of its own
@@ -34,7 +34,7 @@ def without_luck(fit: Fit, start: Start | None, solution: TabularSolution, in_tr
     luck = max(fit.value - solution.value_under(share, start), 0)
     if not in_training and luck > fit.deviations.std():
         return replace(fit, value=fit.value - luck).refusing(HOLD_OUT)
-    return replace(fit, value=fit.value - luck / 2).guarded(Pad(luck / 2, luck / 2, LUCK))
+    return replace(fit, value=fit.value - luck / 2).guarded(Pad(luck / 2, luck / 2, SELECTION))
 
 
 def _signal_to_noise(model: FittedModel, q: Array, variances: Array) -> float:

@@ -1,4 +1,4 @@
-"""The memory for finite spaces: counts and reward sums of each distinct (state, action, next state)."""
+"""For finite spaces: counts and reward sums of each distinct (state, action, next state)."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -9,11 +9,10 @@ import torch
 from sb3_obi.common.arrays import Array, Arrays, compiled, read_only
 from sb3_obi.common.spaces import Space
 from sb3_obi.core.transitions import Steps
-from sb3_obi.lsa.weights import SIGNS, Weights, fill_signs
+from sb3_obi.lsa.weights import NO_SEED, Weights, fill_signs
 
 MAX_BYTES = 2**31
 _COUNT, _FIRST_REWARD, _EXCESS, _SQUARED_EXCESS, _LOG_PROB, _OWED = range(6)
-_NO_ENSEMBLE = -1
 _DONE, _NEEDS_ROWS, _NEEDS_REWARDS = range(3)
 
 
@@ -49,11 +48,9 @@ class Counts:
     def reindex(self) -> None:
         self.slots = _index(self.keys[: self.n_rows], 2 ** math.ceil(math.log2(4 * len(self.keys))))
 
-    def add(self, steps: Steps, observation_space: Space, action_space: Space) -> None:
+    def count(self, steps: Steps, observation_space: Space, action_space: Space) -> None:
         triples, sizes = steps.indices(observation_space, action_space), (self.n_states, self.n_actions)
-        seed, blocks = self.weights.seed, steps.blocks
-        if self.weights.scheme != SIGNS:
-            seed, blocks = _NO_ENSEMBLE, self.weights.columns(blocks)
+        seed, blocks = self.weights.for_loop(steps.blocks)
         details = tuple(map(read_only, (steps.rewards, steps.log_probs, steps.times, blocks)))
         if steps.masks is not None:
             distinct = np.unique(np.column_stack([triples[0], steps.masks]), axis=0)
@@ -76,13 +73,8 @@ class Counts:
         """Give up the room for more rows."""
         self._resize(max(self.n_rows, 1), len(self.reward_signs) > 0)
 
-    def reorder(self, order: Array) -> None:
-        """Put the replicates in another order."""
-        self.signs, self.reward_signs = (
-            torch.from_numpy(x.numpy().take(order, 1)) for x in (self.signs, self.reward_signs)
-        )
-
-    def absorb(self, other: "Counts") -> None:
+    def absorb(self, other: "Counts", order: Array) -> None:
+        """:param order: Of the other's replicates"""
         keys, totals = other.keys[: other.n_rows], other.totals[: other.n_rows].copy()
         rows = _rows_of(self.slots, self.keys, keys)
         new, n_rows = rows < 0, self.n_rows + int((rows < 0).sum())
@@ -99,10 +91,10 @@ class Counts:
         totals[:, _EXCESS] += shift * totals[:, _COUNT]
         totals[~new, _FIRST_REWARD] = 0
         self.totals[rows] += totals
-        signs = other.signs.numpy()[: len(keys)]
+        signs = other.signs.numpy()[: len(keys), order]
         self.signs.numpy()[rows] += signs
         if with_rewards:
-            own = other.reward_signs.numpy()[: len(keys)] if len(other.reward_signs) else 0
+            own = other.reward_signs.numpy()[: len(keys), order] if len(other.reward_signs) else 0
             self.reward_signs.numpy()[rows] += own + shift[:, None] * signs
         self._note_masks(other.masks.items())
         self.masks_follow_states &= other.masks_follow_states
@@ -207,7 +199,7 @@ def _add(
     sign = np.empty(signs.shape[1], np.int32)
     owing, n_owing = np.empty(min(len(keys), 2 * len(states)), np.uint32), 0
     for i in range(first, len(states)):
-        if seed != _NO_ENSEMBLE and not n_owing:
+        if seed != NO_SEED and not n_owing:
             fill_signs(seed, blocks[i], sign)
         need = _NEEDS_ROWS if n_rows + 2 > len(keys) else _DONE
         key, reward = _key(states[i], actions[i], next_states[i], terminated[i], sizes), rewards[i]
@@ -224,9 +216,9 @@ def _add(
                     break
                 totals[row, _EXCESS] += excess
                 totals[row, _SQUARED_EXCESS] += excess**2
-                if seed == _NO_ENSEMBLE:
+                if seed == NO_SEED:
                     reward_signs[row, blocks[i]] += excess
-                for j in range(len(sign) if seed != _NO_ENSEMBLE else 0):
+                for j in range(len(sign) if seed != NO_SEED else 0):
                     reward_signs[row, j] += excess * sign[j]
             owing[n_owing] = row
             n_owing += totals[row, _OWED] == 0
@@ -240,9 +232,9 @@ def _add(
             row = owing[k]
             visits, totals[row, _OWED] = np.int32(totals[row, _OWED]), 0
             totals[row, _COUNT] += visits
-            if seed == _NO_ENSEMBLE:
+            if seed == NO_SEED:
                 signs[row, blocks[i]] += visits
-            for j in range(len(sign) if seed != _NO_ENSEMBLE else 0):
+            for j in range(len(sign) if seed != NO_SEED else 0):
                 signs[row, j] += visits * sign[j]
         n_owing = 0
         if need != _DONE:

@@ -12,13 +12,14 @@ from sb3_obi.core.methods import METHODS, Sample, eligibility_traces, td, td_lam
 from sb3_obi.core.target import Target
 from sb3_obi.core.transitions import Steps
 from sb3_obi.core.window import Window
-from sb3_obi.estimators.base import Solution, Start, objectives
+from sb3_obi.estimators.base import Data, Estimator, Solution, Start
 from sb3_obi.estimators.features import MAX_FEATURES, FeatureMap, user_features
 from sb3_obi.estimators.fixed_point.starts import Starts
 from sb3_obi.lsa.ensemble import Ensemble
 from sb3_obi.lsa.matrix_gain import MatrixGain
 from sb3_obi.lsa.observations import Rows
 from sb3_obi.lsa.scalar_gain import ScalarGain
+from sb3_obi.lsa.systems import DenseSystem
 
 FIXED_POINT = "fixed point"
 _MOST_SCALAR_PARAMETERS = 50_000_000
@@ -44,7 +45,7 @@ def check_sizes(target: Target) -> None:
         raise ValueError(f"step_size: {dim:,} parameters are too many for scalar steps; lower n_bootstrap, or drop it")
 
 
-class FixedPointLearner:
+class FixedPointLearner(Estimator):
     """Feeds one gain. Under the matrix gain every method gives TD's ensemble, so that system is solved."""
 
     def __init__(self, target: Target, scalar: bool) -> None:
@@ -139,18 +140,14 @@ class FixedPointLearner:
         self.largest_reward = max(self.largest_reward, float(steps.rewards.max()), -float(steps.rewards.min()))
 
     def detach(self) -> None:
-        """Forget the episodes under way, and keep only sums."""
         self.traces, self.policy_state = np.zeros((0, 0)), {}
         if isinstance(self.gain, MatrixGain):
             self.starts.settle(self.gain.theta)
 
-    def reorder(self, order: Array) -> None:
-        if isinstance(self.gain, MatrixGain):
-            self.gain.reorder(order)
-            self.starts.reorder(order)
-
-    def merged(self, other: "FixedPointLearner", target: Target) -> "FixedPointLearner":
-        """Both streams. Either may be changed."""
+    def merged(self, other: "FixedPointLearner", order: Array, target: Target) -> "FixedPointLearner":
+        if isinstance(other.gain, MatrixGain):
+            other.gain.noise = other.gain.noise[:, order]
+            other.starts.reorder(order)
         if not (isinstance(self.gain, MatrixGain) and isinstance(other.gain, MatrixGain)):
             return other if self.gain is None else self
         basis = self.feature_map.basis_from(other.feature_map, 1) if self.feature_map and other.feature_map else None
@@ -160,7 +157,7 @@ class FixedPointLearner:
         self.largest_reward = max(self.largest_reward, other.largest_reward)
         return self
 
-    def solve(self, target: Target, n_blocks: int) -> Solution:
+    def solve(self, target: Target, data: Data) -> Solution:
         gain, n_columns = self.gain, target.weights.n_columns
         if gain is None:
             return Solution.unbounded(NO_RATIO, n_columns)
@@ -173,9 +170,11 @@ class FixedPointLearner:
             guards.append(Unbounded(NO_VARIATION))
 
         def objectives_at(theta: Array) -> dict[str, float]:
+            """From the mean TD update ``g = b − Aθ`` and ``C = E φφᵀ``: MSPBE is ``gᵀC⁻¹g``, and NEU ``gᵀg``."""
             if isinstance(gain, ScalarGain):
                 return {}
-            return objectives((gain.vector - gain.matrix @ theta) / gain.n_steps, self.second_moment / gain.n_steps)
+            g = (gain.vector - gain.matrix @ theta) / gain.n_steps
+            return {"mspbe": float(g @ DenseSystem(self.second_moment / gain.n_steps).solve(g)), "neu": float(g @ g)}
 
         def fit(start: Start | None) -> Fit:
             if start is None and not self.starts.count:
@@ -185,7 +184,12 @@ class FixedPointLearner:
                 c = self.features(target, start.observations).matrix().T @ start.probabilities
             value, deviations = self.starts.value(ensemble) if start is None else ensemble.project(c)
             result = Fit(
-                value, deviations, n_blocks, tuple(guards), objectives_at(ensemble.theta.numpy()), estimator=FIXED_POINT
+                value,
+                deviations,
+                data.episodes.n_blocks,
+                tuple(guards),
+                objectives_at(ensemble.theta.numpy()),
+                estimator=FIXED_POINT,
             )
             if system is not None and math.isfinite(value) and not system.determines(c):
                 return result.guarded(Unbounded("The start uses features that the data leave undetermined."))

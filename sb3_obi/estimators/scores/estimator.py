@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -9,17 +10,27 @@ from sb3_obi.common.arrays import Array
 from sb3_obi.core.guards import NO_RATIO, Fit
 from sb3_obi.core.target import Target
 from sb3_obi.core.window import Window
-from sb3_obi.estimators.base import Solution, Start
+from sb3_obi.estimators.base import Data, Solution, Start
 from sb3_obi.estimators.scores.baseline import N_FITTED_STEPS, Baseline
 from sb3_obi.estimators.scores.life_table import ENDED, REWARD, LifeTable, n_ages_kept
 from sb3_obi.estimators.scores.products import RunningEpisodes
+from sb3_obi.estimators.scores.recent import recent_scores
 from sb3_obi.estimators.scores.solution import SCORES, TOO_FEW, Scored, ScoreSolution
 from sb3_obi.inference.testing import change_point
 
 _CHOSEN_STATE = "Episodes give no interval for a chosen state's true value; see estimand='fixed_point'."
 
 
-def as_solution(scored: Scored | None, window: Window, target: Target) -> Solution:
+def recent_solution(target: Target, data: Data) -> Solution:
+    """For a target that has changed since any sums began."""
+    longest = data.episodes.endings.longest
+    return as_solution(
+        recent_scores(data.window, target, longest, data.unlike_envs) if len(data.window) else None, target, data
+    )
+
+
+def as_solution(scored: Scored | None, target: Target, data: Data) -> Solution:
+    window = data.window
     if scored is None:
         return Solution.unbounded(*_excuse(window, target), estimator=SCORES)
 
@@ -28,7 +39,8 @@ def as_solution(scored: Scored | None, window: Window, target: Target) -> Soluti
             return scored.fit
         return replace(scored.fit, value=scored.fit.value + _advantage(start, window, target)).refusing(_CHOSEN_STATE)
 
-    return Solution(fit, scored.solution.ensemble)
+    change = partial(_n_since_change, scored, window, target, data.unlike_envs)
+    return Solution(fit, scored.solution.ensemble, n_since_change=change, n_steps=scored.n_steps)
 
 
 def _excuse(window: Window, target: Target) -> tuple[str, int, float]:
@@ -57,7 +69,7 @@ def _advantage(start: Start, window: Window, target: Target) -> float:
     return float(start.probabilities @ baseline(target, start.observations, ages)) if baseline else 0.0
 
 
-def n_since_change(scored: Scored, window: Window, target: Target, unlike_envs: bool) -> int | None:
+def _n_since_change(scored: Scored, window: Window, target: Target, unlike_envs: bool) -> int | None:
     """How many of the latest steps hold episodes whose returns, rewards or ends are clearly unlike the rest."""
     if scored.fit.refusal or not len(window):
         return None

@@ -8,7 +8,7 @@ from sb3_obi.common.arrays import Array, Arrays, compiled, read_only
 from sb3_obi.core.target import Target
 from sb3_obi.core.transitions import Steps
 from sb3_obi.estimators.scores.products import Carried
-from sb3_obi.lsa.weights import SIGNS, Weights, fill_signs
+from sb3_obi.lsa.weights import NO_SEED, Weights, fill_signs
 
 # The sums, with w the product of the episode's ratios up to and including the step, w₋ that before it, d the flag for a
 # real end, and b the baseline. These four are also summed under each replicate's weights.
@@ -53,13 +53,12 @@ class LifeTable:
 
     def add(self, steps: Steps, carried: Carried, ratios: Array, baselines: Array, wanted: Array) -> None:
         """Only the rows where ``wanted`` is true."""
-        has_ensemble = self.weights.scheme == SIGNS
         self._reach(int(((steps.times + 1) * wanted).max(initial=0)))
-        blocks = carried.blocks if has_ensemble else self.weights.columns(carried.blocks)
+        seed, blocks = self.weights.for_loop(carried.blocks)
         flags = tuple(map(read_only, (wanted, steps.terminated, steps.truncated)))
         numbers = tuple(map(read_only, (steps.rewards, ratios, baselines, carried.weights, carried.returns)))
         places = tuple(map(read_only, (steps.times, blocks)))
-        _add(self.sums, self.signed, self.extremes, flags, numbers, places, self.weights.seed if has_ensemble else -1)
+        _add(self.sums, self.signed, self.extremes, flags, numbers, places, seed)
 
     def absorb(self, other: "LifeTable") -> None:
         self._reach(len(other.sums))
@@ -70,15 +69,11 @@ class LifeTable:
         self.extremes[ages, :, 0] = np.minimum(self.extremes[ages, :, 0], other.extremes[..., 0])
         self.extremes[ages, :, 1] = np.maximum(self.extremes[ages, :, 1], other.extremes[..., 1])
 
-    def reorder(self, order: Array) -> None:
-        self.signed = self.signed.take(order, axis=2)
-
 
 @compiled
 def _add(
     sums: Array, signed: Array, extremes: Array, flags: Arrays, numbers: Arrays, places: Arrays, seed: int
 ) -> None:
-    """Without an ensemble the seed is −1, and a block is the number of its one column."""
     wanted, terminated, truncated = flags
     rewards, ratios, baselines, earlier_weights, returns = numbers
     times, blocks = places
@@ -103,14 +98,14 @@ def _add(
         w = earlier * ratios[i]
         sums[t, EARLIER_WEIGHT] += earlier
         sums[t, SQUARED_WEIGHT] += w * w
-        if seed >= 0 and blocks[i] != signed_block:
+        if seed != NO_SEED and blocks[i] != signed_block:
             fill_signs(seed, blocks[i], signs)
             signed_block = blocks[i]
         for k, term in enumerate((w, w * r, (w - earlier) * baselines[i], w * d)):
             if term != 0:
                 sums[t, k] += term
                 row = signed[t, k]
-                if seed < 0:
+                if seed == NO_SEED:
                     row[blocks[i]] += term
-                for j in range(len(signs) if seed >= 0 else 0):
+                for j in range(len(signs) if seed != NO_SEED else 0):
                     row[j] += term * signs[j]

@@ -16,7 +16,7 @@ from sb3_obi.core.window import Window
 from sb3_obi.estimators.scores.distance import SAME_POLICY, divergences
 from sb3_obi.estimators.scores.life_table import LifeTable, n_ages_kept
 from sb3_obi.estimators.scores.products import RunningEpisodes
-from sb3_obi.estimators.scores.selection import luck_of_shift
+from sb3_obi.estimators.scores.selection import selection_pad
 from sb3_obi.estimators.scores.solution import Scored, ScoreSolution, seen_enough
 
 _LENGTHS = np.round(2 ** np.arange(9, 31, 1 / 8)).astype(np.int64)
@@ -80,7 +80,7 @@ def recent_scores(window: Window, target: Target, longest: int, unlike_envs: boo
         as_played = ScoreSolution(
             _table(steps, np.where(used, 1.0, ratios), used, target, unlike_envs), target.settings
         )
-        fit = fit.guarded(luck_of_shift(solution.value - as_played.value))
+        fit = fit.guarded(selection_pad(solution.value - as_played.value))
     return Scored(solution, fit, n_used)
 
 

@@ -12,13 +12,17 @@ from sb3_obi.core.guards import clearly_narrower
 from sb3_obi.core.target import Target
 from sb3_obi.core.transitions import Steps
 from sb3_obi.core.window import Window
+from sb3_obi.estimators.base import Data, Estimator, Solution
 from sb3_obi.estimators.features import summarize
 from sb3_obi.estimators.scores import distance
 from sb3_obi.estimators.scores.baseline import N_FITTED_STEPS, Baseline
 from sb3_obi.estimators.scores.distance import SAME_POLICY
+from sb3_obi.estimators.scores.estimator import as_solution
 from sb3_obi.estimators.scores.life_table import N_STEPS, LifeTable, n_ages_kept
 from sb3_obi.estimators.scores.order import Order
 from sb3_obi.estimators.scores.products import RunningEpisodes
+from sb3_obi.estimators.scores.recent import stored_scores
+from sb3_obi.estimators.scores.selection import fitted_to_the_data
 from sb3_obi.estimators.scores.solution import Scored, ScoreSolution
 
 _REFITS = 4 ** np.arange(4, 31)
@@ -49,7 +53,7 @@ class Stratum:
         self.starts = self.starts + other.starts
 
 
-class ScoreStream:
+class ScoreStream(Estimator):
     """``left_out`` holds the moments of the starts that had no valid ratio."""
 
     def __init__(self, target: Target) -> None:
@@ -111,23 +115,24 @@ class ScoreStream:
         return len(self.strata) - 1
 
     def detach(self) -> None:
-        """Forget the episodes under way, and keep only sums."""
         self.running, self.baseline, self.n_steps, self.policy_state = RunningEpisodes(), None, 0, {}
         self.order.last_return = np.nan
 
-    def reorder(self, order: Array) -> None:
-        for stratum in self.strata:
-            stratum.table.reorder(order)
-
-    def merged(self, other: "ScoreStream", target: Target) -> "ScoreStream":
-        """Both streams. Either may be changed."""
+    def merged(self, other: "ScoreStream", order: Array, target: Target) -> "ScoreStream":
         for stratum in other.strata:
+            stratum.table.signed = stratum.table.signed.take(order, axis=2)
             self._place(stratum, target)
         self.left_out = self.left_out + other.left_out
         self.order.absorb(other.order)
         return self
 
-    def solve(self, target: Target) -> Scored | None:
+    def solve(self, target: Target, data: Data) -> Solution:
+        scored = stored_scores(data.window, target) if data.unlike_envs else self._scored(target)
+        if scored and data.trained(target):
+            scored = scored._replace(fit=fitted_to_the_data(scored.fit, scored.solution.shift))
+        return as_solution(scored, target, data)
+
+    def _scored(self, target: Target) -> Scored | None:
         """From every stratum; or from the nearest few, if that is clearly narrower and the rest begin alike.
 
         In a sorted log, strata are no fair samples, and an episode's baseline depends on its actions through its place.

@@ -29,7 +29,7 @@ _FIT_FIELDS: dict[str, Field] = {
     "estimator": TEXT,
     "assumption": Maybe(TEXT),
 }
-_FIT = Record(guards.Fit, _FIT_FIELDS, construct=guards.Fit)
+_FIT = Record(guards.Fit, _FIT_FIELDS, {"n_blocks": "n_effective"}, construct=guards.Fit)
 _FIT_FIELDS["runner_up"] = Maybe(_FIT)
 _GUARD.options |= {
     "unbounded": _plain(guards.Unbounded, note=TEXT),

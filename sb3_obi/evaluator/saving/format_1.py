@@ -19,7 +19,7 @@ from sb3_obi.evaluator.saving import format_2
 from sb3_obi.evaluator.saving.schema import Field, Scope
 from sb3_obi.evaluator.saving.sums_2 import COUNTS, EXTRAS, MATRIX_GAIN, STARTS, integers, reals
 from sb3_obi.lsa.systems import SparseSystem
-from sb3_obi.lsa.weights import SEGMENTS, Weights
+from sb3_obi.lsa.weights import Weights
 
 Node = dict[str, Any]
 
@@ -144,7 +144,7 @@ class _Upgrade:
     def fill_in_gain(self, gain: Node) -> None:
         if not isinstance(gain["anchors"], dict):
             dim = len(self.read(reals(None, budget=EXTRAS), gain["vector"]))
-            n_segments = self.weights.n_columns if self.weights.scheme == SEGMENTS else 1
+            n_segments = self.weights.n_columns if self.weights.is_path else 1
             gain |= {"anchors": _held(np.zeros((dim, n_segments))), "lengths": _held(np.zeros(n_segments))}
 
     def from_weighted(self, learner: Node) -> list[Node]:

@@ -4,7 +4,7 @@ The names here, in ``sums_2`` and in ``estimates_2`` are the file format. To ren
 its record's ``attributes``. Any other change after a release needs a new format, and a migration.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -43,8 +43,9 @@ from sb3_obi.evaluator.saving.schema import (
     require,
 )
 from sb3_obi.evaluator.saving.sums_2 import COUNTS, EVIDENCE, EXTRAS, LEARNER, integers, reals
-from sb3_obi.evaluator.storage import Memory
+from sb3_obi.evaluator.storage import Storage
 from sb3_obi.inference.intervals import MAX_BOOTSTRAP
+from sb3_obi.inference.spread import SCHEME_OF_KIND
 from sb3_obi.lsa.step_sizes import Constant, Polynomial
 from sb3_obi.lsa.weights import Weights
 from sb3_obi.policies.epsilon_greedy import EpsilonGreedy
@@ -214,7 +215,7 @@ _PROBE = Record(
     },
 )
 _MEMORY = Record(
-    Memory,
+    Storage,
     {
         "episodes": _EPISODES,
         "counts": Maybe(COUNTS),
@@ -230,6 +231,7 @@ _MEMORY = Record(
         "trained_names": Items(TEXT),
         "unscored": Items(TEXT),
     },
+    attributes={"learners": "estimators"},
 )
 
 
@@ -251,10 +253,8 @@ def _note_settings(settings: dict[str, Any], scope: Scope) -> None:
 
 def _note_weights(weights: Weights, scope: Scope) -> None:
     settings = scope.known["settings"]
-    expected = Weights.from_seed(0, settings.n_bootstrap, settings.scheme)
-    require(
-        (weights.n_columns, weights.scheme) == (expected.n_columns, expected.scheme), "its replicates do not add up"
-    )
+    expected = settings.scheme.from_seed(weights.seed, settings.n_bootstrap)
+    require(replace(weights, seed=expected.seed) == expected, "its replicates do not add up")
     scope.known.update(weights=weights, columns=weights.n_columns)
 
 
@@ -262,10 +262,15 @@ HEAD: dict[str, Field] = {
     "spaces": Shared(Items(_SPACE), _note_spaces),
     "settings": Shared(_SETTINGS, _note_settings),
     "weights": Shared(
-        _made(Weights, seed=Scalar(int, 0, 2**62), n_columns=Scalar(int, 2, MAX_BOOTSTRAP), scheme=TEXT), _note_weights
+        Record(
+            Weights,
+            {"seed": Scalar(int, 0, 2**62), "n_columns": Scalar(int, 2, MAX_BOOTSTRAP), "scheme": TEXT},
+            construct=lambda scheme, **rest: {each.scheme: each for each in SCHEME_OF_KIND.values()}[scheme](**rest),
+        ),
+        _note_weights,
     ),
 }
-_EVALUATOR = Record(dict, {**HEAD, "targets": _TARGETS, "memory": _MEMORY})
+_EVALUATOR = Record(dict, {**HEAD, "targets": _TARGETS, "memory": _MEMORY}, {"memory": "storage"})
 _CALLBACK = Record(
     dict,
     {

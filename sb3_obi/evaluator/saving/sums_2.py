@@ -8,6 +8,7 @@ from sb3_obi.common.arrays import Array
 from sb3_obi.core.target import MAX_ACTIONS, MAX_STATES
 from sb3_obi.core.transitions import MAX_ENVS
 from sb3_obi.estimators.counts import evidence
+from sb3_obi.estimators.counts.estimator import CountsEstimator
 from sb3_obi.estimators.counts.table import Counts
 from sb3_obi.estimators.features import MAX_FEATURES, FeatureMap
 from sb3_obi.estimators.fixed_point.learner import FixedPointLearner
@@ -71,7 +72,7 @@ def _finish_counts(counts: Counts) -> None:
 
 
 COUNTS = Record(
-    Counts,
+    CountsEstimator,
     {
         "n_states": Scalar(int, 1, MAX_STATES),
         "n_actions": Scalar(int, 1, MAX_ACTIONS),
