@@ -1,5 +1,7 @@
 """Policies are rolled out in the env that the user means."""
 
+import pickle
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 from gymnasium.envs.mujoco.inverted_pendulum_v5 import InvertedPendulumEnv
 from gymnasium.wrappers import NormalizeObservation, RecordVideo, TransformReward
+from sb3_contrib import MaskablePPO
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
@@ -63,6 +66,36 @@ def test_workers_keep_what_was_set_on_an_env():
     assert_all_hold(10, [in_a_worker(np.zeros((100, 4)), env, n_steps=500)])
 
 
+@pytest.mark.parametrize("as_function", [False, True])
+def test_workers_do_not_repeat_an_envs_own_generator(as_function):
+    class Own(Bandit):
+        def __init__(self):
+            super().__init__(reward=lambda action: self.rng.normal())
+            self.rng = np.random.default_rng(1)
+
+    values = [in_a_worker(Coin(), Own if as_function else Own(), n_steps=500, seed=seed).value for seed in range(8)]
+    assert 0.02 < np.std(values) < 0.1
+
+
+def test_a_class_from_the_running_script_is_left_as_it_is(monkeypatch):
+    kind = type("Scripted", (Steady,), {"__module__": "__main__", "method": lambda self: 0})
+    monkeypatch.setattr(sys.modules["__main__"], "Scripted", kind, raising=False)
+    method = kind.method
+    assert type(pickle.loads(pickle.dumps(freezing.frozen(kind()))).thawed()) is kind
+    assert kind.method is method
+
+
+def test_training_without_masks_is_judged_without_them():
+    def make():
+        env = Bandit()
+        env.action_masks = lambda: np.array([False, True])
+        return env
+
+    callback = PolicyEvaluationCallback(eval_env=make(), eval_steps=400, seed=0)
+    MaskablePPO("MlpPolicy", make(), n_steps=64, learning_rate=0).learn(64, callback, use_masking=False)
+    assert callback.history[-1].value == pytest.approx(0.5, abs=0.1)
+
+
 def test_a_copy_that_cannot_be_trusted_is_refused():
     class Locked(Noise):
         def __init__(self):
@@ -110,7 +143,8 @@ def test_a_worker_whose_env_cannot_be_copied_lives_on(wrap):
 
 
 def test_auto_follows_the_env_as_it_changes():
-    model, callback = with_auto(env := Steady(), log_freq=64)
+    model = quick_ppo(env := Steady(), n_steps=64, batch_size=64)
+    callback = PolicyEvaluationCallback(quick_ppo(Steady()), 64, eval_env="auto", eval_steps=400, seed=0)
     model.learn(128, callback=[callback, Hook(lambda timestep: setattr(env, "level", 5 * (timestep > 64)))])
     assert [round(estimate.value) for estimate in callback.history] == [0, 5]
 

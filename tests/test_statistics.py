@@ -44,11 +44,12 @@ def test_a_file_saved_with_the_model_is_used(algorithm, name, tmp_path):
     assert means(tmp_path / "model.zip") == [env.obs_rms.mean.tolist()]
 
 
+@pytest.mark.parametrize("best", [70, 128])
 @pytest.mark.parametrize("algorithm", [PPO, SAC])
-def test_each_checkpoint_has_its_own(algorithm, tmp_path):
+def test_each_checkpoint_has_its_own(algorithm, best, tmp_path):
     def save_as_best(timestep):
         seen[timestep] = [env.obs_rms.mean.tolist()]
-        if timestep == 70:
+        if timestep == best:
             model.save(tmp_path / "best/best_model")
             env.save(tmp_path / "best/vecnormalize.pkl")
 
@@ -57,7 +58,7 @@ def test_each_checkpoint_has_its_own(algorithm, tmp_path):
     model.learn(128, callback=[CheckpointCallback(20, tmp_path, save_vecnormalize=True), Hook(save_as_best)])
     for timestep in (40, 80, 120):
         assert means(tmp_path / f"rl_model_{timestep}_steps.zip") == seen[timestep]
-    assert means(tmp_path / "best/best_model.zip") == seen[70]
+    assert means(tmp_path / "best/best_model.zip") == seen[best]
 
 
 def test_another_models_file_is_never_used(tmp_path):
@@ -71,6 +72,22 @@ def test_another_models_file_is_never_used(tmp_path):
         plain = SAC("MlpPolicy", "Pendulum-v1", learning_starts=10**6, buffer_size=500, seed=seed, **small())
         plain.learn(200 + seed).save(tmp_path / "plain")
         assert means(tmp_path / "plain") == []
+
+
+def test_an_off_policy_model_that_shows_nothing_takes_a_named_file_and_doubts_another(tmp_path):
+    def unbounded():
+        return gym.wrappers.TransformObservation(
+            gym.make("Pendulum-v1"), lambda x: x + 9, gym.spaces.Box(-99, 99, (3,))
+        )
+
+    model, env = normalized(SAC, unbounded)
+    model.learn(200).save(tmp_path / "model")
+    model.learn(200, reset_num_timesteps=False)
+    env.save(tmp_path / "vecnormalize.pkl")
+    with pytest.raises(ValueError, match="may have been trained"):
+        ModelPolicy(tmp_path / "model")
+    env.save(tmp_path / "model_vecnormalize.pkl")
+    assert means(tmp_path / "model") == [env.obs_rms.mean.tolist()]
 
 
 @pytest.mark.parametrize("norm_obs", [True, False])
@@ -88,9 +105,12 @@ def test_vectors_of_bytes(norm_obs, tmp_path):
     assert means(tmp_path / "model") == ([env.obs_rms.mean.tolist()] if norm_obs else [])
 
 
-def test_an_envs_statistics_never_replace_the_models_own(tmp_path):
+@pytest.mark.parametrize("training", [True, False])
+def test_an_envs_statistics_never_replace_the_models_own(training, tmp_path):
     def fresh():
-        return VecNormalize(make_vec_env("Pendulum-v1"))
+        env = VecNormalize(make_vec_env("Pendulum-v1"), training=training)
+        env.reset()
+        return env
 
     (model, env), other = normalized(), normalized(seed=1)[0].learn(64).get_env()
     model.learn(128).save(tmp_path / "model")

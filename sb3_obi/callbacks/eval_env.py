@@ -1,10 +1,11 @@
 """The callback's ``eval_env``: where its targets are rolled out."""
 
 from collections.abc import Hashable
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from typing import Any
 
+from gymnasium.wrappers.utils import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_obi.core.estimate import Estimate
@@ -18,6 +19,7 @@ from sb3_obi.sources.live.asking import ask
 from sb3_obi.sources.live.environments import AnyEnv
 
 _MUCH_UNSEEN = 0.05
+_TRIAL_STEPS = 256
 _AUTO = "eval_env='auto'"
 
 
@@ -26,30 +28,24 @@ class _Rollouts:
 
     def __init__(self, training_env: VecEnv, n_steps: int) -> None:
         self.training_env: VecEnv | None = training_env
-        self.n_steps, self.moments = n_steps, self._moments()
+        self.n_steps = n_steps
         self.latest: dict[str, tuple[Hashable, Estimate]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"training_env": None}
 
-    def _moments(self) -> list[Any]:
-        """Those of Gymnasium's NormalizeObservation, which are part of the policy."""
-        if self.training_env is None:
-            return self.moments
-        return next(iter(ask(self.training_env, single_env.observation_moments)), [])
-
-    def _estimate(self, target: Target, occasion: Hashable) -> Estimate:
-        """Seeded by the policy, so the result does not depend on when, or how often, it was asked for."""
-        self.moments = self._moments() if self.moments else []
-        key = target.stamp(), occasion, tuple(moments.count for moments in self.moments)
+    def _estimate(self, target: Target, env: VecEnv, occasion: Hashable, **limit: int | None) -> Estimate:
+        key = target.stamp(), occasion
         if self.latest.get(target.name, (None,))[0] != key:
-            settings = vars(target.settings) | {"seed": target.weights.seed ^ key[0], "trained_on_data": False}
-            run = partial(evaluate, {target.name: target.policy}, n_steps=self.n_steps, progress_bar=False, **settings)
-            self.latest[target.name] = key, self._in_env(run).remarking("From rollouts in eval_env.")
+            self.latest[target.name] = key, _rolled_out(target, env, self.n_steps, **limit)
         return self.latest[target.name][1]
 
-    def _in_env(self, run: "partial[Estimate]") -> Estimate:
-        raise NotImplementedError
+
+def _rolled_out(target: Target, env: VecEnv, n_steps: int, **limit: int | None) -> Estimate:
+    """Seeded by the policy, so the result does not depend on when, or how often, it was asked for."""
+    settings = vars(target.settings) | {"seed": target.weights.seed ^ target.stamp(), "trained_on_data": False} | limit
+    estimate = evaluate({target.name: target.policy}, env, n_steps=n_steps, progress_bar=False, **settings)
+    return estimate.remarking("From rollouts in eval_env.")
 
 
 class NamedEnv(_Rollouts):
@@ -57,6 +53,7 @@ class NamedEnv(_Rollouts):
 
     def __init__(self, given: AnyEnv, training_env: VecEnv, n_steps: int) -> None:
         super().__init__(training_env, n_steps)
+        self.moments = _moments(training_env)
         made = given() if callable(given) else given
         self.env = environments.vectorized("eval_env", made)
         if not isinstance(made, VecEnv):
@@ -77,12 +74,15 @@ class NamedEnv(_Rollouts):
         conversion.bound(argument, target.policy, raw.observation_space(self.env), self.env.action_space)
 
     def estimate(self, target: Target, timestep: int) -> Estimate:
-        return self._estimate(target, timestep)
-
-    def _in_env(self, run: "partial[Estimate]") -> Estimate:
         if self.moments:
+            self.moments = self.moments if self.training_env is None else _moments(self.training_env)
             ask(self.env, partial(single_env.set_observation_moments, self.moments))
-        return run(self.env, time_limit=self.time_limit)
+        return self._estimate(target, self.env, timestep, time_limit=self.time_limit)
+
+
+def _moments(env: VecEnv) -> list[RunningMeanStd]:
+    """Those of Gymnasium's NormalizeObservation, which are part of the policy."""
+    return next(iter(ask(env, single_env.observation_moments)), [])
 
 
 class CopiedEnv(_Rollouts):
@@ -91,7 +91,6 @@ class CopiedEnv(_Rollouts):
     def __init__(self, training_env: VecEnv, n_steps: int) -> None:
         super().__init__(training_env, n_steps)
         self.make = copying.copy_of(_AUTO, training_env)
-        self.make().close()
 
     def improve(self, target: Target, from_training: Estimate, n_forgotten: int) -> Estimate:
         """:param n_forgotten: It grows when the env is seen to change"""
@@ -99,13 +98,10 @@ class CopiedEnv(_Rollouts):
         near = diagnostics.get("mismatch", 0) < FAR and diagnostics.get("unseen_mass", 0) < _MUCH_UNSEEN
         if (from_training.bounded and near) or isinstance(target.policy, StandIn):
             return from_training
-        from_rollouts = self._estimate(target, n_forgotten)
-        return from_rollouts if from_rollouts.bounded or not from_training.bounded else from_training
-
-    def _in_env(self, run: "partial[Estimate]") -> Estimate:
         if self.training_env is not None:
-            # An env may open a handle once it runs. The earlier copy then serves, unless its statistics are stale.
-            with suppress(*() if self.moments else (ValueError,)):
-                self.make = copying.copy_of(_AUTO, self.training_env)
+            self.make = copying.copy_of(_AUTO, self.training_env, tried=False)
         with closing(self.make()) as env:
-            return run(env)
+            # A short rollout from the same seed shows whether the env is still as it was.
+            trial = _rolled_out(target, env, min(self.n_steps, _TRIAL_STEPS))
+            from_rollouts = self._estimate(target, env, (n_forgotten, repr(trial.value)))
+        return from_rollouts if from_rollouts.bounded or not from_training.bounded else from_training

@@ -161,7 +161,8 @@ class PolicyEvaluationCallback(BaseCallback):
                 self._decisions.best = None
 
     def _on_training_start(self) -> None:
-        self._watch.begin(saw_last_step=bool(self.history) and self.history[-1].timestep == self.num_timesteps)
+        saw_last_step = bool(self.history) and self.history[-1].timestep == self.num_timesteps
+        self._watch.begin(saw_last_step, sb3_internals.trains_with_masks(self.locals))
         self._decisions.begin()
         self._report = LoggerReport(self.logger, [*self._targets, *map(" - ".join, self._gaps)], self._token)
         self._schedule = Schedule(self.model, self.log_freq)

@@ -102,9 +102,12 @@ class Watch:
         self.caveat, self.trouble = environments.reward_caveat(env), self.trouble if kept else None
         return kept
 
-    def begin(self, saw_last_step: bool) -> None:
+    def begin(self, saw_last_step: bool, with_masks: bool) -> None:
         assert self.evaluator is not None
         assert self.acting is not None
+        for name, target in self.evaluator.targets.items():
+            if isinstance(self.given[name], str) and isinstance(target.policy, ModelPolicy):
+                target.policy.heeds_masks = with_masks
         self.source = TrainingSource(self.acting, self.evaluator.settings.gamma == 1)
         if not (self.source.undisturbed and saw_last_step and self.evaluator.n_transitions):
             self.evaluator.restart(mid_episode=self.source.resumed)

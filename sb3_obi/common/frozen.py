@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,12 @@ class Frozen:
         Pickler(buffer).dump(value)
         self.data, self.classes = buffer.getvalue(), list(places)
 
+    def __getstate__(self) -> tuple[bytes, list[tuple[str, bytes]]]:
+        return self.data, [(f"{kind.__module__}:{kind.__qualname__}", cloudpickle.dumps(kind)) for kind in self.classes]
+
+    def __setstate__(self, state: tuple[bytes, list[tuple[str, bytes]]]) -> None:
+        self.data, self.classes = state[0], [_known(name) or pickle.loads(data) for name, data in state[1]]
+
     def thawed(self) -> Any:
         classes = self.classes
 
@@ -36,3 +43,10 @@ class Frozen:
                 return classes[place]
 
         return Unpickler(io.BytesIO(self.data)).load()
+
+
+def _known(name: str) -> type | None:
+    """The class of this name in the running script, which is ``__mp_main__`` to its worker processes."""
+    module, _, path = name.partition(":")
+    found = getattr(sys.modules["__main__"], path, None) if module in ("__main__", "__mp_main__") else None
+    return found if isinstance(found, type) else None

@@ -53,6 +53,15 @@ def total_timesteps(model: BaseAlgorithm) -> int:
     return model._total_timesteps
 
 
+def was_in_mid_rollout(model: BaseAlgorithm) -> bool:
+    """An on-policy algorithm notes its progress only once a rollout is over."""
+    return model._current_progress_remaining != 1 - model.num_timesteps / max(model._total_timesteps, 1)
+
+
+def trains_with_masks(local_variables: dict[str, Any]) -> bool:
+    return bool(local_variables.get("use_masking", True))
+
+
 def as_executed(model: Any, actions: Array) -> Array:
     """What the env was sent, for the model's own copy of some actions."""
     space = model.action_space

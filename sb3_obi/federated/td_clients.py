@@ -19,7 +19,7 @@ from sb3_obi.federated.rounds import STEP_SHARES, Round
 from sb3_obi.lsa.observations import Observations
 from sb3_obi.lsa.scalar_gain import take_steps
 from sb3_obi.policies.base import Policy
-from sb3_obi.sources.live.copying import EnvMaker
+from sb3_obi.sources.live.copying import EnvMaker, made_apart
 from sb3_obi.sources.live.rollout import needs_masks, roll_out
 from sb3_obi.sources.logs.opening import open_part
 
@@ -99,7 +99,7 @@ class EnvClient(TDClient):
     def _batch_at(self, step: int) -> _Batch:
         target, own, rng = self.target, self.behavior is None, np.random.default_rng([*self.seed, step // _STRETCH])
         policy = self.behavior or target.policy
-        with closing(self.make_env()) as env:
+        with closing(made_apart(self.make_env, rng)) as env:
             masked = needs_masks(env, [policy, target.policy])
             batches = roll_out(policy, env, _STRETCH, target.settings, rng, scored=not own, masked=masked)
             steps = self._followed(batches, mid_episode=False)

@@ -71,8 +71,8 @@ class EnvTasks(EnvFeed):
 
 def collect(job: bytes, index: int, n_steps: int) -> Storage:
     evaluator, make_env, actors, entropy = pickle.loads(job)
-    with closing(make_env()) as env:
-        rng = np.random.default_rng([entropy, 2, index])
+    rng = np.random.default_rng([entropy, 2, index])
+    with closing(copying.made_apart(make_env, rng)) as env:
         for _ in act(evaluator, actors[index % len(actors)], env, n_steps, rng, whole_episodes=True):
             pass
     return summarize(evaluator.storage, list(evaluator.targets.values()))

@@ -33,7 +33,7 @@ class ActingPolicy(ModelPolicy):
 
     def distrust(self) -> None:
         """Call it when the model has acted otherwise than this policy would."""
-        self.access = ASKED if self.access == READ and not networks.is_recurrent(self.model.policy) else OPAQUE
+        self._access = ASKED if self.access == READ and not networks.is_recurrent(self.model.policy) else OPAQUE
         self.unknown = self.access == OPAQUE and not self.own.as_in_training
 
     def warms_up(self, timestep: int) -> bool:

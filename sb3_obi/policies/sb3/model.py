@@ -3,7 +3,6 @@
 import math
 import os
 import zlib
-from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -73,10 +72,12 @@ class ModelPolicy(Policy):
         self.model = model
         self.deterministic = deterministic
         self.zoo_run = None if path is None else ZooRun.beside(path)
-        self.own = OwnMethods(model)
+        self.own, self.heeds_masks = OwnMethods(model), True
+        self._access: int | None = None
         attached = model.get_vec_normalize_env()
         # A trained model that was loaded into a new VecNormalize has lost its own.
-        lost = attached is not None and model.num_timesteps > 0 and statistics.is_fresh(attached)
+        loaded = model.num_timesteps > 0 and sb3_internals.last_observations(model) is None
+        lost = loaded and attached is not None and statistics.is_fresh(attached, model)
         self._follows_model = vec_normalize is None and attached is not None and not lost
         self._progress: tuple[int, float] | None = None
         self._normalizer = Normalizer.of(self._find_statistics(vec_normalize, path, fallback or attached))
@@ -115,15 +116,20 @@ class ModelPolicy(Policy):
 
     @property
     def uses_masks(self) -> bool:
-        return networks.takes_masks(self.model)
+        return self.heeds_masks and networks.takes_masks(self.model)
 
     @property
     def caveat(self) -> str | None:
         return _CAVEATS.get(self.access)
 
-    @cached_property
+    @property
     def access(self) -> int:
-        """READ, ASKED or OPAQUE, by trying the model on arbitrary observations."""
+        """READ, ASKED or OPAQUE."""
+        if self._access is None:
+            self._access = self._tried_access()
+        return self._access
+
+    def _tried_access(self) -> int:
         space, customised = self.model.observation_space, sb3_internals.is_customised(self.model)
         n = min(_N_TRIED, 1 + 2**16 // spaces.row_bytes(space))
         observations = spaces.unpack(space, spaces.examples(space, n))
@@ -197,7 +203,7 @@ class ModelPolicy(Policy):
         if self.access == ASKED and (self.model.use_sde or not for_sampling):
             if head := self.own.head(normalized, context):
                 return self._from_head(head, context, False, 0.0)
-            self.access = OPAQUE
+            self._access = OPAQUE
         return WithoutDensity(lambda rng: self._own_sample(normalized, context, rng))
 
     def _own_sample(self, normalized: Batch, context: Context, rng: np.random.Generator) -> Array:

@@ -19,6 +19,8 @@ from sb3_obi.policies.sb3.loading import AnyPath
 from sb3_obi.policies.sb3.normalization import Normalizer, moments_of, part
 from sb3_obi.policies.sb3.zoo import ZooRun
 
+_FEW_STEPS, _FEW_RESETS = 1000, 8
+
 
 def load_statistics(path: AnyPath) -> VecNormalize:
     try:
@@ -30,9 +32,12 @@ def load_statistics(path: AnyPath) -> VecNormalize:
     return wrapper
 
 
-def is_fresh(wrapper: VecNormalize) -> bool:
-    """Whether it has yet to learn its statistics."""
-    return wrapper.training and any(moments.count < 1 for moments in moments_of(wrapper).values())
+def is_fresh(wrapper: VecNormalize, model: BaseAlgorithm) -> bool:
+    """Whether its statistics are as they were made, or from too few steps to be this model's."""
+    return any(
+        (not each.mean.any() and (each.var == 1).all()) or 1 <= each.count < min(_FEW_STEPS, model.num_timesteps / 2)
+        for each in moments_of(wrapper).values()
+    )
 
 
 def training_statistics(
@@ -51,17 +56,18 @@ def training_statistics(
     for file, named in () if path is None else _files_beside(Path(path), run):
         wrapper = load_statistics(file)
         scales_nothing = run is not None and file.parent == run.folder and not wrapper.norm_obs
-        if _explains(wrapper, model) or (normalized and (named or scales_nothing or _in_step(wrapper, model))):
+        if named or _explains(wrapper, model) or (normalized and (scales_nothing or _in_step(wrapper, model))):
             return wrapper
-        strangers.append(f" {file} was saved at another time, or with another model.")
-    if of_env is not None and not is_fresh(of_env):
+        if normalized or _may_explain(wrapper, model):
+            strangers.append(f" {file} was saved at another time, or with another model.")
+    if of_env is not None and not is_fresh(of_env, model):
         return of_env
-    if normalized:
+    if normalized or strangers:
         fresh = "" if of_env is None else " The env's own VecNormalize has learnt none yet."
         raise ValueError(
-            f"this model was trained under VecNormalize, whose statistics are not saved with it.{''.join(strangers)}"
-            f"{fresh} Pass ModelPolicy(model, vec_normalize=path) or --vec-normalize, or vec_normalize=False if only "
-            "rewards were scaled"
+            f"this model {'was' if normalized else 'may have been'} trained under VecNormalize, whose statistics are "
+            f"not saved with it.{''.join(strangers)}{fresh} Pass ModelPolicy(model, vec_normalize=path) or "
+            "--vec-normalize, or vec_normalize=False if its observations were not scaled"
         )
     return None
 
@@ -113,11 +119,25 @@ def _explains(wrapper: VecNormalize, model: BaseAlgorithm) -> bool:
     return _is_last_frame(now(wrapper.old_obs), seen) or _is_last_frame(before, seen)
 
 
+def _may_explain(wrapper: VecNormalize, model: BaseAlgorithm) -> bool:
+    """Unless no scaling at all comes far nearer to the model's last observation, they may be from the same run."""
+    raw, seen = sb3_internals.observations_before_normalizing(model), sb3_internals.last_observations(model)
+    if seen is None or not _is_same_shape(wrapper.old_obs, raw):
+        return seen is None and bool(moments_of(wrapper))
+    scaled, unscaled = (
+        sum(np.abs(part(guess, key) - part(seen, key)).sum() for key in moments_of(wrapper))
+        for guess in (Normalizer.of(wrapper)(raw), raw)
+    )
+    return bool(scaled < 2 * unscaled)
+
+
 def _in_step(wrapper: VecNormalize, model: BaseAlgorithm) -> bool:
-    """Whether both were saved at the same step of an unfinished run."""
-    counts = [(round(each.count), len(part(wrapper.old_obs, key))) for key, each in moments_of(wrapper).items()]
-    unfinished = model.num_timesteps < sb3_internals.total_timesteps(model)
-    return unfinished and bool(counts) and all(count == model.num_timesteps + n_envs for count, n_envs in counts)
+    """Whether a callback saved both at the same step. Each reset of the env adds to the wrapper's count too."""
+    extra = [
+        (each.count - model.num_timesteps) / len(part(wrapper.old_obs, key))
+        for key, each in moments_of(wrapper).items()
+    ]
+    return sb3_internals.was_in_mid_rollout(model) and bool(extra) and all(0 < n < _FEW_RESETS for n in extra)
 
 
 def _leaves(batch: Batch) -> dict[str | None, Batch]:

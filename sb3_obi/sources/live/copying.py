@@ -16,6 +16,7 @@ from sb3_obi.sources.live import freezing
 from sb3_obi.sources.live.asking import ask
 from sb3_obi.sources.live.environments import AnyEnv, statistics_held, vectorized
 from sb3_obi.sources.live.raw import WATCH_ONLY, is_stock, wrappers
+from sb3_obi.sources.live.single_env import scatter_generators
 
 EnvMaker = Callable[[], VecEnv]
 _TRIAL_STEPS = 32
@@ -36,6 +37,8 @@ class _OneOf(gym.Wrapper[Any, Any, Any, Any]):
         if index not in self.envs:
             self.envs[index] = freezing.thawed(self.copies[index])
         self.env, seed = self.envs[index], None if index in self.seeded else int(self.rng.integers(2**31))
+        if seed is not None:
+            scatter_generators(seed, self.env)
         self.seeded.add(index)
         return self.env.reset(seed=seed, options=options)
 
@@ -44,10 +47,11 @@ class _OneOf(gym.Wrapper[Any, Any, Any, Any]):
             env.close()
 
 
-def copy_of(name: str, env: VecEnv) -> EnvMaker:
+def copy_of(name: str, env: VecEnv, tried: bool = True) -> EnvMaker:
     """Something that can be pickled, and that makes a single env like these, as they are now.
 
     :param name: The argument that asked for it
+    :param tried: Make one now, so that a failure shows at once
     """
     layers = _layers(name, env)
     try:
@@ -56,6 +60,8 @@ def copy_of(name: str, env: VecEnv) -> EnvMaker:
         copies = ask(env, freezing.frozen)
         if len(copies) < env.num_envs:
             raise TypeError("it runs in other processes, and cannot be reached there without a Monitor around it")
+        if tried:
+            freezing.thawed(copies[0]).close()
     except Exception as error:
         raise ValueError(f"{name} cannot copy the env ({error}); pass a function that makes one") from error
     return partial(_made, layers, copies)
@@ -63,6 +69,13 @@ def copy_of(name: str, env: VecEnv) -> EnvMaker:
 
 def _made(layers: list[Callable[[VecEnv], VecEnv]], copies: list[Frozen]) -> VecEnv:
     return _wrapped(layers, DummyVecEnv([lambda: _OneOf(copies) if copies[1:] else freezing.thawed(copies[0])]))
+
+
+def made_apart(make: EnvMaker, rng: np.random.Generator) -> VecEnv:
+    """An env that shares no draws with the others from ``make``."""
+    env = make()
+    ask(env, partial(scatter_generators, int(rng.spawn(1)[0].integers(2**31))))
+    return env
 
 
 def maker_of(given: AnyEnv, made: VecEnv) -> EnvMaker:

@@ -2,10 +2,12 @@
 
 import copy
 import dataclasses
+import random
 from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium import wrappers
 from stable_baselines3.common.monitor import Monitor
 
@@ -39,6 +41,15 @@ def end_game(env: Env) -> None:
     for layer in layers(env):
         if GAME_OVER in vars(layer):
             setattr(layer, GAME_OVER, True)
+
+
+def scatter_generators(seed: int, env: Env) -> None:
+    """Those that the env made for itself ignore ``reset``'s seed, so every copy would draw the same numbers."""
+    for value in (value for layer in layers(env) for value in vars(layer).values()):
+        if isinstance(value, np.random.Generator):
+            value.bit_generator.state = type(value.bit_generator)([seed, int(value.integers(2**31))]).state
+        elif isinstance(value, np.random.RandomState | random.Random):
+            value.seed(seed ^ int(value.random() * 2**31))
 
 
 def _normalizers(env: Env) -> list[Any]:
