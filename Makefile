@@ -1,14 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format
+.PHONY: demo test quick lint format
 
 demo: .venv/.installed
 	$(BIN)/sb3-obi demo
 
-# One thread for each test process, or they fight over the cores.
+# One thread for each test process, or they fight over the cores. Compiled loops check their indices, in a cache apart.
+test: export OMP_NUM_THREADS := 1
+test: export OPENBLAS_NUM_THREADS := 1
+test: export NUMBA_BOUNDSCHECK := 1
+test: export NUMBA_CACHE_DIR := $(CURDIR)/.numba_cache
 test: .venv/.installed-dev
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+
+quick:
+	$(MAKE) test ARGS='-m "not slow"'
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

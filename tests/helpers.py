@@ -8,7 +8,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from benchmarks.simulate import Simulator
+from benchmarks.tasks.simulate import Simulator
 from sb3_obi import EpsilonGreedy, Evaluator, Policy, Transitions, optimal_q_table
 from sb3_obi.common import spaces as packing
 

@@ -1,11 +1,19 @@
 """The examples and the snippets in the docs run, and print what they promise."""
 
+import doctest
 import re
 import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from gymnasium.spaces import Discrete
+from stable_baselines3 import PPO
+
+import sb3_obi
+from sb3_obi.core.settings import Keywords, Settings
+from tests.helpers import LAKE, lake_data
 
 ROOT = Path(__file__).parent.parent
 
@@ -30,6 +38,7 @@ def exact_values(output):
     return [float(number) for number in re.findall(r"Exact value.*: (\S+)", output)]
 
 
+@pytest.mark.slow
 def test_attach_to_training(run, tmp_path):
     output = run("attach_to_training.py", "--steps", "4096")
     assert [low <= v <= high for (low, high), v in zip(intervals(output), exact_values(output), strict=True)] == [
@@ -50,6 +59,7 @@ def test_inspect_in_tensorboard(run):
     assert low <= exact_values(output)[0] <= high
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "n_rows"), [("frozen_lake", 3), ("sepsis", 14), ("regression", 3), ("q_learning", 2)])
 def test_published_experiments(run, name, n_rows, tmp_path):
     output = run(f"published/{name}.py", "--quick")
@@ -60,12 +70,29 @@ def test_published_experiments(run, name, n_rows, tmp_path):
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_snippets_run_in_order(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     exec(re.sub(r"\.learn\([\d_]+", ".learn(2048", code), {"__name__": "__main__"})
     assert re.search(r"\d\.\d", capsys.readouterr().out)
+
+
+DOCUMENTED = [name for name in sb3_obi.__all__ if ">>>" in (getattr(sb3_obi, name).__doc__ or "")]
+
+
+@pytest.mark.parametrize("name", DOCUMENTED)
+def test_docstring_examples(name):
+    """They take the public names for granted, with the lake, its best Q-table and 5,000 of its transitions."""
+    names = {each: getattr(sb3_obi, each) for each in sb3_obi.__all__} | {"np": np, "PPO": PPO, "Discrete": Discrete}
+    names |= {"LAKE": LAKE, "q_table": sb3_obi.optimal_q_table(LAKE), "transitions": lake_data(5000)}
+    examples = doctest.DocTestParser().get_doctest(names[name].__doc__, names, name, None, 0)
+    assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples) == (0, len(examples.examples))
+
+
+def test_the_typed_keywords_are_the_settings():
+    assert {*Keywords.__annotations__, "seed", "time_limit"} == set(vars(Settings()))
 
 
 def test_sepsis_sites(run):

@@ -71,7 +71,8 @@ class Decisions:
 
 def _save_checkpoint(model: BaseAlgorithm, folder: AnyPath) -> None:
     """``best_model.zip``, with its own statistics where ``ModelPolicy`` looks for them."""
-    normalizer, statistics = model.get_vec_normalize_env(), Path(folder, "best_model_vecnormalize.pkl")
+    normalizer = model.get_vec_normalize_env()
+    statistics = Path(folder, "best_model_vecnormalize.pkl")
     with replaced_atomically(Path(folder, "best_model.zip")) as file:
         model.save(file)
         if normalizer is None:
@@ -92,21 +93,22 @@ class StopTrainingOnLowerBound(BaseCallback):
 
     def __init__(self, threshold: float, target: str | None = None, verbose: int = 0) -> None:
         super().__init__(verbose)
-        self.threshold, self.target = from_plain_data("threshold", threshold), target
+        self.threshold = from_plain_data("threshold", threshold)
+        self.target = target
         check_real("threshold", self.threshold, math.isfinite, "finite")
 
     def _on_training_start(self) -> None:
         evaluator = getattr(self.parent, "evaluator", None)
         if evaluator is None:
             raise ValueError("pass StopTrainingOnLowerBound to PolicyEvaluationCallback, as callback_after_eval")
-        self._name = next(iter(evaluator.targets)) if self.target is None else self.target
-        if self._name not in evaluator.targets:
+        if self.target not in (None, *evaluator.targets):
             raise ValueError(f"target must be one of {list(evaluator.targets)}, got {self.target!r}")
 
     def _on_step(self) -> bool:
         parent: Any = self.parent
-        reports = [estimate for estimate in parent.history if estimate.target == self._name]
+        name = self.target or parent.history[0].target
+        reports = [estimate for estimate in parent.history if estimate.target == name]
         bound = over_all_looks(reports[-1].restated(alternative="greater"), len(reports)).lower
         if bound > self.threshold and self.verbose:
-            print(f"Stopping training: the value of {self._name} is at least {bound:.4g}, above {self.threshold:g}")
+            print(f"Stopping training: the value of {name} is at least {bound:.4g}, above {self.threshold:g}")
         return not bound > self.threshold

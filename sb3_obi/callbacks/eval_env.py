@@ -34,6 +34,12 @@ class _Rollouts:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"training_env": None}
 
+    @property
+    def open_env(self) -> VecEnv | None:
+        """Users ask for an estimate after they have closed the training env, too."""
+        env = self.training_env
+        return None if env is None or getattr(env.unwrapped, "closed", False) else env
+
     def _estimate(self, target: Target, env: VecEnv, occasion: Hashable, **limit: int | None) -> Estimate:
         key = target.stamp(), occasion
         if self.latest.get(target.name, (None,))[0] != key:
@@ -43,7 +49,8 @@ class _Rollouts:
 
 def _rolled_out(target: Target, env: VecEnv, n_steps: int, **limit: int | None) -> Estimate:
     """Seeded by the policy, so the result does not depend on when, or how often, it was asked for."""
-    settings = vars(target.settings) | {"seed": target.weights.seed ^ target.stamp(), "trained_on_data": False} | limit
+    settings: dict[str, Any] = {**vars(target.settings), **limit, "trained_on_data": False}
+    settings["seed"] = target.weights.seed ^ target.stamp()
     estimate = evaluate({target.name: target.policy}, env, n_steps=n_steps, progress_bar=False, **settings)
     return estimate.remarking("From rollouts in eval_env.")
 
@@ -75,7 +82,7 @@ class NamedEnv(_Rollouts):
 
     def estimate(self, target: Target, timestep: int) -> Estimate:
         if self.moments:
-            self.moments = self.moments if self.training_env is None else _moments(self.training_env)
+            self.moments = self.moments if self.open_env is None else _moments(self.open_env)
             ask(self.env, partial(single_env.set_observation_moments, self.moments))
         return self._estimate(target, self.env, timestep, time_limit=self.time_limit)
 
@@ -98,8 +105,8 @@ class CopiedEnv(_Rollouts):
         near = diagnostics.get("mismatch", 0) < FAR and diagnostics.get("unseen_mass", 0) < _MUCH_UNSEEN
         if (from_training.bounded and near) or isinstance(target.policy, StandIn):
             return from_training
-        if self.training_env is not None:
-            self.make = copying.copy_of(_AUTO, self.training_env, tried=False)
+        if self.open_env is not None:
+            self.make = copying.copy_of(_AUTO, self.open_env, tried=False)
         with closing(self.make()) as env:
             # A short rollout from the same seed shows whether the env is still as it was.
             trial = _rolled_out(target, env, min(self.n_steps, _TRIAL_STEPS))

@@ -1,8 +1,8 @@
 """Evaluate policies on the steps that training takes anyway."""
 
 import pickle
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Unpack
 
 import cloudpickle
 import gymnasium as gym
@@ -20,12 +20,12 @@ from sb3_obi.common.frozen import Frozen
 from sb3_obi.common.generators import global_generators_kept
 from sb3_obi.core.comparison import compare
 from sb3_obi.core.estimate import Estimate
-from sb3_obi.core.settings import Settings
+from sb3_obi.core.settings import Features, Keywords, Settings
 from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.evaluator.saving import files
 from sb3_obi.evaluator.snapshot import NEEDS_FIXED_TARGET
 from sb3_obi.policies import conversion
-from sb3_obi.policies.conversion import OWN_POLICIES, PolicyLike
+from sb3_obi.policies.conversion import OWN_POLICIES, Targets
 from sb3_obi.policies.sb3.loading import AnyPath
 from sb3_obi.policies.stand_ins import Optimal
 from sb3_obi.reporting.sb3_logger import LoggerReport
@@ -40,6 +40,11 @@ _MISSED_STEPS = (
 
 class PolicyEvaluationCallback(BaseCallback):
     """Logs the value of a policy, with a confidence interval, as the model trains.
+
+    >>> callback = PolicyEvaluationCallback()
+    >>> model = PPO("MlpPolicy", "CartPole-v1", n_steps=256).learn(256, callback=callback)
+    >>> callback.history[-1].bounded
+    True
 
     :param target: "current" for the acting policy, exploration included; "greedy" for its deterministic
         form; another policy, SB3 model, saved model or Q-table; or a dict of these by name. With "optimal" among
@@ -60,7 +65,7 @@ class PolicyEvaluationCallback(BaseCallback):
 
     def __init__(
         self,
-        target: PolicyLike | Mapping[str, PolicyLike] = "current",
+        target: Targets = "current",
         log_freq: int | None = None,
         *,
         eval_env: AnyEnv | None = None,
@@ -69,7 +74,8 @@ class PolicyEvaluationCallback(BaseCallback):
         callback_on_new_best: BaseCallback | None = None,
         callback_after_eval: BaseCallback | None = None,
         verbose: int = 0,
-        **settings: Any,
+        seed: int | None = None,
+        **settings: Unpack[Keywords],
     ) -> None:
         super().__init__(verbose)
         self.log_freq: int | None = from_plain_data("log_freq", log_freq)
@@ -77,7 +83,8 @@ class PolicyEvaluationCallback(BaseCallback):
         if self.log_freq is not None:
             check_count("log_freq", self.log_freq, 1)
         check_count("eval_steps", self.eval_steps, 1)
-        keywords = {name: from_plain_data(name, value) for name, value in settings.items() if value is not None}
+        given = {**settings, "seed": seed}
+        keywords = {name: from_plain_data(name, value) for name, value in given.items() if value is not None}
         # Check now all that does not depend on the model.
         checked = Settings.of({k: v for k, v in keywords.items() if (k, v) != ("features", "network")}, horizon=1)
         self._targets = {
@@ -135,7 +142,7 @@ class PolicyEvaluationCallback(BaseCallback):
 
     @classmethod
     def load(
-        cls, path: AnyPath, target: PolicyLike = None, features: Any = None, **arguments: Any
+        cls, path: AnyPath, target: Targets | None = None, features: Features | None = None, **arguments: Any
     ) -> "PolicyEvaluationCallback":
         """Continue from a saved callback, on the same task. No code from the file is run.
 
@@ -149,7 +156,7 @@ class PolicyEvaluationCallback(BaseCallback):
         callback._watch.task, callback._watch.trouble = state["task"], state["trouble"]
         return callback
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: object) -> Any:
         return Frozen(self, _apart_from_training).thawed()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -202,7 +209,8 @@ class PolicyEvaluationCallback(BaseCallback):
         """Returns whether training should go on."""
         assert self._schedule is not None
         assert self._report is not None
-        self._schedule.reported_at, first = self.model.num_timesteps, len(self.history)
+        self._schedule.reported_at = self.model.num_timesteps
+        first = len(self.history)
         self._without_stopping(self._extend_history)
         if not (estimates := self.history[first:]):
             return True
@@ -219,7 +227,7 @@ class PolicyEvaluationCallback(BaseCallback):
         self.history += by_name.values()
         self.history += [compare(by_name[best], by_name[other]) for best, other in self._gaps]
 
-    def _without_stopping(self, work: Callable[..., None], *arguments: Any) -> None:
+    def _without_stopping(self, work: Callable[..., None], *arguments: object) -> None:
         try:
             work(*arguments)
         except Exception as error:

@@ -14,7 +14,9 @@ class Schedule:
     """
 
     def __init__(self, model: Any, log_freq: int | None) -> None:
-        self.model, self.log_freq, self.total_timesteps = model, log_freq, sb3_internals.total_timesteps(model)
+        self.model = model
+        self.log_freq = log_freq
+        self.total_timesteps = sb3_internals.total_timesteps(model)
         self.reported_at: int = model.num_timesteps
         off_policy = hasattr(model, "train_freq")
         self.rollout_length = model.train_freq.frequency if off_policy else model.n_steps

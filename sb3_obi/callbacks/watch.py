@@ -99,7 +99,8 @@ class Watch:
             rollouts.check(target)
         self.evaluator, self.acting, self.rollouts = evaluator, acting, rollouts
         self.saved, self.env, self.task = None, env, task.text
-        self.caveat, self.trouble = environments.reward_caveat(env), self.trouble if kept else None
+        self.caveat = environments.reward_caveat(env)
+        self.trouble = self.trouble if kept else None
         return kept
 
     def begin(self, saw_last_step: bool, with_masks: bool) -> None:
@@ -196,7 +197,7 @@ class Watch:
             if self.rollouts is None and np.ma.is_masked(transitions.behavior_log_probs):
                 self.warn_once(_NO_RATIOS)
 
-    def _without_stopping(self, work: Callable[..., None], *arguments: Any) -> None:
+    def _without_stopping(self, work: Callable[..., None], *arguments: object) -> None:
         if self.trouble is None:
             try:
                 work(*arguments)

@@ -89,7 +89,7 @@ def demo(logdir: str, steps: int) -> None:
     run(logdir, steps, tensorboard=shlex.quote(str(Path(sys.executable).with_name("tensorboard"))))
 
 
-def _json(value: Any) -> str:
+def _json(value: object) -> str:
     from sb3_obi.reporting.tables import to_json
 
     return json.dumps(to_json(value))

@@ -39,14 +39,14 @@ def product(left: Any, right: Any, device: str) -> Any:
     return (torch.from_numpy(left).to(device) @ torch.from_numpy(right).to(device)).cpu().numpy()
 
 
-def check_device(device: Any) -> None:
+def check_device(device: object) -> None:
     if not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
         raise ValueError(f"device must be 'cpu', 'cuda' or such as 'cuda:1', got {device!r}")
-    if str(device) != "cpu" and (torch.device(device).index or 0) >= torch.cuda.device_count():
+    if str(device) != "cpu" and (torch.device(str(device)).index or 0) >= torch.cuda.device_count():
         raise ValueError(f"device is {str(device)!r}, but torch finds no such GPU; use device='cpu'")
 
 
-def numeric(name: str, value: Any) -> Array:
+def numeric(name: str, value: object) -> Array:
     """Return ``value`` as an array of real numbers, without copying."""
     try:
         array = np.asarray(value)
@@ -57,7 +57,7 @@ def numeric(name: str, value: Any) -> Array:
     return array
 
 
-def finite(name: str, value: Any) -> Array:
+def finite(name: str, value: object) -> Array:
     array = numeric(name, value)
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         row = np.argwhere(~np.isfinite(np.atleast_1d(array)))[0, 0]
@@ -65,7 +65,7 @@ def finite(name: str, value: Any) -> Array:
     return array
 
 
-def whole_numbers(name: str, value: Any, low: Any, high: Any) -> Array:
+def whole_numbers(name: str, value: object, low: int | Array, high: int | Array) -> Array:
     """Return ``value`` as int64, each entry from ``low`` to ``high``."""
     array = finite(name, value)
     if array.dtype.kind == "f" and (array != np.round(array)).any():
@@ -76,7 +76,7 @@ def whole_numbers(name: str, value: Any, low: Any, high: Any) -> Array:
     return array.astype(np.int64, copy=False)
 
 
-def distributions(name: str, value: Any) -> Array:
+def distributions(name: str, value: object) -> Array:
     """Return probabilities whose last axis sums to one."""
     array = finite(name, value).astype(np.float64)
     if (array < 0).any():
@@ -90,7 +90,7 @@ def distributions(name: str, value: Any) -> Array:
     return np.asarray(array / np.where(np.abs(totals - 1) > 1e-12, totals, 1))
 
 
-def check_count(name: str, value: Any, least: int, most: float = math.inf) -> None:
+def check_count(name: str, value: object, least: int, most: float = math.inf) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if int(value) < least:
@@ -99,13 +99,13 @@ def check_count(name: str, value: Any, least: int, most: float = math.inf) -> No
         raise ValueError(f"{name} must be at most {most:,}, got {value}")
 
 
-def check_real(name: str, value: Any, accepts: Callable[[float], bool], expected: str) -> None:
+def check_real(name: str, value: object, accepts: Callable[[float], bool], expected: str) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number {expected}, got {value!r}")
     if not accepts(float(value)):
         raise ValueError(f"{name} must be {expected}, got {value}")
 
 
-def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")

@@ -15,11 +15,11 @@ Reducer = Callable[[Any], Any]
 class Frozen:
     """Classes are kept beside the bytes, since loading one by value would replace the methods of the original."""
 
-    def __init__(self, value: Any, reducer: Reducer) -> None:
+    def __init__(self, value: object, reducer: Reducer) -> None:
         places: dict[type, int] = {}
 
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-            def persistent_id(self, item: Any) -> int | None:
+            def persistent_id(self, item: object) -> int | None:
                 return places.setdefault(item, len(places)) if isinstance(item, type) else None
 
             def reducer_override(self, item: Any) -> Any:
@@ -33,7 +33,8 @@ class Frozen:
         return self.data, [(f"{kind.__module__}:{kind.__qualname__}", cloudpickle.dumps(kind)) for kind in self.classes]
 
     def __setstate__(self, state: tuple[bytes, list[tuple[str, bytes]]]) -> None:
-        self.data, self.classes = state[0], [_known(name) or pickle.loads(data) for name, data in state[1]]
+        self.data = state[0]
+        self.classes = [_known(name) or pickle.loads(data) for name, data in state[1]]
 
     def thawed(self) -> Any:
         classes = self.classes

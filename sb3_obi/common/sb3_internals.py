@@ -1,6 +1,6 @@
 """Every use of something that Stable-Baselines3, or torch, does not promise to keep.
 
-That is their private attributes and the names in ``callback.locals``. ``tests/test_sb3_internals.py`` pins them.
+That is their private attributes and the names in ``callback.locals``. ``tests/common/test_sb3_internals.py`` pins them.
 """
 
 from dataclasses import dataclass
@@ -137,7 +137,7 @@ def position(model: Any) -> tuple[Any, ...] | None:
     return (model._last_obs, env, env.reset_infos) if isinstance(env, SubprocVecEnv) else None
 
 
-def last_lstm_states(model: Any) -> dict[int, Any]:
+def last_lstm_states(model: Any) -> dict[int, tuple[torch.Tensor, ...]]:
     """By env, the actor's hidden and cell states before the present step, each (layers, 1, size)."""
     return {e: tuple(part[:, e : e + 1] for part in model._last_lstm_states.pi) for e in range(model.n_envs)}
 

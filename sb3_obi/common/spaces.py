@@ -17,6 +17,7 @@ from sb3_obi.common.arrays import Array, finite, whole_numbers
 Space = spaces.Space[Any]
 Batch = Any
 """Elements of a space along a first axis: an array, or a dict or tuple of batches."""
+Index = int | slice | Array | list[int] | tuple[int, ...]
 
 _LEAVES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Box)
 
@@ -31,11 +32,11 @@ def map_batch(function: Callable[..., Any], *batches: Batch) -> Batch:
     return function(*batches)
 
 
-def take(batch: Batch, rows: Any) -> Batch:
+def take(batch: Batch, rows: Index) -> Batch:
     return map_batch(lambda part: part[rows], batch)
 
 
-def check_supported(name: str, space: Any) -> None:
+def check_supported(name: str, space: object) -> None:
     if not isinstance(space, spaces.Space):
         raise TypeError(f"{name} must be a Gymnasium space, got {type(space).__name__}")
     if isinstance(space, spaces.Dict | spaces.Tuple):
@@ -52,7 +53,7 @@ def _parts(space: Any) -> list[tuple[Any, Space]]:
     return list(space.items() if isinstance(space, spaces.Dict) else enumerate(space))
 
 
-def are_alike(first: Any, second: Any) -> bool:
+def are_alike(first: object, second: object) -> bool:
     """Equal, but for the dtypes of discrete spaces, which packing does not keep."""
     if isinstance(first, spaces.Dict | spaces.Tuple) and type(first) is type(second):
         ours, theirs = dict(_parts(first)), dict(_parts(second))
@@ -155,7 +156,8 @@ def _modest(space: Space) -> Space:
     if not isinstance(space, spaces.Box):
         return copy.deepcopy(space)
     low, high = space.low.astype(float), space.high.astype(float)
-    wide, centre = high / 2 - low / 2 > 1e6, np.clip(0, low, high)
+    wide = high / 2 - low / 2 > 1e6
+    centre = np.clip(0, low, high)
     low, high = (np.where(wide, np.clip(centre + step, low, high), end) for step, end in ((-3, low), (3, high)))
     return spaces.Box(low.astype(space.dtype), high.astype(space.dtype), space.shape, space.dtype.type)
 

@@ -21,6 +21,10 @@ def compare(
     Replicates are subtracted one by one. Those from the same data and seed share their weights, so the noise that they
     have in common cancels. Those from other data are independent, so their variances add.
 
+    >>> best, noisy = (evaluate(EpsilonGreedy(q_table, epsilon), LAKE, n_steps=5000) for epsilon in (0, 0.5))
+    >>> compare(best, noisy).lower > 0
+    True
+
     :param confidence_level: By default, that of ``a``
     :param alternative: "greater" gives only a lower bound, to show that ``a`` is better; "less" only an upper one
     """
@@ -111,7 +115,11 @@ class Ranking:
 
 
 def rank(estimates: Mapping[str, Estimate] | Iterable[Estimate], confidence_level: float | None = None) -> Ranking:
-    """Compare every pair, sharing the error rate among them (Bonferroni)."""
+    """Compare every pair, sharing the error rate among them (Bonferroni).
+
+    >>> rank(evaluate_policies({"best": q_table, "worst": -q_table}, LAKE, n_steps=5000)).order
+    ['best', 'worst']
+    """
     pairs = list(estimates.items()) if isinstance(estimates, Mapping) else [(e.target, e) for e in estimates]
     if not all(isinstance(estimate, Estimate) for _, estimate in pairs):
         raise TypeError("estimates must be Estimates, as from evaluate_policies")

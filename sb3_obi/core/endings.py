@@ -88,7 +88,8 @@ class Endings:
 
     def refusal(self, counts: Explanation | None, settings: Settings) -> str | None:
         """Such data are also those of a task of fixed length, whose value may be quite another."""
-        finding, n_unplaced = self._suspected_limit(DOUBTFUL, counts, settings), self.by_kind[DOUBTFUL, 0]
+        finding = self._suspected_limit(DOUBTFUL, counts, settings)
+        n_unplaced = self.by_kind[DOUBTFUL, 0]
         if n_unplaced >= _FEWEST_EPISODES and 2 * n_unplaced > self.by_kind[DOUBTFUL].sum():
             finding = f"{n_unplaced:,} episodes are marked terminated at unknown steps"
         return finding and (

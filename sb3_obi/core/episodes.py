@@ -67,7 +67,8 @@ class Episodes:
         times, blocks = np.empty(len(steps), np.int64), np.empty(len(steps), np.int64)
         links = (_checksums(steps.observations), _checksums(steps.next_observations))
         columns = (steps.envs, steps.episode_ids, *links, steps.rewards, steps.terminated, steps.truncated)
-        columns_in, columns_out = tuple(map(read_only, columns)), (times, blocks)
+        columns_in = tuple(map(read_only, columns))
+        columns_out = (times, blocks)
         numbering = (settings.block_length, self.n_blocks, self.n_steps if settings.scheme.is_path else -1)
         self.n_blocks, breaks, low, high = _follow(
             self.envs, self.returns, columns_in, columns_out, float(settings.gamma), numbering
@@ -78,7 +79,8 @@ class Episodes:
             self.digest = zlib.crc32(rows.tobytes(), self.digest)
         self.n_steps += len(steps)
         self.n_breaks += breaks
-        self.lowest_return, self.highest_return = min(self.lowest_return, low), max(self.highest_return, high)
+        self.lowest_return = min(self.lowest_return, low)
+        self.highest_return = max(self.highest_return, high)
         if steps.blocks[0] >= GROUPED:
             blocks = steps.blocks
             self._count_groups(blocks, np.ones(len(blocks)))
@@ -141,7 +143,8 @@ def _follow(
             envs[e, _BLOCK_AGE] = block_length
             returns[e, 0], returns[e, 1] = 0.0, 1.0
         if envs[e, _BLOCK_AGE] >= block_length:
-            envs[e, _BLOCK], envs[e, _BLOCK_AGE] = n_blocks if n_before < 0 else n_before + i, 0
+            envs[e, _BLOCK] = n_blocks if n_before < 0 else n_before + i
+            envs[e, _BLOCK_AGE] = 0
             n_blocks += 1
         times[i], blocks[i] = envs[e, _TIME], envs[e, _BLOCK]
 
@@ -159,7 +162,9 @@ def _follow(
 @compiled
 def episode_numbers(envs: Array, times: Array) -> Array:
     """Number the episodes that begin within these steps, from 0. Steps of any other get −1."""
-    current, numbers, n_episodes = np.full(envs.max() + 1, -1), np.empty(len(envs), np.int64), 0
+    current = np.full(envs.max() + 1, -1)
+    numbers = np.empty(len(envs), np.int64)
+    n_episodes = 0
     for i in range(len(envs)):
         if times[i] <= 0:
             current[envs[i]] = n_episodes if times[i] == 0 else -1

@@ -84,7 +84,8 @@ def gtd1(s: Sample, kappa: float) -> Observations:
 
 def gtd2(s: Sample, kappa: float) -> Observations:
     """Δθ = ρv φᵀy,  Δy = κ(ρδ − φᵀy)φ"""
-    phi_y, difference = s.phi.stacked(Y), s.difference.stacked(THETA) * s.ratio
+    phi_y = s.phi.stacked(Y)
+    difference = s.difference.stacked(THETA) * s.ratio
     return Observations(u=(phi_y * kappa, difference * -1.0), v=(difference + phi_y, phi_y), r=s.ratio * s.reward)
 
 

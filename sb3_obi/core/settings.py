@@ -2,9 +2,12 @@
 
 import dataclasses
 import difflib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypedDict
+
+import torch
+from numpy.typing import ArrayLike
 
 from sb3_obi.common.arrays import check_choice, check_count, check_device, check_real
 from sb3_obi.common.spaces import Batch
@@ -15,6 +18,27 @@ from sb3_obi.lsa.step_sizes import StepSize, check_step_size
 from sb3_obi.lsa.weights import Weights
 
 MAX_HORIZON = 200_000
+Features = Callable[[Batch], ArrayLike | torch.Tensor]
+
+
+class Keywords(TypedDict, total=False):
+    """The fields of ``Settings`` that users pass, but for the seed. None stands for the default."""
+
+    gamma: float | None
+    horizon: int | None
+    method: Literal["td", "tdc", "gtd1", "gtd2"]
+    step_size: StepSize | None
+    features: Features | Literal["network"] | None
+    trace_decay: float
+    estimand: Literal["value", "fixed_point"]
+    interval: Literal["auto", "quantile", "se", "anytime", "plugin", "batch_means", "random_scaling"]
+    alternative: Literal["two-sided", "greater", "less"]
+    weights: Literal["episode", "step"]
+    n_bootstrap: int
+    confidence_level: float
+    device: str
+    trained_on_data: bool
+    history_bytes: int
 
 
 @dataclass(frozen=True)
@@ -44,7 +68,7 @@ class Settings:
     horizon: int | None = None
     method: str = "td"
     step_size: StepSize | None = None
-    features: Callable[[Batch], Any] | None = None
+    features: Features | None = None
     trace_decay: float = 0.0
     estimand: str = "value"
     interval: str = "auto"
@@ -59,7 +83,7 @@ class Settings:
     time_limit: int | None = None
 
     @classmethod
-    def of(cls, keywords: dict[str, Any], **defaults: Any) -> "Settings":
+    def of(cls, keywords: Mapping[str, Any], **defaults: Any) -> "Settings":
         """A keyword left out, or None, takes its value from ``defaults``."""
         names = [field.name for field in dataclasses.fields(cls)]
         for name in keywords.keys() - names:

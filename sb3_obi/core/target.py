@@ -3,7 +3,6 @@
 import zlib
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from sb3_obi.common.spaces import Space
 from sb3_obi.core.settings import Settings
 from sb3_obi.core.transitions import Steps
 from sb3_obi.lsa.weights import Weights
-from sb3_obi.policies.base import Context, Policy
+from sb3_obi.policies.base import Context, Memory, Policy
 from sb3_obi.policies.stand_ins import LoggedBehavior
 
 MAX_STATES, MAX_PRODUCT_STATES, MAX_ACTIONS = 1_000_000, 20_000, 4096
@@ -49,7 +48,7 @@ class Target:
             raise ValueError(f"log_prob must return shape ({len(actions)},), got {log_probs.shape}")
         return log_probs
 
-    def ratios(self, steps: Steps, stamp: int, memory: dict[int, Any], behavior: Array | None = None) -> Array:
+    def ratios(self, steps: Steps, stamp: int, memory: Memory, behavior: Array | None = None) -> Array:
         """ρ for each step: 1 where the target itself acted, NaN where there is no valid ratio."""
         if isinstance(self.policy, LoggedBehavior):
             return np.ones(len(steps))

@@ -23,7 +23,8 @@ _VITALS = {
 @cache
 def _table(diabetic: bool, corrected_glucose: bool) -> Table:
     chances = model.transition_probabilities(diabetic, corrected_glucose)
-    rewards, first = model.arrival_rewards().tolist(), N_STATES * diabetic
+    rewards = model.arrival_rewards().tolist()
+    first = N_STATES * diabetic
 
     def outcomes(state: int, action: int) -> list[tuple[float, int, float, bool]]:
         if rewards[state]:

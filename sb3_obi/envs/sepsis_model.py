@@ -80,7 +80,8 @@ def transition_probabilities(diabetic: bool, corrected_glucose: bool) -> Array:
     """(state, action, next state), before terminal states are made absorbing."""
     table = np.zeros((90, 2, 2, 2, N_ACTIONS, 90, 2, 2, 2))
     for *flags, action in np.ndindex(2, 2, 2, N_ACTIONS):
-        before, now = Treatment(*map(bool, flags)), Treatment.from_action(action)
+        before = Treatment(*map(bool, flags))
+        now = Treatment.from_action(action)
         antibiotics = _antibiotics(before.antibiotics, now.antibiotics)
         vitals = [
             _treated_or_drifting(3, antibiotics),

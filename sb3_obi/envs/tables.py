@@ -117,4 +117,5 @@ def _q_learning(
         visits[state, action] += 1
         q[state, action] += visits[state, action] ** -0.6 * (target - q[state, action])
         # A rare restart frees a policy that would never end its episode.
-        state, restart = next_state[row], terminated[row] or rng.random() < (1 - gamma) / 2
+        state = next_state[row]
+        restart = terminated[row] or rng.random() < (1 - gamma) / 2

@@ -83,11 +83,14 @@ class FeatureMap:
 
     @classmethod
     def fitted(cls, target: Target, inputs: Array) -> "FeatureMap":
-        mean, scale = inputs.mean(axis=0, dtype=np.float64), inputs.std(axis=0, dtype=np.float64)
+        mean = inputs.mean(axis=0, dtype=np.float64)
+        scale = inputs.std(axis=0, dtype=np.float64)
         varies = scale > 1e-7 * np.abs(mean)
         default = target.settings.features is None
         # The same features under every seed: the seed should move only the bootstrap.
-        rng, n_inputs, n_varying = np.random.default_rng(0), len(mean), max(varies.sum(), 1)
+        rng = np.random.default_rng(0)
+        n_inputs = len(mean)
+        n_varying = max(varies.sum(), 1)
         projection = None
         if default and n_inputs > 2 * _MAX_INPUTS:
             projection = rng.normal(size=(n_inputs, _MAX_INPUTS)) / np.sqrt(n_varying)

@@ -41,7 +41,10 @@ def choose(counts: Fit, scores: Fit, evidence: Evidence, finding: str | None, la
     counts = replace(counts, diagnostics=counts.diagnostics | diagnostics, assumption=None if on_policy else MARKOV)
     scores = replace(scores, diagnostics=scores.diagnostics | diagnostics)
     if finding and lacks_probabilities:
-        reason = "the logged actions may depend on it. Without behavior_log_probs nothing corrects for that."
+        reason = (
+            "the logged actions may depend on it. "
+            "Only the chances of the actions taken (action_prob, or behavior_log_probs) can correct for that."
+        )
         return counts.refusing(f"{finding}, and {reason}")
 
     gap = counts.less(scores)

@@ -1,9 +1,9 @@
 """Evaluate policies from a stream of transitions."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from sb3_obi.common.spaces import Batch, Space
 from sb3_obi.core.comparison import Estimates
 from sb3_obi.core.estimate import Estimate
 from sb3_obi.core.guards import Fit
-from sb3_obi.core.settings import Settings
+from sb3_obi.core.settings import Features, Keywords, Settings
 from sb3_obi.core.target import Target, can_count
 from sb3_obi.core.transitions import Transitions
 from sb3_obi.estimators.base import Start
@@ -32,7 +32,7 @@ from sb3_obi.evaluator.summaries import summarize
 from sb3_obi.inference.intervals import IntervalRule
 from sb3_obi.policies import conversion
 from sb3_obi.policies.base import Context
-from sb3_obi.policies.conversion import PolicyLike
+from sb3_obi.policies.conversion import Targets
 from sb3_obi.policies.sb3.loading import AnyPath
 from sb3_obi.policies.stand_ins import Optimal
 
@@ -45,6 +45,11 @@ _UNCONFOUNDED = (
 class Evaluator:
     """Takes transitions from any source, and gives each target's value with an interval.
 
+    >>> evaluator = Evaluator(Discrete(16), Discrete(4), q_table)
+    >>> evaluator.update(transitions)
+    >>> evaluator.estimate().n_transitions
+    5000
+
     :param target: A policy, SB3 model, saved model or Q-table; or a dict of them by name
     :param settings: The keywords of ``Settings``. ``gamma`` defaults to the first target's, if it is a model
     """
@@ -53,19 +58,24 @@ class Evaluator:
         self,
         observation_space: Space,
         action_space: Space,
-        target: PolicyLike | Mapping[str, PolicyLike],
-        **settings: Any,
+        target: Targets,
+        *,
+        seed: int | None = None,
+        **settings: Unpack[Keywords],
     ) -> None:
         spaces.check_supported("observation_space", observation_space)
         spaces.check_supported("action_space", action_space)
         if isinstance(action_space, Dict | Tuple):
             raise ValueError(f"action_space must be Discrete, MultiDiscrete, MultiBinary or Box, got {action_space}")
         self.observation_space, self.action_space = observation_space, action_space
-        both, named = (observation_space, action_space), conversion.named(target)
+        both = (observation_space, action_space)
+        named = conversion.named(target)
         policies = {name: conversion.bound(f"target {name!r}", given, *both) for name, given in named.items()}
         first = next(iter(policies.values()))
         model_gamma = getattr(first.model, "gamma", Settings.gamma)
-        self.settings = Settings.of(conversion.with_network_features(settings, first), gamma=model_gamma)
+        self.settings = Settings.of(
+            conversion.with_network_features({**settings, "seed": seed}, first), gamma=model_gamma
+        )
         weights = IntervalRule(self.settings.interval).weights(self.settings.seed, self.settings.n_bootstrap)
         self.targets = {
             name: Target(name, policy, observation_space, action_space, self.settings, weights)
@@ -162,7 +172,8 @@ class Evaluator:
 
     def estimates_since_change(self, names: Iterable[str]) -> Estimates:
         """As ``estimates``; but if the latest steps show that the env has changed, first forget the earlier ones."""
-        snapshot, wanted = Snapshot(self.storage), [self._target(name) for name in names]
+        snapshot = Snapshot(self.storage)
+        wanted = [self._target(name) for name in names]
         with np.errstate(all="ignore"):
             if n_steps := min(filter(None, map(snapshot.n_since_change, wanted)), default=None):
                 self.storage.keep_only(n_steps, list(self.targets.values()))
@@ -214,7 +225,8 @@ class Evaluator:
 
     def describe(self, name: str, fit: Fit) -> Estimate:
         """Turn a fit into an estimate under this evaluator's settings."""
-        counts, caveats = self.storage.counts, list(filter(None, [self.targets[name].policy.caveat]))
+        counts = self.storage.counts
+        caveats = list(filter(None, [self.targets[name].policy.caveat]))
         if self.storage.lacks_probabilities and self.targets[name].policy.markov:
             caveats.append(_UNCONFOUNDED)
         if counts is not None and counts.n_skipped:
@@ -239,7 +251,7 @@ class Evaluator:
         files.write(path, "Evaluator", self.state())
 
     @classmethod
-    def load(cls, path: AnyPath, target: PolicyLike = None, features: Any = None) -> "Evaluator":
+    def load(cls, path: AnyPath, target: Targets | None = None, features: Features | None = None) -> "Evaluator":
         """Continue from a saved evaluator. No code from the file is run.
 
         :param target: The targets that the file cannot hold, as they were given at first
@@ -258,7 +270,7 @@ class Evaluator:
         }
 
     @classmethod
-    def from_state(cls, state: dict[str, Any], target: PolicyLike, features: Any) -> "Evaluator":
+    def from_state(cls, state: dict[str, Any], target: Targets | None, features: Features | None) -> "Evaluator":
         policies = files.targets_again(state["targets"], target)
         observation_space, action_space = state["spaces"]
         evaluator = cls(observation_space, action_space, policies, **files.settings_again(state["settings"], features))

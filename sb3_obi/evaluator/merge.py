@@ -5,16 +5,25 @@ from collections.abc import Iterable
 from typing import Any
 
 from sb3_obi.common.spaces import are_alike
+from sb3_obi.core.settings import Features
 from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.evaluator.summaries import absorb, repeats
-from sb3_obi.policies.conversion import PolicyLike
+from sb3_obi.policies.conversion import Targets
 from sb3_obi.policies.sb3.loading import AnyPath
 
 
-def merge(evaluators: Iterable[Evaluator | AnyPath], target: PolicyLike = None, features: Any = None) -> Evaluator:
+def merge(
+    evaluators: Iterable[Evaluator | AnyPath], target: Targets | None = None, features: Features | None = None
+) -> Evaluator:
     """One evaluator for the data of all. They may have any seeds, and are left as they are.
 
     Groups of different evaluators are different groups. The level and the kind of interval are the first one's.
+
+    >>> sites = [Evaluator(Discrete(16), Discrete(4), q_table) for _ in range(2)]
+    >>> sites[0].update(transitions[:2000]), sites[1].update(transitions[2000:])
+    (None, None)
+    >>> merge(site.summary() for site in sites).n_transitions
+    5000
 
     :param evaluators: Or their summaries, or files of either
     :param target: With ``features``, what ``Evaluator.load`` needs for the files

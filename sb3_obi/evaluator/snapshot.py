@@ -52,7 +52,8 @@ class Snapshot:
         counted = self.counts.solve(target, self.data)
         if target.settings.estimand == "fixed_point":
             return counted
-        evidence, lacks_probabilities = self.evidence(target), self.storage.lacks_probabilities
+        evidence = self.evidence(target)
+        lacks_probabilities = self.storage.lacks_probabilities
         finding = choice.finding(evidence, self.counts, self.data)
 
         def fit(start: Start | None) -> Fit:
@@ -79,10 +80,12 @@ class Snapshot:
         """With every step so far, for the target as it is now. The caller may keep it."""
         window = self.data.window
         if self._has_sums(kind, target):
-            estimator, batches = copy.deepcopy(self.storage.estimators[target.name][kind]), window.unchunked()
+            estimator = copy.deepcopy(self.storage.estimators[target.name][kind])
+            batches = window.unchunked()
         else:
             n_steps = (kind == SCORES and self._solve(kind, target).n_steps) or len(window)
-            estimator, batches = new_estimator(kind, target), [window.last(n_steps)] if n_steps else []
+            estimator = new_estimator(kind, target)
+            batches = [window.last(n_steps)] if n_steps else []
         for steps in batches:
             estimator.add(target, steps, window)
         return estimator

@@ -40,7 +40,8 @@ def summarize(storage: Storage, targets: list[Target], keep_groups: bool = False
     summary.evidence = {}
     summary.trained_names = [target.name for target in targets if storage.trained(target)]
     summary.first_stamps = {target.name: target.stamp() for target in targets}
-    summary.probes, summary.estimators = {target.name: Probe.of(target) for target in targets}, {}
+    summary.probes = {target.name: Probe.of(target) for target in targets}
+    summary.estimators = {}
     with np.errstate(all="ignore"):
         if summary.counts is not None and storage.episodes.has_data:
             summary.counts.detach()

@@ -134,7 +134,10 @@ class Path:
     ) -> "Path":
         if len(schedule.alphas) * len(start) > _MOST_STORED:
             raise ValueError(f"n_rounds times the number of parameters must be at most {_MOST_STORED:,}")
-        thetas, total, path, reports = np.column_stack([start, start + offset, start]), 0.0, [], []
+        thetas = np.column_stack([start, start + offset, start])
+        total = 0.0
+        path = []
+        reports = []
         with closing(workers), np.errstate(all="ignore"):
             sent = [packed((client, uuid.uuid4())) if workers.elsewhere else client for client in clients]
             for turn in schedule.rounds():

@@ -27,7 +27,8 @@ class _GradientClient:
 
     def train(self, thetas: Array, turn: Round) -> tuple[Array, Array]:
         for run, share in enumerate(STEP_SHARES):
-            theta, rng = thetas[:, run].copy(), np.random.default_rng([*self.seed, turn.number])
+            theta = thetas[:, run].copy()
+            rng = np.random.default_rng([*self.seed, turn.number])
             for _ in range(turn.n_steps):
                 slope = numeric("a gradient", self.gradient(theta, rng))
                 if slope.shape != theta.shape:
@@ -56,7 +57,8 @@ class LocalSGD:
         with np.errstate(all="ignore"):
             distance = float(np.linalg.norm(vector) * np.linalg.norm(path.means[:, MAIN] - path.start))
             fit = path.fit(path.thetas @ vector, float(vector @ path.means[:, HALF]), path.remembered(vector), distance)
-            (interval, note), spread = fit.interval(self.rule), self.rule.std_error(fit.deviations, fit.n_effective)
+            interval, note = fit.interval(self.rule)
+            spread = self.rule.std_error(fit.deviations, fit.n_effective)
         return LinearEstimate(fit.value, interval.lower, interval.upper, spread, torch.zeros(0), note)
 
 
@@ -85,7 +87,8 @@ def local_sgd(
     start = finite("theta0", theta0).astype(np.float64)
     if start.ndim != 1 or not len(start):
         raise ValueError(f"theta0 must have shape (d,), got {start.shape}")
-    schedule, weights = Schedule(n_rounds, local_steps, growth, step_size), shares(client_weights, len(gradients))
+    schedule = Schedule(n_rounds, local_steps, growth, step_size)
+    weights = shares(client_weights, len(gradients))
     rule = IntervalRule("random_scaling", confidence_level, local_steps=schedule.averaged_steps)
     entropy = np.random.SeedSequence(seed).entropy
     clients = [_GradientClient(gradient, [entropy, 3, number]) for number, gradient in enumerate(gradients)]

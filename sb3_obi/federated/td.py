@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,9 +12,10 @@ from numpy.typing import ArrayLike
 from stable_baselines3.common.vec_env import VecNormalize, unwrap_vec_normalize
 
 from sb3_obi.common.arrays import Array
-from sb3_obi.common.spaces import Batch, Space
+from sb3_obi.common.spaces import Space
 from sb3_obi.core.estimate import Estimate
 from sb3_obi.core.guards import NO_VARIATION, Fit, Pad, Unbounded
+from sb3_obi.core.settings import Features
 from sb3_obi.core.target import Target, can_count
 from sb3_obi.estimators.fixed_point.learner import n_scalar_parameters
 from sb3_obi.evaluator.evaluator import Evaluator
@@ -26,7 +27,8 @@ from sb3_obi.policies.conversion import PolicyLike
 from sb3_obi.policies.stand_ins import StandIn
 from sb3_obi.runs.workers import Workers
 from sb3_obi.sources.live import copying, environments, raw
-from sb3_obi.sources.logs.opening import is_log, is_path
+from sb3_obi.sources.live.environments import AnyEnv
+from sb3_obi.sources.logs.opening import AnyLog, is_log, is_path
 
 _DEFAULT_STEP = Polynomial(0.5)
 _CAVEAT = "Federated TD assumes that the observations are Markov, and cannot test it."
@@ -34,8 +36,8 @@ _CAVEAT = "Federated TD assumes that the observations are Markov, and cannot tes
 
 def evaluate_federated(
     target: PolicyLike,
-    clients: Sequence[Any],
-    behavior: PolicyLike | Mapping[int, PolicyLike] = None,
+    clients: Sequence["AnyEnv | AnyLog"],
+    behavior: PolicyLike | Mapping[int, PolicyLike] | None = None,
     *,
     n_rounds: int = 200,
     local_steps: int = 200,
@@ -43,7 +45,7 @@ def evaluate_federated(
     step_size: StepSize = _DEFAULT_STEP,
     client_weights: ArrayLike | None = None,
     gamma: float | None = None,
-    features: Callable[[Batch], Any] | None = None,
+    features: Features | None = None,
     confidence_level: float = 0.95,
     seed: int | None = 0,
     n_jobs: int | None = None,
@@ -53,6 +55,9 @@ def evaluate_federated(
     action_space: Space | None = None,
 ) -> Estimate:
     """In each round every client takes TD steps from the shared parameters, which are then averaged.
+
+    >>> evaluate_federated(q_table, [LAKE, LAKE], gamma=0.8, n_rounds=25, local_steps=20).n_transitions
+    1000
 
     :param clients: For each, an env or a log, as for ``evaluate``
     :param behavior: The policy that acts in the envs, or a dict of them by client number. By default the target
@@ -67,8 +72,10 @@ def evaluate_federated(
     """
     if not isinstance(clients, list | tuple):
         raise TypeError(f"clients must be a list of envs or logs, got {type(clients).__name__}")
-    schedule, weights = Schedule(n_rounds, local_steps, growth, step_size), shares(client_weights, len(clients))
-    workers, entropy = Workers(n_jobs, executor), np.random.SeedSequence(seed).entropy
+    schedule = Schedule(n_rounds, local_steps, growth, step_size)
+    weights = shares(client_weights, len(clients))
+    workers = Workers(n_jobs, executor)
+    entropy = np.random.SeedSequence(seed).entropy
     envs = {number: _Env.of(given) for number, given in enumerate(clients) if not is_log(given)}
     acting = dict(behavior) if isinstance(behavior, Mapping) else dict.fromkeys(envs, behavior)
     if acting.keys() - envs.keys() or (behavior is not None and not envs):
@@ -88,9 +95,11 @@ def evaluate_federated(
         return EnvClient(*identity, envs[number].make, actor)
 
     dim = n_scalar_parameters(evaluated)
-    start, members = step_size.first_iterate(dim), [client(*numbered) for numbered in enumerate(clients)]
+    start = step_size.first_iterate(dim)
+    members = [client(*numbered) for numbered in enumerate(clients)]
     path = Path.run(members, weights, start, scattered(start) if features else np.ones(dim), schedule, workers)
-    n_steps, caveat = len(clients) * int(schedule.local_steps.sum()), None if features else _CAVEAT
+    n_steps = len(clients) * int(schedule.local_steps.sum())
+    caveat = None if features else _CAVEAT
     with np.errstate(all="ignore"):
         fit = _fit(path, weights, schedule, evaluated)
         return Estimate.of(fit, evaluated.name, evaluated.settings, n_steps, caveat, schedule.averaged_steps)
@@ -136,12 +145,15 @@ def _fit(path: Path, weights: Array, schedule: Schedule, target: Target) -> Fit:
         return Fit.unbounded("A client saw no episode start after the burn-in.", len(per_step), math.nan)
     values = per_step[:, :, :N_STARTS].mean(axis=0) / start_rates[:, None]
     errors = (per_step[:, :, MAIN] - per_step[:, :, N_STARTS] * values[:, MAIN]) / start_rates
-    by_run, moved = weights @ values, np.abs(path.means[:, MAIN] - path.start)
+    by_run = weights @ values
+    moved = np.abs(path.means[:, MAIN] - path.start)
     largest_reward = float(path.reports[:, :, LARGEST_REWARD].max())
     # In a table each value is an average of others, so a twin that starts 1 higher bounds what any start leaves.
-    remembered, distance = abs(by_run[TWIN] - by_run[MAIN]), max(float(moved.max()), largest_reward)
+    remembered = abs(by_run[TWIN] - by_run[MAIN])
+    distance = max(float(moved.max()), largest_reward)
     if target.settings.features is not None:
-        remembered, distance = path.remembered(), max(float(np.abs(values[:, MAIN]).max()), largest_reward)
+        remembered = path.remembered()
+        distance = max(float(np.abs(values[:, MAIN]).max()), largest_reward)
     fit = path.fit(by_run[MAIN] + errors @ weights, by_run[HALF], remembered, distance)
     if not largest_reward:
         return replace(fit, guards=(Unbounded(NO_VARIATION),))

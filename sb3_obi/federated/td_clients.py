@@ -97,7 +97,9 @@ class EnvClient(TDClient):
         self.make_env, self.behavior = make_env, behavior
 
     def _batch_at(self, step: int) -> _Batch:
-        target, own, rng = self.target, self.behavior is None, np.random.default_rng([*self.seed, step // _STRETCH])
+        target = self.target
+        own = self.behavior is None
+        rng = np.random.default_rng([*self.seed, step // _STRETCH])
         policy = self.behavior or target.policy
         with closing(made_apart(self.make_env, rng)) as env:
             masked = needs_masks(env, [policy, target.policy])
@@ -115,7 +117,8 @@ class LogClient(TDClient):
         self.source, self.columns = source, columns
 
     def _batch_at(self, step: int) -> _Batch:
-        log, target = open_part(self.source, None, self.columns), self.target
+        log = open_part(self.source, None, self.columns)
+        target = self.target
         steps = self._followed(log.batches(target.observation_space, target.action_space), log.mid_episode)
         if step >= len(steps):
             raise ValueError(f"{self.name} ran out of data after {len(steps):,} steps; lower n_rounds or local_steps")

@@ -63,6 +63,7 @@ def joint_statistics(n_restrictions: int) -> Array:
     sizes = 1 / (np.pi * np.arange(1, n_terms + 1))
     rest, draws = np.eye(n_restrictions) * (1 / 6 - sizes @ sizes), []
     for _ in range(100):
-        terms, ends = rng.normal(size=(400, n_restrictions, n_terms)) * sizes, rng.normal(size=(400, n_restrictions, 1))
+        terms = rng.normal(size=(400, n_restrictions, n_terms)) * sizes
+        ends = rng.normal(size=(400, n_restrictions, 1))
         draws.append((ends * np.linalg.solve(terms @ terms.mT + rest, ends)).sum(axis=(1, 2)))
     return np.concatenate(draws)

@@ -46,6 +46,11 @@ class LinearSolver:
     For linear regression, ``u = v = x`` and ``r = y``. With a scalar step size, the interval is the
     published one, and does not allow for iterates that have yet to arrive.
 
+    >>> x, solver = np.random.default_rng(0).normal(size=(1000, 2)), LinearSolver(2)
+    >>> solver.update(u=x, v=x, r=x @ [1, -2])
+    >>> round(solver.estimate([0, 1]).value)
+    -2
+
     :param step_size: None for the matrix gain; ``Polynomial`` or ``Constant`` for averaged scalar steps
     :param weights: "block" holds each bootstrap weight over a block of steps, as dependent data need;
         "step" draws one for each step
@@ -65,7 +70,9 @@ class LinearSolver:
         check_count("dim", dim, 1, MAX_DIM)
         check_choice("weights", weights, ("block", "step"))
         check_step_size(step_size)
-        self.dim, self.weights, self.rule = dim, weights, IntervalRule(interval, confidence_level)
+        self.dim = dim
+        self.weights = weights
+        self.rule = IntervalRule(interval, confidence_level)
         draws = self.rule.weights(seed, n_bootstrap)
         # The estimate comes from the first gain, and its spread from the last. The sandwich is the matrix gain's.
         self._gains: list[Gain] = (
@@ -152,11 +159,9 @@ class LinearSolver:
         vector = finite("c", c).astype(np.float64)
         if vector.shape != (self.dim,):
             raise ValueError(f"c must have shape ({self.dim},), got {vector.shape}")
-        (ensemble, determines), rule, n_effective = (
-            self._solved(),
-            replace(self.rule, n_steps=self.n_steps),
-            len(self._blocks_seen),
-        )
+        ensemble, determines = self._solved()
+        rule = replace(self.rule, n_steps=self.n_steps)
+        n_effective = len(self._blocks_seen)
         value, deviations = ensemble.project(vector)
         interval = rule(value, deviations, n_effective)
         if not (math.isfinite(interval.width) and interval.width > 0 and determines(vector)):
@@ -168,10 +173,8 @@ class LinearSolver:
         """A Wald test of ``Rθ = c``, for R of shape (k, dim), at one look."""
         if self.rule.kind == "anytime":
             raise ValueError("the test holds at one look, not at any time; use another kind of interval")
-        matrix, values = (
-            np.atleast_2d(finite("restrictions", restrictions)).astype(np.float64),
-            np.ravel(finite("c", c)),
-        )
+        matrix = np.atleast_2d(finite("restrictions", restrictions)).astype(np.float64)
+        values = np.ravel(finite("c", c))
         if matrix.shape != (len(values), self.dim):
             raise ValueError(f"restrictions must have shape ({len(values)}, {self.dim}) to match c, got {matrix.shape}")
         ensemble, determines = self._solved()

@@ -41,7 +41,8 @@ class Spread:
             # The spread is itself an estimate, from finitely many blocks and replicates.
             freedom = 1 / (1 / max(n_effective - 1, 1e-9) + 1 / (n_columns - 1))
             return cls(np.atleast_2d(np.cov(deviations)), freedom)
-        sums, used = deviations / math.sqrt(n_columns), np.flatnonzero(deviations.any(axis=0))
+        sums = deviations / math.sqrt(n_columns)
+        used = np.flatnonzero(deviations.any(axis=0))
         if len(used) < 2:
             return cls(np.zeros((len(sums),) * 2), n_effective - 1)
         if not scheme.is_path:
@@ -82,7 +83,8 @@ class Spread:
 
     def wald_test(self, errors: Array) -> tuple[float, float]:
         """The statistic and p-value for the hypothesis that these errors are noise."""
-        k, matrix = len(errors), self.covariance if self.scale is None else self.scale
+        k = len(errors)
+        matrix = self.covariance if self.scale is None else self.scale
         sizes = np.sqrt(np.diag(matrix))
         if self.freedom < k or not sizes.all() or np.linalg.matrix_rank(matrix / np.outer(sizes, sizes)) < k:
             raise ValueError("the restrictions are redundant, or the data are too few to test so many")

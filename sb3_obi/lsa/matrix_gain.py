@@ -42,7 +42,8 @@ class MatrixGain:
         self.n_steps += len(blocks)
         # Residuals at a stale θ inflate the interval, but a tenth more data barely moves θ.
         if self.n_steps > 1.1 * self.solved_at:
-            self.theta, self.solved_at = self.system(device).solve(self.vector), self.n_steps
+            self.theta = self.system(device).solve(self.vector)
+            self.solved_at = self.n_steps
         for rows in parts:
             self._add_noise(latest if len(parts) == 1 else observations(rows), blocks[rows], device)
 
@@ -60,7 +61,9 @@ class MatrixGain:
 
     def absorb(self, other: "MatrixGain", basis: Array | None) -> None:
         """Add another stream's sums. ``basis`` turns its features into these, if they are not the same."""
-        matrix, vector, noise = other.matrix, other.vector, other.noise.numpy()
+        matrix = other.matrix
+        vector = other.vector
+        noise = other.noise.numpy()
         if basis is not None:
             matrix, vector, noise = basis @ matrix @ basis.T, basis @ vector, basis @ noise
         self.matrix, self.vector = self.matrix + matrix, self.vector + vector

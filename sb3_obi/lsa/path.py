@@ -42,7 +42,8 @@ class IteratePath:
 
     def deviations(self, n_steps: int) -> Array:
         """Each segment's part in the average's error, scaled as for ``Weights``: (dim, N_COLUMNS)."""
-        lengths, last = segment_lengths(n_steps, self.burn_in), segment_of(n_steps - 1)
+        lengths = segment_lengths(n_steps, self.burn_in)
+        last = segment_of(n_steps - 1)
         n_averaged = max(lengths.sum(), 1)
         sums = np.diff(self.totals, axis=1, prepend=0) * (lengths > 0)
         return np.asarray(

@@ -42,7 +42,8 @@ class ScalarGain:
         alphas = self.step_size(np.arange(self.n_steps + 1.0, self.n_steps + len(observations) + 1))
         for run, (theta, lag) in enumerate(zip(self.theta.numpy(), self.lag.numpy(), strict=True)):
             weighting = (np.zeros(theta.shape[1]), self.weights.seed, read_only(blocks))
-            rates, n_averaged = 2 * alphas if run else alphas, self.n_steps - self.step_size.burn_in
+            rates = 2 * alphas if run else alphas
+            n_averaged = self.n_steps - self.step_size.burn_in
             _run(theta, lag, *_arrays(observations), rates, n_averaged, *weighting)
         self.n_steps += len(observations)
 
@@ -61,7 +62,8 @@ class ScalarGain:
 
 def take_steps(thetas: Array, observations: Observations, alphas: Array) -> None:
     """Move each column of ``thetas`` in place, with a constant step size of its own and no bootstrap."""
-    ones, blocks = np.ones(len(observations)), read_only(np.zeros(len(observations), np.int64))
+    ones = np.ones(len(observations))
+    blocks = read_only(np.zeros(len(observations), np.int64))
     _run(thetas, np.zeros_like(thetas), *_arrays(observations), ones, 0, alphas - 1, NO_SEED, blocks)
 
 
@@ -104,7 +106,9 @@ def _run(
 
         # Every error is taken at the old θ, before any coordinate moves.
         for k in range(rank):
-            values, indices, reward = v_values[k], v_indices[k], r[t] if k == 0 else 0.0
+            values = v_values[k]
+            indices = v_indices[k]
+            reward = r[t] if k == 0 else 0.0
             for m in range(values.shape[1]):
                 i, value = indices[t, m] if len(indices) else m, values[t, m]
                 if m == 0:
@@ -125,7 +129,8 @@ def _run(
         for k in range(rank):
             values, indices = u_values[k], u_indices[k]
             for m in range(values.shape[1]):
-                i, rate = indices[t, m] if len(indices) else m, alphas[t] * values[t, m]
+                i = indices[t, m] if len(indices) else m
+                rate = alphas[t] * values[t, m]
                 if rate != 0:
                     for j in range(columns):
                         change = rate * weights[j] * errors[k, j]

@@ -1,7 +1,6 @@
 """One factorisation of ``Â``, used for the estimate and for every replicate."""
 
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +21,8 @@ class DenseSystem:
         self._size, self._device = np.where(size > 0, size, 1.0), device
         # Without this scaling, a feature in small units would be cut as rounding noise.
         self._scaled = matrix / np.outer(self._size, self._size)
-        self._inverse, used = np.full(matrix.shape, np.nan), np.ix_(size > 0, size > 0)
+        self._inverse = np.full(matrix.shape, np.nan)
+        used = np.ix_(size > 0, size > 0)
         if np.isfinite(self._scaled).all():
             self._inverse[:] = 0
             self._inverse[used] = _pseudo_inverse(torch.from_numpy(self._scaled[used]).to(device)).cpu().numpy()
@@ -47,11 +47,11 @@ def _pseudo_inverse(matrix: torch.Tensor) -> torch.Tensor:
 class SparseSystem:
     """A nonsingular sparse matrix. Large ones are solved iteratively, as their factors can fill in."""
 
-    def __init__(self, matrix: Any) -> None:
+    def __init__(self, matrix: sparse.sparray) -> None:
         self._matrix = sparse.csc_array(matrix)
 
     @cached_property
-    def _factors(self) -> Any:
+    def _factors(self) -> linalg.SuperLU:
         return linalg.splu(self._matrix)
 
     def solve(self, right: Array, transposed: bool = False) -> Array:

@@ -105,7 +105,9 @@ class Weights:
 class Clusters(Weights):
     """Blocks are dealt to the columns in turn."""
 
-    scheme, has_ensemble, scale = "clusters", False, math.sqrt(N_COLUMNS)
+    scheme = "clusters"
+    has_ensemble = False
+    scale = math.sqrt(N_COLUMNS)
 
     def columns(self, blocks: Array) -> Array:
         return blocks % self.n_columns
@@ -127,7 +129,7 @@ class Segments(Clusters):
 
     def columns(self, blocks: Array) -> Array:
         # Worked out once for each run of a block.
-        edges = np.flatnonzero(np.diff(blocks, prepend=-1))
+        edges = np.flatnonzero(np.diff(blocks, prepend=blocks[:1] - 1))
         return np.repeat(segment_of(blocks[edges]), np.diff(edges, append=len(blocks)))
 
 

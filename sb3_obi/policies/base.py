@@ -10,19 +10,22 @@ from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array
 from sb3_obi.common.spaces import Batch, Space
 
+Memory = dict[int, Any]
+"""What a policy remembers between calls, by env."""
+
 
 @dataclass(frozen=True)
 class Context:
     """What a policy may need beyond the observations. Rows of one env are in time order.
 
-    :param memory: Where a policy with memory keeps it between calls, by env. The caller owns it
+    :param memory: The caller owns it
     :param ages: The steps since each row's episode began; −1 if unknown
     """
 
     action_masks: Array | None = None
     env_indices: Array | None = None
     episode_starts: Array | None = None
-    memory: dict[int, Any] = field(default_factory=dict)
+    memory: Memory = field(default_factory=dict)
     ages: Array | None = None
 
 

@@ -10,21 +10,24 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_obi.common import spaces
+from sb3_obi.common.arrays import Array
 from sb3_obi.common.spaces import Space
 from sb3_obi.policies import stand_ins
 from sb3_obi.policies.base import Context, Policy
 from sb3_obi.policies.epsilon_greedy import EpsilonGreedy
+from sb3_obi.policies.sb3.loading import AnyPath
 from sb3_obi.policies.sb3.model import ModelPolicy
 from sb3_obi.policies.sb3.network_features import NetworkFeatures
 from sb3_obi.policies.sb3.zoo import ZooRun
 
-PolicyLike = Any
+PolicyLike = Policy | BaseAlgorithm | AnyPath | Array | torch.Tensor | list[list[float]]
 """A Policy, an SB3 model or its path (run deterministically), or a Q-table (run greedily)."""
+Targets = PolicyLike | Mapping[str, PolicyLike]
 
 OWN_POLICIES = ("current", "greedy")
 
 
-def named(target: PolicyLike | Mapping[str, PolicyLike]) -> dict[str, PolicyLike]:
+def named(target: Targets) -> dict[str, PolicyLike]:
     if isinstance(target, list | tuple) and any(isinstance(item, str | Policy | BaseAlgorithm) for item in target):
         raise TypeError("give several targets as a dict of policies by name, not as a list")
     if not isinstance(target, Mapping):

@@ -8,7 +8,6 @@ same rule, which makes ratios between different kinds of policy valid.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -46,14 +45,16 @@ class Categorical(Distribution):
             return np.asarray(sum(np.log(p[rows, a]) for p, a in zip(self.probabilities, chosen, strict=True)))
 
 
-def epsilon_greedy(scores: Array, epsilon: Any, ties: str = "first", masks: Array | None = None) -> Array:
+def epsilon_greedy(scores: Array, epsilon: float | Array, ties: str = "first", masks: Array | None = None) -> Array:
     """Action probabilities from (n, actions) scores. ``epsilon`` is a number, or one for each row."""
-    uniform: Any = 1 / scores.shape[1]
+    uniform: float | Array = 1 / scores.shape[1]
     if masks is not None:
-        scores, uniform = np.where(masks, scores, -np.inf), masks / masks.sum(axis=1, keepdims=True)
+        scores = np.where(masks, scores, -np.inf)
+        uniform = masks / masks.sum(axis=1, keepdims=True)
     # Reductions over so short an axis are slow, so there is only one unless ties are shared.
     first = scores.argmax(axis=1)[:, None]
-    top, greedy = np.take_along_axis(scores, first, axis=1), np.arange(scores.shape[1]) == first
+    top = np.take_along_axis(scores, first, axis=1)
+    greedy = np.arange(scores.shape[1]) == first
     if ties == "uniform":
         greedy = (scores == top) / np.maximum((scores == top).sum(axis=1, keepdims=True), 1)
     epsilon = np.reshape(epsilon, (-1, 1))

@@ -1,6 +1,6 @@
 """Pictures of estimates. They need matplotlib."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -8,8 +8,11 @@ from sb3_obi.common import extras
 from sb3_obi.core.estimate import Estimate
 from sb3_obi.reporting.tables import SomeEstimates, listed
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
-def _axes(ax: Any, height: float) -> Any:
+
+def _axes(ax: "Axes | None", height: float) -> "Axes":
     if ax is None:
         ax = extras.require("matplotlib.pyplot", "plot").subplots(figsize=(7, height), layout="constrained")[1]
     ax.spines[["top", "right"]].set_visible(False)
@@ -35,19 +38,18 @@ def _label(quantity: str, estimates: list[Estimate]) -> str:
     return f"{quantity} (γ = {gammas})"
 
 
-def plot_history(history: SomeEstimates, ax: Any = None) -> Any:
-    """Each target's value over training, with its band. A cross marks a guess whose interval is unbounded.
-
-    :return: The matplotlib axes
-    """
+def plot_history(history: SomeEstimates, ax: "Axes | None" = None) -> "Axes":
+    """Each target's value over training, with its band. A cross marks a guess whose interval is unbounded."""
     estimates, ax, handles = _nonempty(history), _axes(ax, 4), {}
     for name in dict.fromkeys(estimate.target for estimate in estimates):
         own = [estimate for estimate in estimates if estimate.target == name]
         steps, value, lower, upper = np.array([(e.timestep, e.value, e.lower, e.upper) for e in own]).T
-        bounded, limits = np.array([estimate.bounded for estimate in own]), _limits(estimates)
+        bounded = np.array([estimate.bounded for estimate in own])
+        limits = _limits(estimates)
         (handles[name],) = ax.plot(steps, np.where(bounded, value, np.nan), marker=".")
-        color, band = handles[name].get_color(), np.clip([lower, upper], *limits)
-        ax.fill_between(steps, *band, where=bounded, color=color, alpha=0.2, linewidth=0)
+        color = handles[name].get_color()
+        band = np.clip([lower, upper], *limits)
+        ax.fill_between(steps, band[0], band[1], where=bounded, color=color, alpha=0.2, linewidth=0)
         ax.vlines(steps[bounded], *band[:, bounded], color=color, alpha=0.2)
         if not bounded.all():
             (handles[f"{name}, unbounded"],) = ax.plot(steps[~bounded], value[~bounded], "x", color=color)
@@ -58,13 +60,11 @@ def plot_history(history: SomeEstimates, ax: Any = None) -> Any:
     return ax
 
 
-def plot_comparison(estimates: SomeEstimates, ax: Any = None) -> Any:
-    """A forest plot of values, or of differences such as a ranking's. An arrow marks an unbounded end.
-
-    :return: The matplotlib axes
-    """
+def plot_comparison(estimates: SomeEstimates, ax: "Axes | None" = None) -> "Axes":
+    """A forest plot of values, or of differences such as a ranking's. An arrow marks an unbounded end."""
     rows = _nonempty(estimates)
-    ax, differences = _axes(ax, 1 + 0.4 * len(rows)), all(row.is_difference for row in rows)
+    ax = _axes(ax, 1 + 0.4 * len(rows))
+    differences = all(row.is_difference for row in rows)
     low, high = _limits(rows, 0) if differences else _limits(rows)
     for place, row in enumerate(rows):
         color = "C0" if not differences or 0 not in row else "gray"

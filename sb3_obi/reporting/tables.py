@@ -24,7 +24,11 @@ def _shown_fields(estimate: Estimate) -> dict[str, Any]:
 
 
 def to_frame(estimates: SomeEstimates) -> "pd.DataFrame":
-    """One row for each estimate, such as those of ``callback.history``, with a column for each diagnostic."""
+    """One row for each estimate, such as those of ``callback.history``, with a column for each diagnostic.
+
+    >>> list(to_frame(evaluate(q_table, transitions)))[:5]
+    ['target', 'timestep', 'value', 'lower', 'upper']
+    """
     import pandas as pd
 
     leading = ["target", "timestep", "value", "lower", "upper"]
@@ -33,7 +37,7 @@ def to_frame(estimates: SomeEstimates) -> "pd.DataFrame":
     return frame.drop(columns=["replicates", "diagnostics", "missing_pairs"], errors="ignore")
 
 
-def to_json(value: Any) -> Any:
+def to_json(value: object) -> Any:
     """Estimates as standard JSON data, which has null in place of infinities and NaN."""
     if isinstance(value, Estimate):
         return to_json(_shown_fields(value) | {"replicates": value.replicates.tolist()})

@@ -61,7 +61,8 @@ class TensorBoardFolder:
     """A run of its own. If the disk fills, it stops writing, so that the evaluation is not lost with it."""
 
     def __init__(self, path: str) -> None:
-        self.report, self.failed = TensorBoardReport(SummaryWriter(path)), False
+        self.report = TensorBoardReport(SummaryWriter(path))
+        self.failed = False
 
     def write(self, estimates: dict[str, Estimate]) -> None:
         if self.failed:

@@ -4,44 +4,58 @@ import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, closing
-from typing import Any
+from typing import Any, NoReturn, TypeAlias, Unpack, cast
 
 from tqdm.auto import tqdm
 
-from sb3_obi.policies import conversion
-from sb3_obi.common.arrays import check_count
-from sb3_obi.common.arrays import check_real
+from sb3_obi.common.arrays import check_count, check_real
+from sb3_obi.common.spaces import Space
 from sb3_obi.core.comparison import Estimates
 from sb3_obi.core.estimate import Estimate
+from sb3_obi.core.settings import Keywords
 from sb3_obi.core.target import can_count
 from sb3_obi.evaluator.evaluator import Evaluator
-from sb3_obi.evaluator.snapshot import Snapshot
-from sb3_obi.runs.feeds import EnvFeed
-from sb3_obi.runs.feeds import LogFeed
+from sb3_obi.policies import conversion
+from sb3_obi.policies.conversion import PolicyLike, Targets
 from sb3_obi.policies.sb3.loading import AnyPath
 from sb3_obi.reporting.tensorboard import TensorBoardFolder
-from sb3_obi.sources.logs.opening import open_log
-from sb3_obi.common.spaces import Space
-from sb3_obi.policies.conversion import PolicyLike
-from sb3_obi.runs.tasks import EnvTasks
-from sb3_obi.runs.tasks import LogTasks
+from sb3_obi.runs.feeds import EnvFeed, LogFeed
+from sb3_obi.runs.tasks import EnvTasks, LogTasks
 from sb3_obi.runs.workers import Workers
+from sb3_obi.sources.live.environments import AnyEnv
+from sb3_obi.sources.logs.opening import AnyLog, open_log
 
+Source: TypeAlias = "AnyEnv | AnyLog | list[AnyLog] | tuple[AnyLog, ...]"
 _DEFAULT_STEPS = 100_000
 FEWEST_TO_STOP = math.ceil(math.log(0.025) / math.log(0.99))
 """Episodes. An interval that lacks a rare outcome is narrow for that very reason, so ``precision`` waits until one that
 comes once in a hundred episodes would have shown."""
 
 
+class EvaluateKeywords(Keywords, total=False):
+    n_jobs: int | None
+    executor: Executor | None
+    precision: float | None
+    progress_bar: bool | None
+    tensorboard_log: AnyPath | None
+    log_freq: int
+    columns: Mapping[str, str | Sequence[str]] | None
+    observation_space: Space | None
+    action_space: Space | None
+
+
 def evaluate(
-    target: PolicyLike,
-    env: Any,
-    behavior: PolicyLike = None,
+    target: Targets,
+    env: Source,
+    behavior: Targets | None = None,
     n_steps: int | None = None,
     seed: int | None = 0,
-    **keywords: Any,
+    **keywords: Unpack[EvaluateKeywords],
 ) -> Estimate:
     """The value of one policy. The arguments are those of ``evaluate_policies``.
+
+    >>> print(evaluate(q_table, LAKE, n_steps=5000))
+    target: value 0.5..., 95% interval [0..., 0...] (gamma=0.99, 5,000 transitions)
 
     :param target: A policy, SB3 model, saved model or Q-table. ``{name: policy}`` gives it a name
     """
@@ -53,8 +67,8 @@ def evaluate(
 
 def evaluate_policies(
     policies: Mapping[str, PolicyLike],
-    env: Any,
-    behavior: PolicyLike = None,
+    env: Source,
+    behavior: Targets | None = None,
     n_steps: int | None = None,
     seed: int | None = 0,
     *,
@@ -67,9 +81,12 @@ def evaluate_policies(
     columns: Mapping[str, str | Sequence[str]] | None = None,
     observation_space: Space | None = None,
     action_space: Space | None = None,
-    **settings: Any,
+    **keywords: Unpack[Keywords],
 ) -> Estimates:
     """The values of several policies from one stream of data, ready for ``compare`` and ``rank``.
+
+    >>> list(evaluate_policies({"best": q_table, "noisy": EpsilonGreedy(q_table, 0.5)}, LAKE, n_steps=5000))
+    ['best', 'noisy']
 
     :param policies: By name. The policy "behavior" is whatever made the data
     :param env: An id, Env or VecEnv, which is seeded and reset, or a function that makes one. Or a log: a frame, CSV
@@ -85,7 +102,7 @@ def evaluate_policies(
     :param tensorboard_log: A folder for estimates, about every ``log_freq`` steps
     :param columns: A table's own names for its columns, such as ``{"observation": ["x", "y"], "episode": "stay"}``
     :param observation_space: With ``action_space``, for a table whose targets do not give them
-    :param settings: The keywords of ``Settings``
+    :param keywords: Those of ``Settings``
     """
     if not isinstance(policies, Mapping):
         raise TypeError(f"policies must be a dict of policies by name, got {type(policies).__name__}")
@@ -93,16 +110,17 @@ def evaluate_policies(
     check_count("log_freq", log_freq, 1)
     if precision is not None:
         check_real("precision", precision, lambda x: x > 0, "above 0")
-        if settings.get("alternative", "two-sided") != "two-sided":
+        if keywords.get("alternative", "two-sided") != "two-sided":
             raise ValueError("precision needs a two-sided interval; restate the result as one-sided afterwards")
-    workers, given_spaces = Workers(n_jobs, executor), (observation_space, action_space)
+    workers = Workers(n_jobs, executor)
+    given_spaces = (observation_space, action_space)
     in_parts = isinstance(env, list | tuple)
     log = None if in_parts else open_log(env, columns)
     feed: EnvFeed | LogFeed
     if log is None and not in_parts:
         if given_spaces != (None, None):
             raise ValueError("observation_space and action_space apply only to a log; an env has its own")
-        job = (env, behavior, n_steps or _DEFAULT_STEPS, seed)
+        job = (cast(AnyEnv, env), behavior, n_steps or _DEFAULT_STEPS, seed)
         feed = EnvTasks(*job, workers) if workers.elsewhere else EnvFeed(*job, log_freq)
     elif behavior is not None:
         raise ValueError("behavior applies only to an env; a log gives its own, as action_prob")
@@ -111,13 +129,14 @@ def evaluate_policies(
     elif n_steps is not None:
         raise ValueError("n_steps applies to an env or a single log; a list of logs is read whole")
     else:
-        feed = LogTasks(env, columns, given_spaces, workers)
+        feed = LogTasks(cast(Sequence[AnyLog], env), columns, given_spaces, workers)
 
     with ExitStack() as cleanup:
         cleanup.callback(feed.close)
         cleanup.callback(workers.close)
         named = feed.open(conversion.named(policies))
-        settings = feed.limits | {name: value for name, value in settings.items() if value is not None} | {"seed": seed}
+        given = {name: value for name, value in keywords.items() if value is not None}
+        settings: dict[str, Any] = {**feed.limits, **given, "seed": seed}
         if any(getattr(policy.model, "replay_buffer", None) is env for policy in named.values()):
             settings = {"trained_on_data": True} | settings
         evaluators = [Evaluator(*feed.spaces(named), named, **settings)]
@@ -143,7 +162,7 @@ def evaluate_policies(
 def _run(
     feed: EnvFeed | LogFeed,
     evaluator: Evaluator,
-    progress: Any,
+    progress: "tqdm[NoReturn]",
     report: TensorBoardFolder | None,
     log_freq: int,
     precision: float | None,
@@ -154,7 +173,9 @@ def _run(
         found = evaluator.estimates(with_gaps=with_gaps)
         return {name: e.remarking(feed.caveat).remarking(ends) for name, e in found.items()}
 
-    n_done, next_check, reported_at = 0, 0.0 if isinstance(feed, EnvFeed) else math.inf, None
+    n_done = 0
+    next_check = 0.0 if isinstance(feed, EnvFeed) else math.inf
+    reported_at = None
     with closing(feed.run(evaluator)) as batches:
         for _ in batches:
             n_before, n_done = n_done, evaluator.n_transitions

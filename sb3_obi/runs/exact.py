@@ -2,20 +2,21 @@
 
 import numpy as np
 
-from sb3_obi.policies import conversion
-from sb3_obi.common.arrays import Array
-from sb3_obi.common.arrays import check_count
-from sb3_obi.common.arrays import check_real
+from sb3_obi.common.arrays import Array, check_count, check_real
 from sb3_obi.core.settings import Settings
 from sb3_obi.envs.tables import TransitionTable
+from sb3_obi.policies import conversion
 from sb3_obi.policies.base import action_probabilities
+from sb3_obi.policies.conversion import PolicyLike
 from sb3_obi.sources.live import environments
 from sb3_obi.sources.live.single_env import Env
-from sb3_obi.policies.conversion import PolicyLike
 
 
 def exact_value(env: str | Env, policy: PolicyLike, gamma: float = 0.99, horizon: int | None = None) -> float:
     """The value that ``evaluate`` estimates, from the table ``P``. Wrappers that change rewards are not seen.
+
+    >>> round(exact_value(LAKE, optimal_q_table(LAKE)), 3)
+    0.542
 
     :param horizon: For ``gamma=1``; by default the env's time limit
     """

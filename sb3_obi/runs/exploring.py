@@ -8,18 +8,14 @@ from scipy.sparse import csgraph
 
 from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array
+from sb3_obi.common.spaces import Batch, Space
 from sb3_obi.core.transitions import Transitions
 from sb3_obi.envs.tables import TransitionTable
 from sb3_obi.estimators.counts.fitted_model import FittedModel
 from sb3_obi.estimators.counts.optimal import Planner
 from sb3_obi.estimators.counts.table import Counts
-from sb3_obi.policies.base import NO_CONTEXT
-from sb3_obi.policies.base import Context
-from sb3_obi.policies.base import Policy
-from sb3_obi.policies.distributions import Categorical
-from sb3_obi.policies.distributions import epsilon_greedy
-from sb3_obi.common.spaces import Batch
-from sb3_obi.common.spaces import Space
+from sb3_obi.policies.base import NO_CONTEXT, Context, Policy
+from sb3_obi.policies.distributions import Categorical, epsilon_greedy
 
 
 def reachable_pairs(table: TransitionTable) -> Array:
@@ -33,7 +29,8 @@ def reachable_pairs(table: TransitionTable) -> Array:
 def sample_pairs(table: TransitionTable, pairs: Array, n_steps: int, rng: np.random.Generator) -> Iterator[Transitions]:
     """One outcome of each pair in turn, round after round."""
     # Each pair's chances sum to one, so those of pair p run from p to p + 1.
-    cumulative, last_row = np.cumsum(table.chance), np.searchsorted(table.pair, table.pair, side="right") - 1
+    cumulative = np.cumsum(table.chance)
+    last_row = np.searchsorted(table.pair, table.pair, side="right") - 1
     for first in range(0, n_steps, 2**16):
         pair = pairs[np.arange(first, min(first + 2**16, n_steps)) % len(pairs)]
         lowest = np.searchsorted(table.pair, pair)

@@ -9,19 +9,17 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_obi.policies import conversion
+from sb3_obi.common.spaces import Space
 from sb3_obi.evaluator.evaluator import Evaluator
+from sb3_obi.policies import conversion
 from sb3_obi.policies.base import Policy
+from sb3_obi.policies.conversion import PolicyLike, Targets
 from sb3_obi.policies.sb3.zoo import ZooRun
 from sb3_obi.sources.live import environments
 from sb3_obi.sources.live.environments import AnyEnv
-from sb3_obi.sources.logs.base import Log
 from sb3_obi.sources.live.raw import observation_space
-from sb3_obi.sources.live.rollout import longest_useful_episode
-from sb3_obi.sources.live.rollout import needs_masks
-from sb3_obi.sources.live.rollout import roll_out
-from sb3_obi.common.spaces import Space
-from sb3_obi.policies.conversion import PolicyLike
+from sb3_obi.sources.live.rollout import longest_useful_episode, needs_masks, roll_out
+from sb3_obi.sources.logs.base import Log
 
 Actor = tuple[str, Policy]
 """With the name of the target that it is, if any."""
@@ -47,11 +45,14 @@ def act(
 class EnvFeed:
     """Policies act in turns: those of ``behavior`` if there are any, and otherwise the targets."""
 
-    def __init__(self, env: AnyEnv, behavior: PolicyLike, n_steps: int, seed: int | None, batch_size: int) -> None:
+    def __init__(self, env: AnyEnv, behavior: Targets | None, n_steps: int, seed: int | None, batch_size: int) -> None:
         self.given, self.behavior, self.n_rows, self.seed, self.batch_size = env, behavior, n_steps, seed, batch_size
         self.make: Callable[[int], VecEnv] = partial(environments.vectorized, "env", env)
         self.env: VecEnv | None = None
         self.zoo_run: ZooRun | None = None
+        self.behaviors: list[Policy] = []
+        self.limits: dict[str, int | None] = {}
+        self.caveat: str | None = None
 
     def open(self, given: Mapping[str, PolicyLike]) -> dict[str, Policy]:
         """Make the env, and the targets. A model may borrow the env's statistics, or say what an id stands for."""
@@ -105,7 +106,9 @@ class EnvFeed:
 
 class LogFeed:
     def __init__(self, log: Log, n_steps: int | None, spaces: tuple[Space | None, Space | None]) -> None:
-        self.log, self.limit, self.given_spaces = log, n_steps or math.inf, spaces
+        self.log = log
+        self.limit = n_steps or math.inf
+        self.given_spaces = spaces
         self.n_rows = log.n_rows if n_steps is None else min(n_steps, log.n_rows or n_steps)
         self.limits, self.caveat = {"horizon": log.time_limit}, log.caveat
 

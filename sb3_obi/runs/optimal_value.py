@@ -8,28 +8,19 @@ from typing import Any
 import numpy as np
 
 from sb3_obi.common import spaces
-from sb3_obi.common.arrays import Array
-from sb3_obi.common.arrays import check_choice
-from sb3_obi.common.arrays import check_count
-from sb3_obi.common.arrays import check_real
+from sb3_obi.common.arrays import Array, check_choice, check_count, check_real
 from sb3_obi.core.estimate import Estimate
-from sb3_obi.core.guards import Fit
-from sb3_obi.core.guards import Include
-from sb3_obi.core.guards import Unbounded
+from sb3_obi.core.guards import Fit, Include, Unbounded
 from sb3_obi.core.transitions import Transitions
 from sb3_obi.envs.tables import TransitionTable
 from sb3_obi.estimators.counts.averaged_q import AveragedQ
 from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.evaluator.snapshot import Snapshot
 from sb3_obi.inference.intervals import Interval
-from sb3_obi.lsa.step_sizes import Polynomial
-from sb3_obi.lsa.step_sizes import StepSize
-from sb3_obi.sources.live import environments
-from sb3_obi.sources.live import raw
+from sb3_obi.lsa.step_sizes import Polynomial, StepSize
+from sb3_obi.runs.exploring import Explorer, reachable_pairs, sample_pairs
+from sb3_obi.sources.live import environments, raw
 from sb3_obi.sources.live.environments import AnyEnv
-from sb3_obi.runs.exploring import Explorer
-from sb3_obi.runs.exploring import reachable_pairs
-from sb3_obi.runs.exploring import sample_pairs
 from sb3_obi.sources.live.rollout import roll_out
 
 _NOT_ARRIVED = "Widened to hold the fitted model's interval: Q-learning may not have arrived, and ties mislead it."
@@ -55,6 +46,9 @@ def optimal_value(
 ) -> OptimalValue:
     """The best value that any policy has, in an env with finite spaces.
 
+    >>> 0.542 in optimal_value(LAKE, n_steps=20_000)
+    True
+
     :param n_steps: The transitions sampled, in every mode
     :param method: "model" solves the fitted model; it samples all pairs equally if the env has a table ``P``, and
         otherwise explores. "synchronous" and "trajectory" are averaged Q-learning with random scaling, on samples of
@@ -75,7 +69,8 @@ def optimal_value(
     table = environments.table_of(vec_env, np.random.default_rng(seed)) if method != "trajectory" else None
     if table is None and method == "synchronous":
         raise ValueError("method='synchronous' needs a table `P` of what the agent observes; try method='trajectory'")
-    both_spaces, rng = (raw.observation_space(vec_env), vec_env.action_space), np.random.default_rng(seed)
+    both_spaces = (raw.observation_space(vec_env), vec_env.action_space)
+    rng = np.random.default_rng(seed)
     settings: dict[str, Any] = {"gamma": gamma, "n_bootstrap": n_bootstrap, "confidence_level": confidence_level}
     evaluator = Evaluator(*both_spaces, "optimal", seed=seed, **settings)
     n_states, n_actions = (int(spaces.size(space)) for space in both_spaces)
@@ -117,7 +112,8 @@ def _feed(
 def _result(
     evaluator: Evaluator, table: TransitionTable | None, learner: AveragedQ | None, method: str
 ) -> OptimalValue:
-    snapshot, target = Snapshot(evaluator.storage), evaluator.targets["optimal"]
+    snapshot = Snapshot(evaluator.storage)
+    target = evaluator.targets["optimal"]
     assert snapshot.counts is not None
     solution = snapshot.counts.optimum(target, snapshot.data)
     start = evaluator.start(None, None if table is None else table.start)

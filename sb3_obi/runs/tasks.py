@@ -17,18 +17,13 @@ import numpy as np
 
 from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.evaluator.storage import Storage
-from sb3_obi.evaluator.summaries import absorb
-from sb3_obi.evaluator.summaries import check_mergeable
-from sb3_obi.evaluator.summaries import summarize
-from sb3_obi.runs.feeds import EnvFeed
-from sb3_obi.runs.feeds import LogFeed
-from sb3_obi.runs.feeds import act
+from sb3_obi.evaluator.summaries import absorb, check_mergeable, summarize
+from sb3_obi.policies.conversion import Targets
+from sb3_obi.runs.feeds import EnvFeed, LogFeed, act
+from sb3_obi.runs.workers import Workers, packed
 from sb3_obi.sources.live import copying
 from sb3_obi.sources.live.environments import AnyEnv
 from sb3_obi.sources.logs.opening import is_path, open_part
-from sb3_obi.policies.conversion import PolicyLike
-from sb3_obi.runs.workers import Workers
-from sb3_obi.runs.workers import packed
 
 _FEWEST_STEPS, _MOST_STEPS, _FEWEST_EPISODES, _AMPLE_TASKS = 2048, 65_536, 8, 256
 _FEWEST_BYTES, _ROW_BYTES = 2**18, 32
@@ -50,13 +45,14 @@ def _add_up(evaluator: Evaluator, summaries: Generator[Storage, None, None]) -> 
 class EnvTasks(EnvFeed):
     """Each task has one env and one acting policy, and ends with the episode in which it meets its share of steps."""
 
-    def __init__(self, env: AnyEnv, behavior: PolicyLike, n_steps: int, seed: int | None, workers: Workers) -> None:
+    def __init__(self, env: AnyEnv, behavior: Targets | None, n_steps: int, seed: int | None, workers: Workers) -> None:
         super().__init__(env, behavior, n_steps, seed, _MOST_STEPS)
         self.workers = workers
 
     def run(self, evaluator: Evaluator) -> Generator[None, None, None]:
         check_mergeable(evaluator.settings)
-        actors, entropy = self.actors(evaluator), np.random.SeedSequence(self.seed).entropy
+        actors = self.actors(evaluator)
+        entropy = np.random.SeedSequence(self.seed).entropy
         # Counts add up exactly. Sums over features are centred on their own task's fit, which needs some episodes.
         episodes = (
             0 if evaluator.storage.counts else min(_FEWEST_EPISODES * self.longest_episode(evaluator), _MOST_STEPS)

@@ -32,7 +32,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def packed(job: Any) -> bytes:
+def packed(job: object) -> bytes:
     """As bytes, lambdas and classes from a notebook get through any executor, and each task has its own copy."""
     buffer = io.BytesIO()
     try:
@@ -82,7 +82,8 @@ class Workers:
         if not self.elsewhere:
             yield from (function(*task) for task in tasks)
             return
-        waiting, room = iter(tasks), 4 * self.n_jobs if self.n_jobs else _MOST_UNDER_WAY
+        waiting = iter(tasks)
+        room = 4 * self.n_jobs if self.n_jobs else _MOST_UNDER_WAY
         unfinished: deque[tuple[Any, ...]] = deque()
         futures: deque[Future[bytes]] = deque()
         try:

@@ -77,7 +77,8 @@ class StoredSteps:
     def __init__(self, steps: Steps, model: FittedModel, target: Target) -> None:
         # Under one flag, whether a step at the time limit also ended is unknown.
         unknown = steps.terminated & steps.next_unknown
-        self.steps, self.model = steps[~unknown] if unknown.any() else steps, model
+        self.steps = steps[~unknown] if unknown.any() else steps
+        self.model = model
         rows = model.counts.rows(self.steps, target.observation_space, target.action_space)
         self.triples = (np.cumsum(model.is_move) - 1)[rows]
         self.pairs = model.pair[self.triples]
@@ -170,7 +171,8 @@ class StoredSteps:
             found.append(None if place is None else int(begins[place]))
         first = np.flatnonzero(self.steps.times == 0)
         if solution is not None and len(first):
-            values, chances = solution.values[0], model.start_count / model.start_count.sum()
+            values = solution.values[0]
+            chances = model.start_count / model.start_count.sum()
             errors = values - chances @ values[model.start_state]
             variance = chances @ errors[model.start_state] ** 2 + (1e-9 * np.abs(values).max()) ** 2
             place = change_point(errors[model.source[self.triples[first]]], np.full(len(first), variance))

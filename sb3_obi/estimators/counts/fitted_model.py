@@ -27,7 +27,8 @@ class FittedModel:
         self.source = np.searchsorted(self.states, states[move])
         self.successor = np.searchsorted(self.states, next_states[move])
         self.blind = next_states[move] == counts.n_states
-        self.continues, self.reward = ~terminated[move] | self.blind, counts.mean_rewards()[move]
+        self.continues = ~terminated[move] | self.blind
+        self.reward = counts.mean_rewards()[move]
         self.reward_variance, self.log_prob = counts.reward_variances()[move], counts.mean_log_probs()[move]
 
         pairs, self.pair = np.unique(self.source * counts.n_actions + actions[move], return_inverse=True)

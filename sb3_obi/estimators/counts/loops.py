@@ -50,7 +50,8 @@ def _play(
     rng: np.random.Generator,
 ) -> Array:
     first, chance, pair, successor = chain
-    uses, last_episode = np.zeros(len(counts)), np.full(len(counts), -1)
+    uses = np.zeros(len(counts))
+    last_episode = np.full(len(counts), -1)
     surprises, n_steps, n_episodes = np.zeros(len(counts)), 0, 0
     while n_steps < _STEPS or n_episodes < _FEWEST_EPISODES:
         state = starts[np.searchsorted(cumulative, (0.5 + n_episodes * 0.6180339887) % 1 * cumulative[-1])]

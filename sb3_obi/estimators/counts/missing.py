@@ -24,7 +24,8 @@ class Gaps:
             return cls()
         visits = solution.visits(None)
         reached = np.flatnonzero((visits > 1e-12) & (model.states < model.counts.n_states))
-        states, n_actions = model.states[reached], int(spaces.size(solution.target.action_space))
+        states = model.states[reached]
+        n_actions = int(spaces.size(solution.target.action_space))
         pairs = np.repeat(states, n_actions), np.tile(np.arange(n_actions), len(states))
         weights = np.zeros((len(model.states), n_actions))
         weights[reached] = target_probabilities(model, solution.target, *pairs).reshape(-1, n_actions)
@@ -49,7 +50,8 @@ class Gaps:
             count = len(self.missing_pairs)
             sentences.append(f"The data lack {count:,} of the (state, action) pairs that the target needs: {listed}.")
         if self.tied_states:
-            count, listed = len(self.tied_states), _few([str(state) for state in self.tied_states[:4]])
+            count = len(self.tied_states)
+            listed = _few([str(state) for state in self.tied_states[:4]])
             sentences.append(f"The Q-table's choice is only a tie in {count:,} of the states it reaches: {listed}.")
         return " ".join(sentences)
 

@@ -36,8 +36,10 @@ class Planner:
     """Solves the fitted model, or one with the same triples and other chances and rewards."""
 
     def __init__(self, model: FittedModel, gamma: float) -> None:
-        self.model, self.order = model, np.argsort(model.pair, kind="stable")
-        self.discount, self.gamma = gamma * model.continues * model.weight, gamma
+        self.model = model
+        self.order = np.argsort(model.pair, kind="stable")
+        self.discount = gamma * model.continues * model.weight
+        self.gamma = gamma
         first_pair = np.searchsorted(model.pair_state, np.arange(len(model.states) + 1))
         first_triple = np.searchsorted(model.pair[self.order], np.arange(len(model.pair_state) + 1))
         self.layout = (first_pair, first_triple, model.successor[self.order])
@@ -46,8 +48,10 @@ class Planner:
         self, chance: Array, reward: Array, elsewhere: Array, guess: Array, tolerance: float
     ) -> tuple[Array, Array]:
         """Q* by pair and V* by state. ``elsewhere`` is what each state can get without any tried action."""
-        values, rewards = guess.copy(), np.bincount(self.model.pair, chance * reward)
-        flow, q = (chance * self.discount)[self.order], np.empty(len(rewards))
+        values = guess.copy()
+        rewards = np.bincount(self.model.pair, chance * reward)
+        flow = (chance * self.discount)[self.order]
+        q = np.empty(len(rewards))
         _iterate(self.layout, flow, rewards, elsewhere, tolerance * (1 - self.gamma), values, q)
         return q, values
 
@@ -57,8 +61,17 @@ class Planner:
 
 
 class OptimalSolution:
+    """``Q*(s, a) = Σ_s′ P̂(s′|s, a) (r̂ + γ max Q*(s′, ·))``, less the bootstrap's bias ``mean_j V*ʲ − V*``.
+
+    Two perturbed models give the interval's reach. With n a pair's count, and m that of its state's most-tried action:
+
+        optimistic:   the highest return with chance 3/(n + 3) − 3/(m + 3), and a bonus of 2s (1/√n − 1/√m)
+        pessimistic:  the lowest return with chance novelty / (3n + 3)
+    """
+
     def __init__(self, model: FittedModel, target: Target, episodes: Episodes) -> None:
-        self.model, self.planner = model, Planner(model, target.settings.gamma)
+        self.model = model
+        self.planner = Planner(model, target.settings.gamma)
         self.dead_ends = np.where(model.visits > 0, -np.inf, 0.0)
         self.q, self.values = self.planner.best(model.reward, self.dead_ends)
         greedy = np.zeros(len(self.q))
@@ -78,12 +91,12 @@ class OptimalSolution:
         most = most[model.pair_state]
         unseen = RULE_OF_THREE / (n + RULE_OF_THREE) - RULE_OF_THREE / (most + RULE_OF_THREE)
         noise = 2 * np.sqrt(self.greedy.variances) * (n**-0.5 - most**-0.5)
-        stuck = np.where(model.visits > 0, -np.inf, low)
-        self.hopeful = self._doubting(unseen, high, noise, np.where(untried, 2 * high - low, -np.inf))
+        floor = np.where(model.visits > 0, -np.inf, low)
+        self.optimistic = self._perturbed(unseen, high, noise, np.where(untried, 2 * high - low, -np.inf))
         # Among thinly sampled pairs, the best are those that have shown no bad outcome, and so no spread either.
-        self.unlucky = self._doubting(novelty(model) / (RULE_OF_THREE * (n + 1)), low, 0 * n, stuck)
+        self.pessimistic = self._perturbed(novelty(model) / (RULE_OF_THREE * (n + 1)), low, 0 * n, floor)
 
-    def _doubting(self, unseen: Array, extreme: float, bonus: Array, elsewhere: Array) -> tuple[Array, Array]:
+    def _perturbed(self, unseen: Array, extreme: float, bonus: Array, elsewhere: Array) -> tuple[Array, Array]:
         """The optimum if each pair has an ``unseen`` chance of an ``extreme`` return, and a ``bonus`` besides."""
         model, seen = self.model, (1 - unseen)[self.model.pair]
         reward = model.reward + (unseen * extreme + bonus)[model.pair] / seen
@@ -93,7 +106,8 @@ class OptimalSolution:
     @cached_property
     def _replicates(self) -> tuple[Array, Array]:
         """Each replicate's model is solved in full, so that it makes its own lucky choices."""
-        model, tolerance = self.model, 1e-4 * (self.greedy.highest - self.greedy.lowest) + 1e-300
+        model = self.model
+        tolerance = 1e-4 * (self.greedy.highest - self.greedy.lowest) + 1e-300
         solutions = []
         for counts, rewards in model.counts.replicates():
             count = counts[model.is_move]
@@ -115,8 +129,9 @@ class OptimalSolution:
             nothing = np.zeros(len(self.model.pair))
             replicates += self.model.signed_sums(0 * self.model.pair, nothing, nothing, errors)[0]
         guards = tuple(guard for guard in fixed.guards if isinstance(guard, RareOutcome | Unbounded))
-        low, high = self.greedy.lowest, 2 * self.greedy.highest - self.greedy.lowest
-        extremes = (c @ self.unlucky[1] + never_met * low, c @ self.hopeful[1] + never_met * high)
+        low = self.greedy.lowest
+        high = 2 * self.greedy.highest - self.greedy.lowest
+        extremes = (c @ self.pessimistic[1] + never_met * low, c @ self.optimistic[1] + never_met * high)
         return self._guarded(float(c @ self.values), replicates, extremes, fixed).guarded(*guards)
 
     def q_fit(self, state: int, action: int) -> Fit:
@@ -125,7 +140,8 @@ class OptimalSolution:
         if not len(pairs):
             return Fit.unbounded("This action was never tried in this state.", n_columns)
         pair, low, high = pairs[0], self.greedy.lowest, self.greedy.highest
-        value, extremes = float(self.q[pair]), tuple(q[pair] for q, _ in (self.unlucky, self.hopeful))
+        value = float(self.q[pair])
+        extremes = tuple(q[pair] for q, _ in (self.pessimistic, self.optimistic))
         after = self.greedy.fit(
             Start(spaces.from_indices(self.greedy.target.observation_space, np.array([state])), np.ones(1))
         )
@@ -135,11 +151,12 @@ class OptimalSolution:
 
     @staticmethod
     def _guarded(value: float, replicates: Array, extremes: tuple[float, ...], fixed: Fit) -> Fit:
-        bias, (unlucky, hopeful) = max(float(replicates.mean()) - value, 0), extremes
-        # The ends reach `unlucky` and `hopeful` once the pads have been added.
+        bias = max(float(replicates.mean()) - value, 0)
+        pessimistic, optimistic = extremes
+        # The ends reach `pessimistic` and `optimistic` once the pads have been added.
         guards = (
             Pad(_MISSED_BIAS * bias, bias, _MAXIMUM),
-            Include(Interval(unlucky + _MISSED_BIAS * bias, hopeful - bias), _UNTRIED),
+            Include(Interval(pessimistic + _MISSED_BIAS * bias, optimistic - bias), _UNTRIED),
         )
         diagnostics = fixed.diagnostics | {"maximization_bias": bias}
         return Fit(
@@ -181,6 +198,7 @@ def _iterate(
                     q[pair] += flow[triple] * values[successor[triple]]
                 if q[pair] > best:
                     best, choice[state] = q[pair], pair
-            change, values[state] = max(change, abs(best - values[state])), best
+            change = max(change, abs(best - values[state]))
+            values[state] = best
         if improving and not change > tolerance:
             return

@@ -17,12 +17,12 @@ def without_selection_bias(fit: Fit, start: Start | None, solution: TabularSolut
     A posterior mean does not care how the policy was chosen. An action with n samples keeps ``1 − B`` of its own
     value, ``B = 1 / (1 + nλ)``, which is the same as taking another of the state's actions with chance B:
 
-        luck = value(π) − value((1 − B) π + B π̄),    π̄ ∝ n B
+        bias = value(π) − value((1 − B) π + B π̄),    π̄ ∝ n B
 
     A policy may also know more than these data show, so the interval spans both values.
 
     :param in_training: The policy is a model that moves by small steps. Any other may have sought out the luckiest of
-        the rarely tried actions, which are often worse than the rest, so it gets an interval only if the luck is small
+        the rarely tried actions, which are often worse than the rest, so it gets an interval only if the bias is small
     """
     if fit.refusal:
         return fit
@@ -31,10 +31,10 @@ def without_selection_bias(fit: Fit, start: Start | None, solution: TabularSolut
     shrinkage = 1 / (1 + model.pair_count * _signal_to_noise(model, q, solution.variances))
     usual = model.normalized(model.pair_count * shrinkage)
     share = solution.share * (1 - shrinkage) + model.by_state(solution.share * shrinkage)[state] * usual
-    luck = max(fit.value - solution.value_under(share, start), 0)
-    if not in_training and luck > fit.deviations.std():
-        return replace(fit, value=fit.value - luck).refusing(HOLD_OUT)
-    return replace(fit, value=fit.value - luck / 2).guarded(Pad(luck / 2, luck / 2, SELECTION))
+    bias = max(fit.value - solution.value_under(share, start), 0)
+    if not in_training and bias > fit.deviations.std():
+        return replace(fit, value=fit.value - bias).refusing(HOLD_OUT)
+    return replace(fit, value=fit.value - bias / 2).guarded(Pad(bias / 2, bias / 2, SELECTION))
 
 
 def _signal_to_noise(model: FittedModel, q: Array, variances: Array) -> float:

@@ -49,7 +49,8 @@ class Counts:
         self.slots = _index(self.keys[: self.n_rows], 2 ** math.ceil(math.log2(4 * len(self.keys))))
 
     def count(self, steps: Steps, observation_space: Space, action_space: Space) -> None:
-        triples, sizes = steps.indices(observation_space, action_space), (self.n_states, self.n_actions)
+        triples = steps.indices(observation_space, action_space)
+        sizes = (self.n_states, self.n_actions)
         seed, blocks = self.weights.for_loop(steps.blocks)
         details = tuple(map(read_only, (steps.rewards, steps.log_probs, steps.times, blocks)))
         if steps.masks is not None:
@@ -75,7 +76,8 @@ class Counts:
 
     def absorb(self, other: "Counts", order: Array) -> None:
         """:param order: Of the other's replicates"""
-        keys, totals = other.keys[: other.n_rows], other.totals[: other.n_rows].copy()
+        keys = other.keys[: other.n_rows]
+        totals = other.totals[: other.n_rows].copy()
         rows = _rows_of(self.slots, self.keys, keys)
         new, n_rows = rows < 0, self.n_rows + int((rows < 0).sum())
         # Its excesses are over its own first rewards.
@@ -139,7 +141,8 @@ class Counts:
         """Each replicate's counts and mean rewards. To first order the counts are ``Σ W``, but never zero."""
         counts = self.counts()
         for j in range(self.weights.n_columns):
-            signs, rewards = self.signs.numpy()[: self.n_rows, j], self.mean_rewards()
+            signs = self.signs.numpy()[: self.n_rows, j]
+            rewards = self.mean_rewards()
             if len(self.reward_signs):
                 rewards += (self.reward_signs.numpy()[: self.n_rows, j] - signs * self._mean_excess()) / counts
             yield counts * np.exp((signs - 0.5) / counts), rewards
@@ -197,12 +200,14 @@ def _add(
     states, actions, next_states, terminated = triples
     rewards, log_probs, times, blocks = details
     sign = np.empty(signs.shape[1], np.int32)
-    owing, n_owing = np.empty(min(len(keys), 2 * len(states)), np.uint32), 0
+    owing = np.empty(min(len(keys), 2 * len(states)), np.uint32)
+    n_owing = 0
     for i in range(first, len(states)):
         if seed != NO_SEED and not n_owing:
             fill_signs(seed, blocks[i], sign)
         need = _NEEDS_ROWS if n_rows + 2 > len(keys) else _DONE
-        key, reward = _key(states[i], actions[i], next_states[i], terminated[i], sizes), rewards[i]
+        key = _key(states[i], actions[i], next_states[i], terminated[i], sizes)
+        reward = rewards[i]
         for _ in range(1 + (times[i] == 0) if need == _DONE else 0):
             slot = _slot(slots, keys, key)
             if slots[slot] < 0:

@@ -35,7 +35,7 @@ def target_probabilities(model: FittedModel, target: Target, states: Array, acti
     return np.exp(target.log_probs(observations, spaces.from_indices(target.action_space, actions), context))
 
 
-def _chance_of_being_tried(model: FittedModel, probabilities: Array) -> Array:
+def _inclusion_chances(model: FittedModel, probabilities: Array) -> Array:
     """An action that the behaviour takes about as often as the target is missing only by chance.
 
     Dividing by this chance lets the rare actions that were tried stand in for those that were not
@@ -49,7 +49,18 @@ def _chance_of_being_tried(model: FittedModel, probabilities: Array) -> Array:
 
 
 class TabularSolution:
-    """A target's values, with its probabilities rescaled over the actions tried in each state."""
+    """A target's values in the fitted model P̂, r̂. With ``share`` π̃, the target rescaled over the tried actions:
+
+        V(s) = Σ_a π̃(a|s) Q(s, a),    Q(s, a) = Σ_s′ P̂(s′|s, a) (r̂ + γ V(s′)),    value = Σ_s c(s) V(s)
+
+    c is the distribution of starts. With d the discounted visits and n a pair's count, replicate j deviates by
+
+        Σ_steps (Wʲ − 1) d(s) π̃(a|s) / n(s, a) · (r + γ V(s′) − Q(s, a))  +  Σ_starts (Wʲ − 1) (V(s₀) − value) / N
+
+    ``values`` is (1, states), or (horizon + 1, states). ``fallback`` is the value of a state with no tried action.
+
+    :param probabilities: π, by pair
+    """
 
     def __init__(self, model: FittedModel, probabilities: Array, target: Target, episodes: Episodes) -> None:
         self.model, self.probabilities, self.target = model, probabilities, target
@@ -59,12 +70,12 @@ class TabularSolution:
         gamma, horizon = target.settings.gamma, target.settings.return_horizon
         self.discount = gamma * model.continues
 
-        self.tried_by_chance = _chance_of_being_tried(model, probabilities)
+        self.inclusion_chance = _inclusion_chances(model, probabilities)
         self.tried = model.by_state(probabilities)
-        self.represented = model.by_state(probabilities / self.tried_by_chance)
+        self.represented = model.by_state(probabilities / self.inclusion_chance)
         # The actions that were sure to be tried make up what is missing; sharing it with the rest would be biased.
-        surest = model.normalized(probabilities * self.tried_by_chance**2)
-        share = probabilities / self.tried_by_chance + surest * (1 - self.represented)[model.pair_state]
+        surest = model.normalized(probabilities * self.inclusion_chance**2)
+        share = probabilities / self.inclusion_chance + surest * (1 - self.represented)[model.pair_state]
         self.share = model.normalized(np.maximum(share, 0))
         self.chain = Chain(model, self.share, gamma, horizon)
         all_tried = ((self.tried == 0) | (self.tried > 1 - 1e-9)).all()
@@ -72,8 +83,8 @@ class TabularSolution:
 
         # Where the data end, guess the average value of the states that they do cover.
         covered = model.visits @ (1 - self.chain.leaked[0])
-        self.guess = float(model.visits @ self.chain.known[0] / covered) if covered > 1e-6 else 0.0
-        self.values = self.chain.known + self.guess * self.chain.leaked
+        self.fallback = float(model.visits @ self.chain.known[0] / covered) if covered > 1e-6 else 0.0
+        self.values = self.chain.known + self.fallback * self.chain.leaked
         self.next_values = self.values[min(1, len(self.values) - 1)]
         returns = np.concatenate([self.outcomes(self.next_values), self.values[0, self.tried > 0]])
         self.lowest = min(float(returns.min()), episodes.lowest_return)
@@ -90,41 +101,46 @@ class TabularSolution:
         return model.by_pair((outcomes - model.by_pair(outcomes)[model.pair]) ** 2 + model.reward_variance)
 
     @cached_property
-    def _hidden_variances(self) -> Array:
-        """A pair's own mean hides one step's worth of its variance. While n is small, its state helps to guess it."""
+    def _lost_variances(self) -> Array:
+        """Centring on a pair's own mean loses one sample's variance. It is shrunk towards its state's, s̄²:
+
+        σ² = (n s² + k s̄²) / (n − 1 + k),    k = _PRIOR_SAMPLES
+        """
         model, n = self.model, self.model.pair_count
         pooled = model.by_state(n * self.variances) / np.maximum(model.by_state(n - 1), 1)
-        hidden = (n * self.variances + _PRIOR_SAMPLES * pooled[model.pair_state]) / (n - 1 + _PRIOR_SAMPLES)
-        hidden *= self.tried_by_chance
+        lost = (n * self.variances + _PRIOR_SAMPLES * pooled[model.pair_state]) / (n - 1 + _PRIOR_SAMPLES)
+        lost *= self.inclusion_chance
         # The state's other actions may be far riskier than the target's, so this at most doubles the total.
         visits = self.visits(None) if len(model.start_state) else model.visits
         weights = (visits[model.pair_state] * self.share) ** 2 / n
-        return np.asarray(hidden * min(1, weights @ self.variances / max(weights @ (hidden / n), 1e-300)))
+        return np.asarray(lost * min(1, weights @ self.variances / max(weights @ (lost / n), 1e-300)))
 
     def _noise(self, outcomes: Array, visits: Array, groups: Array, of_starts: Array) -> Array:
-        """Each step's part in the error: its outcome against its action's mean, and the luck of a rare action.
+        """The first sum of the class's formula, (groups, B), with each residual times ``√(1 + σ² / (n s²))``.
+
+        An action that was tried with chance p < 1 adds the Horvitz-Thompson variance, ``(1 − p) (Q − V)²``.
 
         :param outcomes: By triple, summed over the ``visits`` to its state
         """
         model, n = self.model, self.model.pair_count
         q = model.by_pair(outcomes)
         advantage = q - model.by_state(self.share * q)[model.pair_state]
-        luck = advantage * np.sqrt((1 - self.tried_by_chance) * n)
+        inclusion = advantage * np.sqrt((1 - self.inclusion_chance) * n)
         # Scale a pair's residuals up to its whole variance. If it has none, move it away from the typical value.
         varies = self.variances > np.square(1e-9 * (self.highest - self.lowest))
-        stretch = np.sqrt(1 + varies * self._hidden_variances / np.where(varies, n * self.variances, 1))[model.pair]
-        away = np.where(model.by_pair(self.outcomes(self.next_values)) < self.guess, -1, 1)
-        offset = luck + ~varies * away * visits[model.pair_state] * np.sqrt(self._hidden_variances / n)
+        inflation = np.sqrt(1 + varies * self._lost_variances / np.where(varies, n * self.variances, 1))[model.pair]
+        away = np.where(model.by_pair(self.outcomes(self.next_values)) < self.fallback, -1, 1)
+        offset = inclusion + ~varies * away * visits[model.pair_state] * np.sqrt(self._lost_variances / n)
         weight = (self.share / n)[model.pair]
-        residuals = weight * (stretch * (outcomes - q[model.pair]) + offset[model.pair])
-        return model.signed_sums(groups, residuals, weight * stretch * visits[model.source], of_starts)
+        residuals = weight * (inflation * (outcomes - q[model.pair]) + offset[model.pair])
+        return model.signed_sums(groups, residuals, weight * inflation * visits[model.source], of_starts)
 
     def fit(self, start: Start | None) -> Fit:
         model, n_starts = self.model, self.model.start_count.sum()
         if start is None and not n_starts:
-            return Fit.unbounded(NO_START, self.target.weights.n_columns, self.guess)
+            return Fit.unbounded(NO_START, self.target.weights.n_columns, self.fallback)
         c, never_met = self.start_vector(start)
-        value = float(c @ self.values[0] + never_met * self.guess)
+        value = float(c @ self.values[0] + never_met * self.fallback)
 
         visits, total_outcomes = np.zeros(len(c)), np.zeros(len(model.pair))
         for present, later in self.chain.visits(c, self.values):
@@ -151,9 +167,10 @@ class TabularSolution:
 
     def value_under(self, share: Array, start: Start | None) -> float:
         """Of another policy over the tried pairs."""
-        (c, never_met), settings = self.start_vector(start), self.target.settings
+        c, never_met = self.start_vector(start)
+        settings = self.target.settings
         chain = Chain(self.model, share, settings.gamma, settings.return_horizon)
-        return float(c @ chain.known[0] + (c @ chain.leaked[0] + never_met) * self.guess)
+        return float(c @ chain.known[0] + (c @ chain.leaked[0] + never_met) * self.fallback)
 
     def start_vector(self, start: Start | None) -> tuple[Array, float]:
         """The chance of starting in each state met, and of starting in any other."""
@@ -187,7 +204,7 @@ class TabularSolution:
             f"Widened for a {stranded:.2%} chance of reaching a state where none of the target's actions was tried."
         )
         gaps = f"Widened for a {unseen:.2%} chance of taking an action that was never tried in that state."
-        below, above = stranded * (self.guess - low), stranded * (high - self.guess)
+        below, above = stranded * (self.fallback - low), stranded * (high - self.fallback)
         # The worst and best cases hold the dead ends already, so the reach leaves room for their pad.
         reach = Interval(value + part * worst + below, value + part * best - above)
         return [Pad(below, above, dead_end), Include(reach, gaps)]
@@ -195,7 +212,8 @@ class TabularSolution:
     def _loops(self, c: Array, std_error: float) -> Guard:
         """``pad = Σ_pairs chance of a surprise · |extreme outcome − the state's value|``, less a harmless part."""
         chances = chances_of_surprise(self.model, self.share, c, self.target.settings)
-        outcomes, values = self.outcomes(self.next_values), self.values[0, self.model.pair_state]
+        outcomes = self.outcomes(self.next_values)
+        values = self.values[0, self.model.pair_state]
         loss, gain = chances @ (values - outcomes.min()), chances @ (outcomes.max() - values)
         note = f"Widened for a {chances.sum():.2%} chance of looping through actions that were seldom tried."
         return Pad(loss - _HARMLESS_BIAS * std_error, gain - _HARMLESS_BIAS * std_error, note)
@@ -227,16 +245,18 @@ class TabularSolution:
             met = chain.system.solve(noise(self.values[0]))
         for later in self.values[:0:-1]:
             met = noise(later) + met - chain.matrix @ met
-        theta = np.full(model.counts.n_states + 1, self.guess)
+        theta = np.full(model.counts.n_states + 1, self.fallback)
         deviations = np.zeros((len(theta), met.shape[1]))
-        theta[model.states], deviations[model.states] = np.where(self.tried > 0, self.values[0], self.guess), met
+        theta[model.states] = np.where(self.tried > 0, self.values[0], self.fallback)
+        deviations[model.states] = met
         return Ensemble.of(theta[:-1], deviations[:-1])
 
     def objectives(self, theta: Array) -> dict[str, float]:
-        values = np.append(theta, self.guess)[self.model.states]
+        values = np.append(theta, self.fallback)[self.model.states]
         return self._objectives(values, values)
 
     def _objectives(self, values: Array, next_values: Array) -> dict[str, float]:
-        model, frequencies = self.model, self.model.visits / self.model.visits.sum()
+        model = self.model
+        frequencies = self.model.visits / self.model.visits.sum()
         errors = model.by_state(self.share * (model.by_pair(self.outcomes(next_values)) - values[model.pair_state]))
         return {"mspbe": float(frequencies @ errors**2), "neu": float(frequencies**2 @ errors**2)}

@@ -1,7 +1,6 @@
 """The published estimators: a TD method run on the stream as it comes, which finds TD's fixed point."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from sb3_obi.lsa.matrix_gain import MatrixGain
 from sb3_obi.lsa.observations import Rows
 from sb3_obi.lsa.scalar_gain import ScalarGain
 from sb3_obi.lsa.systems import DenseSystem
+from sb3_obi.policies.base import Memory
 
 FIXED_POINT = "fixed point"
 _MOST_SCALAR_PARAMETERS = 50_000_000
@@ -54,7 +54,7 @@ class FixedPointLearner(Estimator):
         self.gain: MatrixGain | ScalarGain | None = None
         self.feature_map: FeatureMap | None = None
         self.pair_counts: dict[int, int] = {}
-        self.policy_state: dict[int, Any] = {}
+        self.policy_state: Memory = {}
         self.largest_reward = 0.0
         self.traces = np.zeros((0, 0))
         # These get their size with the gain: the second moment with a matrix gain, the features with a scalar one.
@@ -89,7 +89,8 @@ class FixedPointLearner(Estimator):
         return np.where(unknown, np.log(totals(pairs) / totals(-1 - states)), steps.log_probs)
 
     def _begin(self, target: Target, dim: int) -> MatrixGain | ScalarGain:
-        self.starts, step_size = Starts(dim, target.weights), target.settings.step_size
+        self.starts = Starts(dim, target.weights)
+        step_size = target.settings.step_size
         if not self.scalar or step_size is None:
             self.second_moment = np.zeros((dim, dim))
             return MatrixGain(dim, target.weights)
@@ -162,7 +163,8 @@ class FixedPointLearner(Estimator):
         if gain is None:
             return Solution.unbounded(NO_RATIO, n_columns)
         if isinstance(gain, ScalarGain):
-            system, ensemble = None, gain.ensemble().head(len(self.starts.total))
+            system = None
+            ensemble = gain.ensemble().head(len(self.starts.total))
         else:
             ensemble = gain.ensemble(system := gain.system(target.settings.device))
         guards: list[Guard] = [Unbounded(DIVERGED)] if self._diverged(target, ensemble) else []

@@ -42,7 +42,8 @@ class Baseline:
         if not usable.any():
             return None
         steps, times = steps[usable], steps.times[usable]
-        discounts, n_by_age = target.discounts(steps), np.maximum(np.bincount(times), 1)
+        discounts = target.discounts(steps)
+        n_by_age = np.maximum(np.bincount(times), 1)
         by_age = backward_sums(
             np.bincount(times, steps.rewards) / n_by_age, np.bincount(times, discounts) / n_by_age, 0.0
         )

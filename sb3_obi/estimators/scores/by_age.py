@@ -17,7 +17,7 @@ from sb3_obi.common.arrays import Array
 from sb3_obi.core.settings import Settings
 from sb3_obi.estimators.scores.life_table import CONTROL, ENDED, N_SIGNED, REWARD, WEIGHT
 
-_TAIL_STRETCHES = 4
+_TAIL_PARTS = 4
 """The tail is read from the last quarter of the ages, and checked against the quarter before."""
 
 
@@ -61,15 +61,17 @@ class ValuesByAge:
     """
 
     def __init__(self, sums: Array, settings: Settings) -> None:
-        self.sums, self.gamma, n_ages = sums, float(settings.gamma), len(sums)
+        self.sums = sums
+        self.gamma = float(settings.gamma)
+        n_ages = len(sums)
         self.means = sums / sums[:, [WEIGHT]]
         self.discounts = self.gamma * (1 - self.means[:, ENDED])
         self.alive = np.cumprod(np.append(1, 1 - self.means[:, ENDED]))
         self.reach = np.cumprod(np.append(1, self.discounts))
 
-        self.stretch = max(n_ages // _TAIL_STRETCHES, 1)
+        self.n_last = max(n_ages // _TAIL_PARTS, 1)
         self.n_left = max((settings.return_horizon or math.inf) - n_ages, 0)
-        self.tail = Tail(sums[-self.stretch :].sum(axis=0), self.gamma, self.n_left)
+        self.tail = Tail(sums[-self.n_last :].sum(axis=0), self.gamma, self.n_left)
         self.values = backward_sums(self.means[:, REWARD], self.discounts, self.tail.value)
 
     @property
@@ -80,13 +82,13 @@ class ValuesByAge:
 
     @property
     def tail_doubt(self) -> float:
-        """How far the tail is off if its pace goes on drifting as it did from the stretch before, whose value is R′:
+        """How far the tail is off if its pace goes on drifting as it did from as many ages before, whose value is R′:
 
-        γ^T alive_T · |R − R′| · (½ + length / stretch)
+        γ^T alive_T · |R − R′| · (½ + length / n_last)
         """
-        before = self.sums[-2 * self.stretch :][: self.stretch].sum(axis=0)
+        before = self.sums[-2 * self.n_last :][: self.n_last].sum(axis=0)
         drift = abs(self.tail.value - Tail(before, self.gamma, self.n_left).value)
-        return float(self.reach[-1] * drift * (0.5 + self.tail.length / self.stretch))
+        return float(self.reach[-1] * drift * (0.5 + self.tail.length / self.n_last))
 
     def controls(self) -> Array:
         """U with the control variate in the place of the reward."""
@@ -102,4 +104,4 @@ class ValuesByAge:
         factors[:, WEIGHT] = self.gamma * values[1:] - values[:-1]
         factors[:, ENDED] = -self.gamma * values[1:]
         by_age = (factors[:, None] @ signed)[:, 0] / self.sums[:, [WEIGHT]]
-        return np.vstack([by_age, (kind == REWARD) * self.tail.gradient @ signed[-self.stretch :].sum(axis=0)])
+        return np.vstack([by_age, (kind == REWARD) * self.tail.gradient @ signed[-self.n_last :].sum(axis=0)])

@@ -18,7 +18,10 @@ from sb3_obi.estimators.scores.recent import recent_scores
 from sb3_obi.estimators.scores.solution import SCORES, TOO_FEW, Scored, ScoreSolution
 from sb3_obi.inference.testing import change_point
 
-_CHOSEN_STATE = "Episodes give no interval for a chosen state's true value; see estimand='fixed_point'."
+_CHOSEN_STATE = (
+    "A chosen state's value has an interval only on finite spaces. "
+    "estimand='fixed_point' gives one for TD's approximation."
+)
 
 
 def recent_solution(target: Target, data: Data) -> Solution:
@@ -73,13 +76,16 @@ def _n_since_change(scored: Scored, window: Window, target: Target, unlike_envs:
     """How many of the latest steps hold episodes whose returns, rewards or ends are clearly unlike the rest."""
     if scored.fit.refusal or not len(window):
         return None
-    steps, by_age = window.last(min(scored.n_steps, N_FITTED_STEPS)), scored.solution.target
-    ratios, first = target.ratios(steps, target.stamp(), {}), np.flatnonzero(steps.times == 0)
+    steps = window.last(min(scored.n_steps, N_FITTED_STEPS))
+    by_age = scored.solution.target
+    ratios = target.ratios(steps, target.stamp(), {})
+    first = np.flatnonzero(steps.times == 0)
     carried = RunningEpisodes().follow(steps, ratios, target.settings.gamma, np.cumsum(steps.times == 0) - 1)
     rows = ~np.isnan(carried.weights) & (steps.times < len(by_age.means))
     rewards, ended, times = steps.rewards[rows], steps.terminated[rows], steps.times[rows]
     solution, labels, places = scored.solution, carried.labels[rows], []
-    weights, ending = (carried.weights * ratios)[rows] * solution.decay[times], by_age.means[:, ENDED]
+    weights = (carried.weights * ratios)[rows] * solution.decay[times]
+    ending = by_age.means[:, ENDED]
     for seen, expected, variances in (
         (rewards + by_age.gamma * ~ended * by_age.values[times + 1], by_age.values, solution.variances),
         (rewards, by_age.means[:, REWARD], solution.reward_variances),

@@ -81,7 +81,10 @@ def _add(
     for i in range(len(times)):
         if not wanted[i]:
             continue
-        t, r, d, earlier = times[i], rewards[i], 1.0 * terminated[i], earlier_weights[i]
+        t = times[i]
+        r = rewards[i]
+        d = 1.0 * terminated[i]
+        earlier = earlier_weights[i]
         sums[t, N_STEPS] += 1
         sums[t, REWARDS] += r
         sums[t, CHI_SQUARED] += (ratios[i] - 1) ** 2

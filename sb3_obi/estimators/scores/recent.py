@@ -30,8 +30,10 @@ class _Reader:
     """The window's latest steps, with each one's ratio worked out once."""
 
     def __init__(self, window: Window, target: Target) -> None:
-        self.window, self.target, self.stamp = window, target, target.stamp()
-        self.ratios = np.zeros(0)
+        self.window = window
+        self.target = target
+        self.stamp = target.stamp()
+        self.steps, self.ratios = window.last(1), np.zeros(0)
         self.read(max(_FIRST_READ, window.n_envs))
 
     def read(self, n_steps: int) -> None:
@@ -91,7 +93,8 @@ def _table(steps: Steps, ratios: Array, used: Array, target: Target, unlike_envs
     """
     before = divergences(ratios[~used & ~np.isnan(ratios)])
     damping = np.where(used, 1.0, math.exp(-before.sum() / max(len(before), 1) / 2))
-    carried, table = RunningEpisodes().follow(steps, ratios * damping, target.settings.gamma), LifeTable(target.weights)
+    carried = RunningEpisodes().follow(steps, ratios * damping, target.settings.gamma)
+    table = LifeTable(target.weights)
     if unlike_envs:
         carried = carried._replace(weights=carried.weights * equal_shares(steps))
     table.add(
@@ -119,10 +122,8 @@ def _best_stretch(steps: Steps, ratios: Array, target: Target, longest: int) -> 
     lengths = np.append(_LENGTHS[n_valid > _LENGTHS], n_valid)
     times, ended = steps.times[::-1][:n_valid], steps.terminated[::-1][:n_valid]
     n_ages = min(max(int(times.max()) + 1, longest), n_ages_kept(target))
-    stretches, counted = (
-        np.repeat(np.arange(len(lengths)), np.diff(lengths, prepend=0)),
-        (times >= 0) & (times < n_ages),
-    )
+    stretches = np.repeat(np.arange(len(lengths)), np.diff(lengths, prepend=0))
+    counted = (times >= 0) & (times < n_ages)
     cells = (stretches * n_ages + times)[counted]
     n_steps, n_ended = (
         np.bincount(cells, of_steps, len(lengths) * n_ages).reshape(-1, n_ages).cumsum(axis=0)

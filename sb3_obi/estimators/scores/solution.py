@@ -7,18 +7,17 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_obi.common.arrays import Array
-from sb3_obi.core.guards import MOSTLY_UNSEEN, NO_VARIATION, Fit, Guard, Pad, RareOutcome, Unbounded
+from sb3_obi.core.guards import MOSTLY_UNSEEN, NO_VARIATION, OWN_EPISODES, Fit, Guard, Pad, RareOutcome, Unbounded
 from sb3_obi.core.settings import Settings
 from sb3_obi.estimators.scores import life_table as lt
 from sb3_obi.estimators.scores.by_age import ValuesByAge, backward_sums
 from sb3_obi.lsa.ensemble import Ensemble
 
 SCORES = "scores"
-TOO_FEW = "Too few episodes have been seen from their start to their end; eval_env= or evaluate() can supply more."
-TOO_FAR = (
-    "The data come from policies too far from this target to speak for it. "
-    "Roll the target out itself, with eval_env= or evaluate()."
+TOO_FEW = (
+    "Too few episodes have been seen from start to end. Give it more steps; in training, eval_env='auto' adds some."
 )
+TOO_FAR = f"The data come from policies too far from this one to speak for it. {OWN_EPISODES}"
 _AMPLE_EPISODES = 100
 """With this many effective episodes, half of a shortfall that is within its own noise is put down to noise."""
 _VANISHING = 1e-300
@@ -188,7 +187,8 @@ class ScoreSolution:
         return *self._rare_outcomes(), self._missing_weight(), self._tail(), inherited
 
     def _diagnostics(self) -> dict[str, float]:
-        target, weights = self.target, self.decay[:-1] * self.sums[:, lt.WEIGHT]
+        target = self.target
+        weights = self.decay[:-1] * self.sums[:, lt.WEIGHT]
         errors = target.means[:, lt.REWARD] + target.discounts * target.values[1:] - target.values[:-1]
         frequencies = weights / (weights.sum() + _VANISHING)
         squared_weight = self.decay[:-1] ** 2 @ self.sums[:, lt.SQUARED_WEIGHT]

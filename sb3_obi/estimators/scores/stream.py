@@ -3,7 +3,6 @@
 import copy
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
@@ -24,6 +23,7 @@ from sb3_obi.estimators.scores.products import RunningEpisodes
 from sb3_obi.estimators.scores.recent import stored_scores
 from sb3_obi.estimators.scores.selection import fitted_to_the_data
 from sb3_obi.estimators.scores.solution import Scored, ScoreSolution
+from sb3_obi.policies.base import Memory
 
 _REFITS = 4 ** np.arange(4, 31)
 """The places in the stream at which the baseline is fitted again, to the steps before."""
@@ -64,7 +64,7 @@ class ScoreStream(Estimator):
         self.order = Order()
         self.n_steps = 0
         self.left_out = np.zeros((3, 1))
-        self.policy_state: dict[int, Any] = {}
+        self.policy_state: Memory = {}
 
     def add(self, target: Target, steps: Steps, window: Window) -> None:
         """:param window: It ends with these steps"""
@@ -115,7 +115,10 @@ class ScoreStream(Estimator):
         return len(self.strata) - 1
 
     def detach(self) -> None:
-        self.running, self.baseline, self.n_steps, self.policy_state = RunningEpisodes(), None, 0, {}
+        self.running = RunningEpisodes()
+        self.baseline = None
+        self.n_steps = 0
+        self.policy_state = {}
         self.order.last_return = np.nan
 
     def merged(self, other: "ScoreStream", order: Array, target: Target) -> "ScoreStream":
@@ -140,7 +143,9 @@ class ScoreStream(Estimator):
         strata = sorted((each for each in self.strata if len(each.table.sums)), key=lambda each: each.mean_divergence)
         if not strata:
             return None
-        all_starts, pooled, options = sum(each.starts for each in self.strata), strata[0], []
+        all_starts = sum(each.starts for each in self.strata)
+        pooled = strata[0]
+        options = []
         for stratum in strata:
             if stratum is not pooled:
                 pooled = copy.deepcopy(pooled)

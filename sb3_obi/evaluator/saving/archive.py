@@ -45,7 +45,8 @@ class Archive:
         self.claimed: set[int] = set()
 
     def header(self) -> Any:
-        member, (shape, dtype) = self.zip.getinfo("header.npy"), self._describe("header.npy")
+        member = self.zip.getinfo("header.npy")
+        shape, dtype = self._describe("header.npy")
         if dtype != np.uint8 or len(shape) != 1 or shape[0] > _MOST_HEADER_INFLATION * member.compress_size:
             raise ValueError("its header is too large")
         return json.loads(self._read("header.npy").tobytes())

@@ -112,7 +112,8 @@ class _Upgrade:
         }
         memory |= {"n_forgotten": 0, "hid_state": False, "unscored": [], "evidence": self.evidence()}
         for name, learners in memory["learners"].items():
-            weighted, stamp = learners.pop("weighted", None), memory["first_stamps"][name]
+            weighted = learners.pop("weighted", None)
+            stamp = memory["first_stamps"][name]
             for learner in learners.values():
                 self.fill_in(learner)
             if weighted and not all_stored:
@@ -152,14 +153,13 @@ class _Upgrade:
         if learner["gain"] is None or not learner["starts"]["count"]:
             return []
         self.fill_in_gain(learner["gain"])
-        gain, starts, tally = (
-            self.read(MATRIX_GAIN, learner["gain"]),
-            self.read(STARTS, learner["starts"]),
-            learner["tally"],
-        )
+        gain = self.read(MATRIX_GAIN, learner["gain"])
+        starts = self.read(STARTS, learner["starts"])
+        tally = learner["tally"]
         value, deviations = starts.value(gain.ensemble(gain.system()))
         running, ended = (self.read(reals(None, budget=EXTRAS), tally["survival"][key]) for key in ("running", "ended"))
-        gamma, time_scale = float(self.settings.gamma), self.settings.time_scale
+        gamma = float(self.settings.gamma)
+        time_scale = self.settings.time_scale
         reach = np.cumprod(np.append(1, gamma * (1 - ended / np.maximum(running, 1))))
         length = reach[:-1].sum()
         n_episodes = min(running @ gamma ** np.arange(len(running)) / length + 0.5, starts.count)
@@ -194,7 +194,9 @@ class _Upgrade:
         weighted: Counts = self.read(COUNTS, sums["counts"])
         counts: Counts = self.read(COUNTS, self.memory["counts"])
         states, _, next_states, terminated = weighted.triples()
-        is_start, size, zeros = states == weighted.n_states, weighted.n_states + 1, np.zeros(weighted.n_rows, np.int64)
+        is_start = states == weighted.n_states
+        size = weighted.n_states + 1
+        zeros = np.zeros(weighted.n_rows, np.int64)
         weights, discounts = ~is_start * weighted.counts() * weighted.mean_rewards(), self.settings.gamma * ~terminated
         # Any V will do; this one is TD's under those weights. The last bit of a key is its flag.
         keys = counts.keys[: counts.n_rows] // 2

@@ -21,7 +21,7 @@ Build = Callable[[], Any]
 _MOST_BYTES = 2**32
 
 
-def require(condition: Any, problem: str) -> None:
+def require(condition: object, problem: str) -> None:
     if not condition:
         raise ValueError(problem)
 

@@ -1,7 +1,5 @@
 """The policy that an algorithm acts with in training: warm-up, epsilon and action noise included."""
 
-from typing import Any
-
 import numpy as np
 from gymnasium.spaces import Box
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -43,7 +41,7 @@ class ActingPolicy(ModelPolicy):
             return False
         return timestep < model.learning_starts
 
-    def _settings(self) -> tuple[Any, ...]:
+    def _settings(self) -> tuple[object, ...]:
         noises = dict.fromkeys(map(repr, sb3_internals.noises_by_env(self.model)))
         return *super()._settings(), self.warms_up(self.model.num_timesteps), *(noises or ["None"])
 
@@ -61,7 +59,8 @@ class ActingPolicy(ModelPolicy):
         self, normalized: Batch, context: Context, warming_up: bool, for_sampling: bool = False
     ) -> Distribution:
         """Each row is scored under the noise of its own env."""
-        noises, bounds = sb3_internals.noises_by_env(self.model), Bounds.of(self.model.action_space)
+        noises = sb3_internals.noises_by_env(self.model)
+        bounds = Bounds.of(self.model.action_space)
         shape = networks.n_rows(normalized), len(bounds.low)
         zeros = np.zeros(shape)
         plain = (

@@ -46,6 +46,9 @@ _N_TRIED = 64
 class ModelPolicy(Policy):
     """What ``model.predict`` does, with the weights as they are at each call. It takes raw observations.
 
+    >>> evaluate(ModelPolicy(PPO("MlpPolicy", "CartPole-v1")), "CartPole-v1", n_steps=1000).bounded
+    True
+
     :param model_or_path: A model, or the path of a saved one. Loading runs code from the file
     :param deterministic: As in ``predict``
     :param vec_normalize: The VecNormalize, or its saved file, that the model was trained under. By default
@@ -98,7 +101,8 @@ class ModelPolicy(Policy):
         # Follow the statistics only while this model trains: another may go on to use the same env.
         progress = (self.model.num_timesteps, self.model.start_time)
         if self._follows_model and progress != self._progress:
-            self._normalizer, self._progress = Normalizer.of(self.model.get_vec_normalize_env()), progress
+            self._normalizer = Normalizer.of(self.model.get_vec_normalize_env())
+            self._progress = progress
         return self._normalizer
 
     def __getstate__(self) -> dict[str, Any]:
@@ -130,7 +134,8 @@ class ModelPolicy(Policy):
         return self._access
 
     def _tried_access(self) -> int:
-        space, customised = self.model.observation_space, sb3_internals.is_customised(self.model)
+        space = self.model.observation_space
+        customised = sb3_internals.is_customised(self.model)
         n = min(_N_TRIED, 1 + 2**16 // spaces.row_bytes(space))
         observations = spaces.unpack(space, spaces.examples(space, n))
 
@@ -168,7 +173,7 @@ class ModelPolicy(Policy):
             checksum = zlib.crc32(tensor.cpu().numpy().tobytes(), checksum)
         return checksum
 
-    def _settings(self) -> tuple[Any, ...]:
+    def _settings(self) -> tuple[object, ...]:
         """Everything but the weights and statistics that decides the actions."""
         return self.deterministic, self._epsilon()
 
@@ -176,7 +181,8 @@ class ModelPolicy(Policy):
         return 0.0 if self.deterministic else float(getattr(self.model, "exploration_rate", 0.0))
 
     def sample(self, observations: Batch, rng: np.random.Generator, context: Context = NO_CONTEXT) -> Array:
-        space, normalized = self.model.action_space, self.normalizer()(observations, context.ages)
+        space = self.model.action_space
+        normalized = self.normalizer()(observations, context.ages)
         distribution = self.distribution(normalized, context, for_sampling=True)
         return distribution.sample(rng).reshape(-1, *space.shape).astype(space.dtype)
 
@@ -250,7 +256,8 @@ class ModelPolicy(Policy):
         return Categorical([special.softmax(component, axis=1) for component in components])
 
     def _continuous(self, head: networks.Head, context: Context, deterministic: bool) -> Distribution:
-        bounds, squashed = Bounds.of(self.model.action_space), self.model.policy.squash_output
+        bounds = Bounds.of(self.model.action_space)
+        squashed = self.model.policy.squash_output
         std, latent = head.std, head.sde_latent
 
         def executed(actions: Array) -> Array:
@@ -291,7 +298,7 @@ def _sizes(space: Any) -> list[int]:
     return list(np.ravel(space.nvec if isinstance(space, gym_spaces.MultiDiscrete) else space.n))
 
 
-def _accepts(own: Any, given: Any) -> bool:
+def _accepts(own: Space, given: Space) -> bool:
     """Whether a network built for ``own`` can take observations from ``given``."""
     if isinstance(own, gym_spaces.Dict) and isinstance(given, gym_spaces.Dict):
         return set(own) == set(given) and all(_accepts(own[key], given[key]) for key in own)

@@ -21,7 +21,8 @@ class NetworkFeatures:
     def __init__(self, model: BaseAlgorithm | AnyPath | ModelPolicy) -> None:
         policy = model if isinstance(model, ModelPolicy) else ModelPolicy(model)
         network = policy.model.policy
-        self.normalizer, self.space = policy.normalizer(), network.observation_space
+        self.normalizer = policy.normalizer()
+        self.space = network.observation_space
         self.normalize_images = network.normalize_images
         self.layers = copy.deepcopy(torch.nn.Sequential(*_hidden_layers(network))).cpu().eval()
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 from stable_baselines3.common import distributions as sb3_distributions
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import maybe_transpose
 
 from sb3_obi.common import sb3_internals
@@ -37,19 +38,19 @@ class Head:
     sde_latent: Array | None = None
 
 
-def has_q_values(network: Any) -> bool:
+def has_q_values(network: object) -> bool:
     return hasattr(network, "q_net") or hasattr(network, "quantile_net")
 
 
-def is_recurrent(network: Any) -> bool:
+def is_recurrent(network: object) -> bool:
     return hasattr(network, "lstm_actor")
 
 
-def takes_masks(model: Any) -> bool:
+def takes_masks(model: BaseAlgorithm) -> bool:
     return "action_masks" in inspect.signature(model.predict).parameters
 
 
-def is_readable(network: Any) -> bool:
+def is_readable(network: object) -> bool:
     known = has_q_values(network) or hasattr(network, "get_distribution") or hasattr(network, "actor")
     return known and isinstance(network, torch.nn.Module)
 
@@ -72,7 +73,7 @@ def evaluating(network: torch.nn.Module) -> Iterator[None]:
             setattr(module, name, held)
 
 
-def to_tensors(observations: Batch, space: Any, device: Any) -> Any:
+def to_tensors(observations: Batch, space: Any, device: torch.device | str) -> Any:
     if isinstance(observations, dict):
         return {key: to_tensors(part, space[key], device) for key, part in observations.items()}
     return torch.tensor(maybe_transpose(np.asarray(observations), space), device=device)
@@ -135,7 +136,7 @@ def read(network: Any, distribution: Any) -> Head:
     return Head(_array(torch.cat([component.logits for component in components], dim=1)))
 
 
-def join(heads: list[Head], order: Any = slice(None)) -> Head:
+def join(heads: list[Head], order: slice | Array = slice(None)) -> Head:
     if len(heads) == 1:
         return heads[0]
     by_row = ["mean", "sde_latent"] if heads[0].sde_latent is not None else ["mean", "std"]

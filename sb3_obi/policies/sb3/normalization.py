@@ -2,20 +2,20 @@
 
 import zlib
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_obi.common.arrays import Array
-from sb3_obi.common.spaces import Batch
+from sb3_obi.common.spaces import Batch, Space
 
 
 def part(batch: Batch, key: str | None) -> Batch:
     return batch if key is None else batch[key]
 
 
-def moments_of(wrapper: VecNormalize | None) -> dict[str | None, Any]:
+def moments_of(wrapper: VecNormalize | None) -> dict[str | None, RunningMeanStd]:
     """Its running moments, by the key of a Dict observation, or None for a Box."""
     if wrapper is None or not wrapper.norm_obs:
         return {}
@@ -57,7 +57,7 @@ class Normalizer:
             normalized[..., :-1, :] *= real
         return normalized.reshape(np.shape(observations)).astype(np.float32)
 
-    def precedes_stack(self, space: Any) -> bool:
+    def precedes_stack(self, space: Space) -> bool:
         return any(part(space, key).shape != mean.shape for key, (mean, _) in self.statistics.items())
 
     def fingerprint(self) -> int:

@@ -45,7 +45,8 @@ class OwnMethods:
 
         None unless that object, from the same seed, gives the very actions that the model did.
         """
-        actor, heads = getattr(self.model.policy, "actor", self.model.policy), []
+        actor = getattr(self.model.policy, "actor", self.model.policy)
+        heads = []
         if networks.is_recurrent(actor) or not sb3_internals.has_usual_distribution(actor):
             return None
         for part in _passes(observations, context):

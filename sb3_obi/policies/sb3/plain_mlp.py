@@ -21,14 +21,19 @@ def plain_layers(network: Any) -> list[Any] | None:
     """From observations to Q-values, logits or mean actions; None if anything on the way has been customised."""
     outer: list[torch.nn.Module]
     if type(network) is DQNPolicy and type(q_net := network.q_net) is QNetwork:
-        outer, extractor, stack, last = [q_net], q_net.features_extractor, q_net.q_net, []
+        outer = [q_net]
+        extractor = q_net.features_extractor
+        stack = q_net.q_net
+        last = []
     elif (
         type(network) is ActorCriticPolicy
         and type(network.mlp_extractor) is MlpExtractor
         and type(network.action_dist) in (CategoricalDistribution, DiagGaussianDistribution)
     ):
-        outer, extractor = [network, network.mlp_extractor], network.pi_features_extractor
-        stack, last = network.mlp_extractor.policy_net, [network.action_net]
+        outer = [network, network.mlp_extractor]
+        extractor = network.pi_features_extractor
+        stack = network.mlp_extractor.policy_net
+        last = [network.action_net]
     else:
         return None
     space = network.observation_space

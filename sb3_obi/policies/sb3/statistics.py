@@ -78,7 +78,8 @@ def _was_normalized(model: BaseAlgorithm) -> bool | None:
     It keeps its last observation, and a raw one. On-policy algorithms have the raw one only under VecNormalize.
     Off-policy ones always have it, so there the sign is a last observation that the env could not have given.
     """
-    raw, seen = sb3_internals.observations_before_normalizing(model), sb3_internals.last_observations(model)
+    raw = sb3_internals.observations_before_normalizing(model)
+    seen = sb3_internals.last_observations(model)
     space = model.observation_space
     parts = space.spaces if isinstance(space, spaces.Dict) else {None: space}
     boxes = {key: box for key, box in parts.items() if isinstance(box, spaces.Box)}
@@ -105,7 +106,8 @@ def _files_beside(path: Path, run: ZooRun | None) -> Iterator[tuple[Path, bool]]
 
 def _explains(wrapper: VecNormalize, model: BaseAlgorithm) -> bool:
     """Whether it gives the model's last observation: from its own last, or, if saved in mid-step, a step earlier."""
-    seen, now = sb3_internals.last_observations(model), Normalizer.of(wrapper)
+    seen = sb3_internals.last_observations(model)
+    now = Normalizer.of(wrapper)
     if seen is None or not _is_same_shape(wrapper.old_obs, sb3_internals.observations_before_normalizing(model)):
         return False
     earlier = {}
@@ -121,7 +123,8 @@ def _explains(wrapper: VecNormalize, model: BaseAlgorithm) -> bool:
 
 def _may_explain(wrapper: VecNormalize, model: BaseAlgorithm) -> bool:
     """Unless no scaling at all comes far nearer to the model's last observation, they may be from the same run."""
-    raw, seen = sb3_internals.observations_before_normalizing(model), sb3_internals.last_observations(model)
+    raw = sb3_internals.observations_before_normalizing(model)
+    seen = sb3_internals.last_observations(model)
     if seen is None or not _is_same_shape(wrapper.old_obs, raw):
         return seen is None and bool(moments_of(wrapper))
     scaled, unscaled = (

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import cloudpickle
-import gymnasium as gym
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
+
+from sb3_obi.sources.live.single_env import Env
 
 Answer = TypeVar("Answer")
 _NOTE = "sb3_obi_answer"
@@ -31,7 +32,7 @@ class _Visit:
         return True
 
 
-def ask(env: VecEnv, function: Callable[[gym.Env[Any, Any]], Answer]) -> list[Answer]:
+def ask(env: VecEnv, function: Callable[[Env], Answer]) -> list[Answer]:
     """By env. It leaves out those that are out of reach: of other kinds of VecEnv, or bare ones in other processes."""
     core: Any = env.unwrapped
     if isinstance(core, DummyVecEnv):

@@ -1,13 +1,11 @@
 """Check, as a model trains, that it acts as we take it to."""
 
-from typing import Any
-
 import numpy as np
 from gymnasium.spaces import Box
 
 from sb3_obi.common import sb3_internals
 from sb3_obi.common.arrays import Array
-from sb3_obi.policies.base import Context
+from sb3_obi.policies.base import Context, Memory
 from sb3_obi.policies.distributions import Bounds, Distribution
 from sb3_obi.policies.sb3 import networks
 from sb3_obi.policies.sb3.acting import ActingPolicy
@@ -23,7 +21,7 @@ def is_due(n_steps: int) -> bool:
 
 def log_probs_agree(acting: ActingPolicy, step: sb3_internals.EnvStep, handed: Array) -> bool:
     """For an on-policy algorithm: whether ours are those that SB3 has handed us, where clipping changes neither."""
-    model, n_envs, memory = acting.model, len(handed), dict[int, Any]()
+    model, n_envs, memory = acting.model, len(handed), Memory()
     if model.use_sde:
         return True
     if networks.is_recurrent(model.policy):

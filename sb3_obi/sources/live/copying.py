@@ -36,7 +36,8 @@ class _OneOf(gym.Wrapper[Any, Any, Any, Any]):
         index = int(self.rng.integers(len(self.copies)))
         if index not in self.envs:
             self.envs[index] = freezing.thawed(self.copies[index])
-        self.env, seed = self.envs[index], None if index in self.seeded else int(self.rng.integers(2**31))
+        self.env = self.envs[index]
+        seed = None if index in self.seeded else int(self.rng.integers(2**31))
         if seed is not None:
             scatter_generators(seed, self.env)
         self.seeded.add(index)

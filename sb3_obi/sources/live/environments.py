@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -95,7 +95,8 @@ def table_of(env: VecEnv, rng: np.random.Generator) -> TransitionTable | None:
 def _follows(env: Env, table: TransitionTable, rng: np.random.Generator) -> bool:
     """Some envs do more in ``step`` than their table says. Half of these steps are good ones, to get far enough."""
     known = set(zip(table.pair.tolist(), table.next_state.tolist(), table.reward.tolist(), strict=True))
-    greedy, (state, _) = table.optimal_q(0.95).argmax(axis=1), env.reset(seed=int(rng.integers(2**31)))
+    greedy = table.optimal_q(0.95).argmax(axis=1)
+    state, _ = env.reset(seed=int(rng.integers(2**31)))
     for draw in rng.integers(2 * table.n_actions, size=_TRIAL_STEPS).tolist():
         action = draw if draw < table.n_actions else int(greedy[state])
         next_state, reward, terminated, truncated, _ = env.step(action)
@@ -130,7 +131,7 @@ def shares_envs(env: VecEnv, other: VecEnv) -> bool:
 
 def reward_caveat(env: VecEnv) -> str | None:
     """What is measured, where wrappers put the env's own rewards out of reach."""
-    changes: dict[Any, str] = {
+    changes: dict[type, str] = {
         ClipRewardEnv: "clipped to their signs",
         gym.wrappers.ClipReward: "clipped",
         gym.wrappers.NormalizeReward: "rescaled by NormalizeReward, whose scale drifts",

@@ -1,7 +1,6 @@
 """See through VecNormalize to a VecEnv's own observations and rewards."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -9,7 +8,7 @@ from stable_baselines3.common import vec_env
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
 
 from sb3_obi.common.arrays import Array
-from sb3_obi.common.spaces import Batch, map_batch
+from sb3_obi.common.spaces import Batch, Space, map_batch
 from sb3_obi.policies.sb3.normalization import Normalizer, part
 
 WATCH_ONLY = (VecNormalize, vec_env.VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder)
@@ -28,13 +27,13 @@ def is_stock(env: VecEnv, kinds: tuple[type, ...]) -> bool:
     )
 
 
-def observation_space(env: VecEnv) -> Any:
+def observation_space(env: VecEnv) -> Space:
     """VecFrameStack's bounds are in the wrong order, and leave out the zeros that it pads with."""
     stacked = any(isinstance(wrapper, VecFrameStack) for wrapper in wrappers(env))
     return _widened(env.observation_space) if stacked else env.observation_space
 
 
-def _widened(space: Any) -> Any:
+def _widened(space: Space) -> Space:
     if isinstance(space, spaces.Dict):
         return spaces.Dict([(key, _widened(each)) for key, each in space.items()])
     if not isinstance(space, spaces.Box) or space.dtype.kind == "f":
@@ -81,7 +80,8 @@ class RawView:
         """The observations that the env last returned, with nothing known of earlier ones."""
         if not self.keys:
             return seen
-        statistics, originals = (Normalizer.of(self.normalizers[0]).statistics, self.normalizers[0].get_original_obs())
+        statistics = Normalizer.of(self.normalizers[0]).statistics
+        originals = self.normalizers[0].get_original_obs()
 
         def unstacked(key: str | None) -> Array:
             (mean, scale), stack = statistics[key], part(seen, key)
@@ -106,7 +106,9 @@ class RawView:
         """One env's last observation of an episode, and whether clipping lost some of it."""
         if not self.keys:
             return map_batch(np.array, seen), False
-        normalizer, stacks, clipped = Normalizer.of(self.normalizers[0]), {}, False
+        normalizer = Normalizer.of(self.normalizers[0])
+        stacks = {}
+        clipped = False
         for key, (mean, scale) in normalizer.statistics.items():
             frame = part(seen, key)[..., -mean.shape[-1] :]
             clipped |= bool((np.abs(frame) >= normalizer.clip).any())

@@ -38,18 +38,21 @@ class Recorder:
     """
 
     def __init__(self, env: VecEnv, seen: Batch, limits_end: bool) -> None:
-        self.view, self.n_envs, self.limits_end = RawView(env), env.num_envs, limits_end
+        self.view = RawView(env)
+        self.n_envs = env.num_envs
+        self.limits_end = limits_end
         row_bytes = spaces.row_bytes(env.observation_space)
         self.capacity = max(1, min(_BATCH_ROWS, _BATCH_BYTES // row_bytes) // self.n_envs)
         # By step and env. A step's observations are in its own place, and those that followed in the next.
-        first, declared = self.view.first(seen), spaces.empty(env.observation_space)
+        first = self.view.first(seen)
+        declared = spaces.empty(env.observation_space)
         # What is not in its space must be kept as it came, to be refused later.
         self.observations = map_batch(
             lambda part, like: np.empty((self.capacity + 1, *np.shape(part)), np.result_type(part, like)),
             first,
             declared,
         )
-        self.action_shape = (self.capacity, self.n_envs, *(env.action_space.shape or ()))
+        self.actions = np.empty((self.capacity, self.n_envs, *(env.action_space.shape or ())))
         self.rewards = np.empty((self.capacity, self.n_envs))
         self.masks: list[Array] = []
         self.endings: list[tuple[int, Batch, bool]] = []
@@ -64,7 +67,7 @@ class Recorder:
     def full(self) -> bool:
         return self.n_held == self.capacity
 
-    def seen_at(self, place: Any) -> Batch:
+    def seen_at(self, place: spaces.Index) -> Batch:
         return spaces.take(self.observations, place)
 
     def _put(self, place: int, batch: Batch) -> None:
@@ -78,7 +81,7 @@ class Recorder:
             self._put(place + 1, self.view.following(self.seen_at(place), step.new_observations, step.dones))
             self.rewards[place] = self.view.rewards(step.rewards)
         if not self.n_steps:
-            self.actions = np.empty(self.action_shape, np.result_type(step.actions, np.int64))
+            self.actions = np.empty_like(self.actions, np.result_type(step.actions, np.int64))
         self.actions[place] = step.actions
         self.n_steps += 1
         if True in step.dones.tolist():
@@ -110,7 +113,8 @@ class Recorder:
 
     def take(self) -> Transitions:
         """The steps since the last call, which must be at least one."""
-        n, next_observations = self.n_held * self.n_envs, map_batch(_rows, self.seen_at(slice(1, self.n_held + 1)))
+        n = self.n_held * self.n_envs
+        next_observations = map_batch(_rows, self.seen_at(slice(1, self.n_held + 1)))
         terminated, truncated = np.zeros((2, n), bool)
         for row, last, cut in self.endings:
             map_batch(lambda column, value, row=row: column.__setitem__(row, value), next_observations, last)

@@ -2,7 +2,6 @@
 
 from collections.abc import Generator, Iterable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
@@ -12,7 +11,7 @@ from sb3_obi.common.sb3_internals import EnvStep
 from sb3_obi.common.spaces import map_batch
 from sb3_obi.core.settings import Settings
 from sb3_obi.core.transitions import Transitions
-from sb3_obi.policies.base import Context, Policy
+from sb3_obi.policies.base import Context, Memory, Policy
 from sb3_obi.sources.live import single_env
 from sb3_obi.sources.live.asking import ask
 from sb3_obi.sources.live.environments import has_attribute, statistics_held
@@ -55,9 +54,10 @@ def roll_out(
     # Where each life is an episode, a new game after every long one would favour first lives.
     longest = np.inf if has_attribute(env, single_env.GAME_OVER) else longest_useful_episode(settings)
     ask(env, single_env.end_game)
-    envs, action_shape = np.arange(env.num_envs), (env.num_envs, *(env.action_space.shape or ()))
-    acting_memory: dict[int, Any] = {}
-    scoring_memory: dict[int, Any] = {}
+    envs = np.arange(env.num_envs)
+    action_shape = (env.num_envs, *(env.action_space.shape or ()))
+    acting_memory: Memory = {}
+    scoring_memory: Memory = {}
     env.seed(int(rng.integers(2**31 - env.num_envs)))
     overdue, n_done, starts = True, 0, [np.ones(env.num_envs, bool)]
 
@@ -69,8 +69,11 @@ def roll_out(
     with statistics_held(env):
         while wants_more(n_done):
             if overdue:
-                recorder, starts = Recorder(env, env.reset(), settings.gamma == 1), [np.ones(env.num_envs, bool)]
-            overdue, n_taken, batch_end = False, n_done, n_done + batch_size - n_done % batch_size
+                recorder = Recorder(env, env.reset(), settings.gamma == 1)
+                starts = [np.ones(env.num_envs, bool)]
+            overdue = False
+            n_taken = n_done
+            batch_end = n_done + batch_size - n_done % batch_size
             ages: list[Array] = []
             while n_taken < batch_end and wants_more(n_taken) and not (overdue or recorder.full):
                 masks = np.stack(env.env_method("action_masks")).reshape(len(envs), -1) if masked else None
@@ -98,6 +101,7 @@ def roll_out(
                 )
                 log_probs = policy.log_prob(batch.observations, np.asarray(batch.actions), context)
                 batch = replace(batch, behavior_log_probs=np.ma.masked_invalid(log_probs))
-            batch, starts = batch if whole_episodes else batch[: n_steps - n_done], starts[-1:]
+            batch = batch if whole_episodes else batch[: n_steps - n_done]
+            starts = starts[-1:]
             n_done += len(batch)
             yield batch

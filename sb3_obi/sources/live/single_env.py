@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
+from gymnasium.wrappers.utils import RunningMeanStd
 from stable_baselines3.common.monitor import Monitor
 
 Env = gym.Env[Any, Any]
@@ -56,11 +57,11 @@ def _normalizers(env: Env) -> list[Any]:
     return [layer for layer in layers(env) if isinstance(layer, wrappers.NormalizeObservation)]
 
 
-def observation_moments(env: Env) -> list[Any]:
+def observation_moments(env: Env) -> list[RunningMeanStd]:
     return [layer.obs_rms for layer in _normalizers(env)]
 
 
-def set_observation_moments(moments: list[Any], env: Env) -> None:
+def set_observation_moments(moments: list[RunningMeanStd], env: Env) -> None:
     for layer, given in zip(_normalizers(env), moments, strict=True):
         layer.obs_rms = copy.deepcopy(given)
 

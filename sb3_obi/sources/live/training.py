@@ -16,7 +16,7 @@ from sb3_obi.common import sb3_internals
 from sb3_obi.common.arrays import Array
 from sb3_obi.common.spaces import Batch, map_batch
 from sb3_obi.core.transitions import Transitions
-from sb3_obi.policies.base import NO_CONTEXT, Context
+from sb3_obi.policies.base import NO_CONTEXT, Context, Memory
 from sb3_obi.policies.sb3 import networks
 from sb3_obi.policies.sb3.acting import ActingPolicy
 from sb3_obi.policies.sb3.model import OPAQUE
@@ -68,7 +68,7 @@ class TrainingSource:
         self.n_actions = 0 if self.on_policy or self.continuous else int(self.model.action_space.n)
         self.recurrent = networks.is_recurrent(self.model.policy)
         self.warming_up = True
-        self.lstm_memory: dict[int, Any] = {}
+        self.lstm_memory: Memory = {}
         self.episode_starts: list[Array] = []
 
     def record(self, local_variables: dict[str, Any]) -> None:
@@ -113,7 +113,8 @@ class TrainingSource:
             self.unscored, self.normalized, self.episode_starts = [], [], []
             return
         # The steps that wait are always the latest.
-        places, n_envs = slice(self.unscored[0], self.unscored[-1] + 1), self.model.n_envs
+        places = slice(self.unscored[0], self.unscored[-1] + 1)
+        n_envs = self.model.n_envs
         if self.normalized:
             observations = map_batch(lambda *parts: np.concatenate(parts), *self.normalized)
         else:
@@ -131,7 +132,8 @@ class TrainingSource:
     def _continuous_log_probs(self, observations: Batch, actions: Array, warming_up: Array) -> Array:
         envs = np.arange(len(actions)) % self.model.n_envs
         starts = np.concatenate(self.episode_starts) if self.episode_starts else None
-        context, log_probs = Context(None, envs, starts, self.lstm_memory), np.empty(len(actions))
+        context = Context(None, envs, starts, self.lstm_memory)
+        log_probs = np.empty(len(actions))
         for phase in set(warming_up.tolist()):
             distribution = self.acting.continuous_distribution(observations, context, phase)
             of_all = distribution.log_prob(actions)
@@ -144,7 +146,8 @@ class TrainingSource:
         if not self.recorder.n_held:
             return None
         self.score()
-        held, epsilons = slice(self.recorder.n_held), np.array(self.epsilons)[:, None]
+        held = slice(self.recorder.n_held)
+        epsilons = np.array(self.epsilons)[:, None]
         if self.acting.access == OPAQUE:
             self.log_probs[held] = np.nan
         elif self.n_actions:
@@ -154,7 +157,9 @@ class TrainingSource:
             self.typicality.add_choices(self.off_greedy[held].mean(axis=1)[scored], chances[scored])
         if self.typicality.fails:
             self.misread, self.typicality = True, audit.Typicality()
-        log_probs, self.epsilons, self.off_greedy[held] = np.ma.masked_invalid(self.log_probs[held].ravel()), [], False
+        log_probs = np.ma.masked_invalid(self.log_probs[held].ravel())
+        self.epsilons = []
+        self.off_greedy[held] = False
         transitions = self.recorder.take()
         actions = sb3_internals.as_executed(self.model, np.asarray(transitions.actions))
         return replace(transitions, actions=actions, behavior_log_probs=log_probs)

@@ -5,32 +5,37 @@ import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_obi.common.spaces import Space
 from sb3_obi.core.transitions import Transitions
+from sb3_obi.policies.sb3.loading import AnyPath
 from sb3_obi.sources.logs.base import Log
 from sb3_obi.sources.logs.minari_dataset import minari_log
 from sb3_obi.sources.logs.replay_buffer import replay_buffer_log
 
 if TYPE_CHECKING:
+    import pandas as pd
+    from minari import MinariDataset
+
     from sb3_obi.sources.logs.table_columns import ColumnNames
 
+AnyLog: TypeAlias = "pd.DataFrame | AnyPath | ReplayBuffer | MinariDataset | Transitions"
 _SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq")
 
 
-def _is_a(value: Any, module: str, name: str) -> bool:
+def _is_a(value: object, module: str, name: str) -> bool:
     """Without importing the module: if it is not loaded, nothing is of its classes."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
-def is_path(source: Any) -> bool:
+def is_path(source: object) -> bool:
     return isinstance(source, str | os.PathLike)
 
 
-def _is_table(source: Any) -> bool:
+def _is_table(source: object) -> bool:
     return is_path(source) or _is_a(source, "pandas", "DataFrame")
 
 
@@ -45,7 +50,7 @@ def open_part(source: Any, before: Any, columns: "ColumnNames | None") -> Log:
     return replace(log, mid_episode=_is_table(before) and runs_on(before, source, columns or {}))
 
 
-def _required(log: Log | None, source: Any) -> Log:
+def _required(log: Log | None, source: object) -> Log:
     if log is None:
         raise TypeError(
             f"a log must be a frame, a path, a replay buffer or a Minari dataset, got {type(source).__name__}"
@@ -53,7 +58,7 @@ def _required(log: Log | None, source: Any) -> Log:
     return log
 
 
-def is_log(source: Any) -> bool:
+def is_log(source: object) -> bool:
     """Without opening it."""
     if isinstance(source, str):
         return Path(source).suffix.lower() in _SUFFIXES or os.path.isfile(source)
@@ -79,7 +84,7 @@ def open_log(source: Any, columns: "ColumnNames | None" = None) -> Log | None:
 
 
 def read_log(
-    source: Any, observation_space: Space, action_space: Space, columns: "ColumnNames | None" = None
+    source: AnyLog, observation_space: Space, action_space: Space, columns: "ColumnNames | None" = None
 ) -> Iterator[Transitions]:
     """A frame, CSV or Parquet file, replay buffer or Minari dataset, as batches for ``Evaluator.update``.
 

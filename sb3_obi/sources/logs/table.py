@@ -117,7 +117,8 @@ def _link(columns: Columns, rows: Rows, after: Rows) -> None:
         # Such logs often come from envs that reset themselves, and so hold the next episode's first observation.
         blank |= ends & same_as_below
     # What followed an episode's last row is unknown, though its reward still counts.
-    rows["next_unknown"], rows["next_observation"] = blank & (ends | ~goes_on), there.copy()
+    rows["next_unknown"] = blank & (ends | ~goes_on)
+    rows["next_observation"] = there.copy()
     rows["next_observation"][blank] = below[blank]
     rows["next_observation"][rows["next_unknown"]] = here[rows["next_unknown"]]
 

@@ -45,7 +45,8 @@ class Columns:
             if name not in VECTORS and len(given) != 1:
                 raise ValueError(f"columns must map {name!r} to one column, got {list(given)}")
             return [position for single in given for position in self._find(name, single)]
-        header, wanted = [_plain(column) for column in self.table.header], _plain(given or name)
+        header = [_plain(column) for column in self.table.header]
+        wanted = _plain(given or name)
         numbered = [re.fullmatch(rf"{re.escape(wanted)}_(\d+)", column) for column in header]
         components = sorted((int(match[1]), position) for position, match in enumerate(numbered) if match)
         whole = [position for position, column in enumerate(header) if column == wanted]

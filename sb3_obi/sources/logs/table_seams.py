@@ -20,7 +20,8 @@ def runs_on(earlier: TableSource, later: TableSource, renamed: ColumnNames) -> b
     old_keys, from_end = np.unique(tail["key"][::-1], return_index=True)
     new_keys, first = np.unique(head["key"], return_index=True)
     _, in_old, in_new = np.intersect1d(old_keys, new_keys, return_indices=True)
-    last, first = len(tail["key"]) - 1 - from_end[in_old], first[in_new]
+    last = len(tail["key"]) - 1 - from_end[in_old]
+    first = first[in_new]
     at_seam = (from_end[in_old] == 0) & (first == 0)
 
     # Tables may also number their episodes afresh, so without observations to match, an id alone proves little.

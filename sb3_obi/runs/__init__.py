@@ -1,0 +1,1 @@
+"""Jobs that take one call, here or on workers."""
