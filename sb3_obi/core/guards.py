@@ -17,8 +17,8 @@ from sb3_obi.common.arrays import Array
 from sb3_obi.inference.intervals import UNBOUNDED, Interval, IntervalRule
 
 NUMERICAL_TROUBLE = "The numbers overflowed or became NaN; check the rewards, the features and the policy."
-NO_VARIATION = "No reward has varied yet, so the data say nothing about how large one can be."
-NO_START = "No episode has been seen from its start."
+NO_VARIATION = "No reward has varied yet, so nothing shows how large one can be. More steps may show one."
+NO_START = "No episode has been seen from its start; more steps, or start_states, would give one."
 OWN_EPISODES = (
     "If you have the env, run the policy in it: pass eval_env='auto' in training, or the env to evaluate(). "
     "If you have only a log, try a policy closer to what was logged, or 'behavior'."
@@ -27,7 +27,7 @@ NO_RATIO = (
     "No step can be reweighted for this policy: the chances of the actions taken (action_prob, in a log) are missing, "
     f"or one of the two policies has continuous actions with no noise. {OWN_EPISODES}"
 )
-_TOO_FEW_BLOCKS = "Too few independent episodes, or groups of like size, to measure the spread."
+_TOO_FEW_BLOCKS = "Too few independent episodes, or groups of like size, to measure the spread; add more."
 SELECTION = (
     "Widened because the policy was trained on the data that judge it; data held out of training would not need this."
 )

@@ -21,7 +21,7 @@ MARKOV = "This assumes that the observations are Markov: that they hold all that
 HIDDEN = "The observations appear to hide part of the state"
 UNTESTED = "The merged parts are each too small to show whether the observations hide part of the state"
 _DOUBT = "Widened to hold the estimate that does not assume Markov observations, as there are signs that they are not."
-_SCALAR_NOTE = "Widened to hold the matrix gain's interval: the scalar steps may not have arrived."
+_SCALAR_NOTE = "Widened to hold the interval that you get without step_size, as the iterates may not have converged."
 _FEATURES_NOTE = "Widened to hold an interval that does not rely on these features."
 _USUAL, _STRICT = IntervalRule("se"), IntervalRule("se", 1 - 2 * float(special.ndtr(-SIGNIFICANT)))
 _SUSPICIOUS = 3.0
@@ -36,13 +36,13 @@ def finding(evidence: Evidence, counts: CountsEstimator, data: Data) -> str | No
 
 def choose(counts: Fit, scores: Fit, evidence: Evidence, finding: str | None, lacks_probabilities: bool) -> Fit:
     """:param finding: HIDDEN or UNTESTED, if either applies"""
-    diagnostics = {"hidden_state_score": float(evidence.scores.max())}
+    diagnostics = {"hidden_state_score": float(evidence.z.max())}
     on_policy = not scores.refusal and scores.diagnostics["mismatch"] < SAME_POLICY
     counts = replace(counts, diagnostics=counts.diagnostics | diagnostics, assumption=None if on_policy else MARKOV)
     scores = replace(scores, diagnostics=scores.diagnostics | diagnostics)
     if finding and lacks_probabilities:
         reason = (
-            "the logged actions may depend on it. "
+            "the logged actions may depend on hidden state. "
             "Only the chances of the actions taken (action_prob, or behavior_log_probs) can correct for that."
         )
         return counts.refusing(f"{finding}, and {reason}")
@@ -53,7 +53,7 @@ def choose(counts: Fit, scores: Fit, evidence: Evidence, finding: str | None, la
         if scores.refusal:
             return counts.refusing(f"{finding}, so only whole episodes can be used. {scores.refusal}")
         return scores.guarded(Remark(f"{finding}, so this estimate does not assume that they are Markov."))
-    agree = 0 in gap.interval(_USUAL)[0] and (scores.refusal or evidence.scores.max() < _SUSPICIOUS)
+    agree = 0 in gap.interval(_USUAL)[0] and (scores.refusal or evidence.z.max() < _SUSPICIOUS)
     if scores.refusal or clearly_narrower(counts, scores, evidence.propensity_cost):
         # Had they merely fallen back on the scores here, it would be just when those are unlucky.
         return counts if agree else counts.guarded(Cover(scores, _DOUBT))
@@ -63,13 +63,12 @@ def choose(counts: Fit, scores: Fit, evidence: Evidence, finding: str | None, la
 def for_chosen_start(counts: Fit, finding: str | None) -> Fit:
     """Only the counts can speak for a start that is not the data's own."""
     counts = replace(counts, assumption=MARKOV)
-    return (
-        counts.refusing(f"{finding}, so only whole episodes from their start can be evaluated.") if finding else counts
-    )
+    advice = "so only whole episodes can be evaluated; ask for the value without choosing a start."
+    return counts.refusing(f"{finding}, {advice}") if finding else counts
 
 
 def holding(solutions: list[Solution], kinds: list[str], target: Target) -> Solution:
-    """The first solution, widened to hold the intervals of the others, which keep the promise."""
+    """The first solution, widened to hold the intervals of the others, which cover the true value."""
     solution, *references = solutions
     notes = [_SCALAR_NOTE if kind == SCALAR else _FEATURES_NOTE for kind in kinds]
 

@@ -92,7 +92,7 @@ def test_averaged_q_learning_covers_where_it_can_arrive(method, n_steps):
 
 def test_q_learning_that_has_not_arrived_says_so():
     estimate = optimal_value(LAKE, n_steps=5000, method="synchronous")
-    assert (0.542026 in estimate, 0.542026 in estimate.unguarded(), "arrived" in estimate.note) == (True, False, True)
+    assert (0.542026 in estimate, 0.542026 in estimate.unguarded(), "converged" in estimate.note) == (True, False, True)
 
 
 @pytest.mark.slow

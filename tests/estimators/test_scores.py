@@ -258,4 +258,4 @@ def test_episodes_without_probabilities_are_not_dropped_if_they_begin_elsewhere(
 
     home = fed(drift_evaluator(), drift_data(100, 0.5, 0))
     assert merge([home, site(0)]).estimate().bounded
-    assert "begin elsewhere" in merge([home, site(5)]).estimate().note
+    assert "start in other states" in merge([home, site(5)]).estimate().note

@@ -168,7 +168,7 @@ def test_scalar_steps_that_have_not_arrived_say_so():
     )
     assert estimate.diagnostics["distance_to_go"] > 0.3
     assert estimate.diagnostics["mspbe"] > 1e-6
-    assert "arrived" in estimate.note
+    assert "converged" in estimate.note
 
 
 @pytest.mark.parametrize("reward", [0.0, 1.0])

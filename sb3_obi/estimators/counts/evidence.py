@@ -50,16 +50,16 @@ class Evidence:
         )
 
     @property
-    def scores(self) -> Array:
-        scores = self.sums[:PROPENSITY, 0] / np.sqrt(self.sums[:PROPENSITY, 1] + 1e-300)
+    def z(self) -> Array:
+        z = self.sums[:PROPENSITY, 0] / np.sqrt(self.sums[:PROPENSITY, 1] + 1e-300)
         chi_squared, freedom = self.sums[LAST_STEP]
-        scores[LAST_STEP] = -special.ndtri(max(special.chdtrc(freedom, chi_squared), 1e-300)) if freedom else 0
+        z[LAST_STEP] = -special.ndtri(max(special.chdtrc(freedom, chi_squared), 1e-300)) if freedom else 0
         # Centring within a pair makes errors look slightly anticorrelated, so only persistence counts.
-        return np.append(scores[:AGE], np.abs(scores[AGE:]))
+        return np.append(z[:AGE], np.abs(z[AGE:]))
 
     @property
     def hides_state(self) -> bool:
-        return bool(self.scores.max() > SIGNIFICANT)
+        return bool(self.z.max() > SIGNIFICANT)
 
     @property
     def propensity_cost(self) -> float:

@@ -7,7 +7,18 @@ import numpy as np
 from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array
 from sb3_obi.core.episodes import Episodes
-from sb3_obi.core.guards import MOSTLY_UNSEEN, NO_START, NO_VARIATION, Fit, Guard, Include, Pad, RareOutcome, Unbounded
+from sb3_obi.core.guards import (
+    MOSTLY_UNSEEN,
+    NO_START,
+    NO_VARIATION,
+    OWN_EPISODES,
+    Fit,
+    Guard,
+    Include,
+    Pad,
+    RareOutcome,
+    Unbounded,
+)
 from sb3_obi.core.target import Target
 from sb3_obi.estimators.base import Start
 from sb3_obi.estimators.counts.fitted_model import Chain, FittedModel
@@ -53,9 +64,9 @@ class TabularSolution:
 
         V(s) = Σ_a π̃(a|s) Q(s, a),    Q(s, a) = Σ_s′ P̂(s′|s, a) (r̂ + γ V(s′)),    value = Σ_s c(s) V(s)
 
-    c is the distribution of starts. With d the discounted visits and n a pair's count, replicate j deviates by
+    c is the distribution of starts. With ν the discounted visits and n a pair's count, replicate j deviates by
 
-        Σ_steps (Wʲ − 1) d(s) π̃(a|s) / n(s, a) · (r + γ V(s′) − Q(s, a))  +  Σ_starts (Wʲ − 1) (V(s₀) − value) / N
+        Σ_steps (Wʲ − 1) ν(s) π̃(a|s) / n(s, a) · (r + γ V(s′) − Q(s, a))  +  Σ_starts (Wʲ − 1) (V(s₀) − value) / N
 
     ``values`` is (1, states), or (horizon + 1, states). ``fallback`` is the value of a state with no tried action.
 
@@ -191,7 +202,7 @@ class TabularSolution:
         low, high = self.lowest, self.highest
         stranded = float(c @ self.chain.leaked[0] + never_met)
         if stranded > MOSTLY_UNSEEN:
-            return [Unbounded("The target soon reaches states where the data hold none of its actions.")]
+            return [Unbounded(f"The target soon meets states where the data hold none of its actions. {OWN_EPISODES}")]
         if high - low <= 1e-9 * max(abs(low), abs(high)) or not self.model.reward.any():
             return [Unbounded(NO_VARIATION)]
         if self.may_end:

@@ -23,7 +23,7 @@ from sb3_obi.policies.base import Memory
 
 FIXED_POINT = "fixed point"
 _MOST_SCALAR_PARAMETERS = 50_000_000
-DIVERGED = "The iterates diverged. Use the default gain, a smaller step size, or method='tdc'."
+DIVERGED = "The iterates diverged. Leave out step_size, make it smaller, or use method='tdc'."
 
 
 def n_scalar_parameters(target: Target) -> int:
@@ -194,7 +194,7 @@ class FixedPointLearner(Estimator):
                 estimator=FIXED_POINT,
             )
             if system is not None and math.isfinite(value) and not system.determines(c):
-                return result.guarded(Unbounded("The start uses features that the data leave undetermined."))
+                return result.guarded(Unbounded("Too few steps are like the start; add data, or use fewer features."))
             return result
 
         return Solution(fit, lambda: ensemble, objectives_at)

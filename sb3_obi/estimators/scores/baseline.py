@@ -24,7 +24,7 @@ _AGE_RATES = np.array([0, 1 / 3, 1, 3])
 
 @dataclass(frozen=True)
 class Baseline:
-    """``b(s) = θᵀφ(s)``, by off-policy TD on what the age leaves of the reward, ``r + γ (1 − d) U_{t+1} − U_t``.
+    """``v(s) = θᵀφ(s)``, by off-policy TD on what the age leaves of the reward, ``r + γ (1 − d) U_{t+1} − U_t``.
 
     On finite spaces φ is one-hot over the ``states`` that were met. Otherwise it is the ``feature_map``'s, after a few
     decaying functions of the age over ``age_scale``.

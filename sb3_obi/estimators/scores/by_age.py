@@ -55,7 +55,7 @@ class Tail:
 
 class ValuesByAge:
     """
-    ``values`` is U, ``alive`` the chance of reaching each age, and ``reach`` that times ``γ^t``. Each is (T + 1,).
+    ``values`` is U, ``alive`` the chance of reaching each age, and ``occupancy`` that times ``γ^t``. Each is (T + 1,).
 
     :param sums: (T, N_SIGNED), with a positive weight at every age
     """
@@ -67,7 +67,7 @@ class ValuesByAge:
         self.means = sums / sums[:, [WEIGHT]]
         self.discounts = self.gamma * (1 - self.means[:, ENDED])
         self.alive = np.cumprod(np.append(1, 1 - self.means[:, ENDED]))
-        self.reach = np.cumprod(np.append(1, self.discounts))
+        self.occupancy = np.cumprod(np.append(1, self.discounts))
 
         self.n_last = max(n_ages // _TAIL_PARTS, 1)
         self.n_left = max((settings.return_horizon or math.inf) - n_ages, 0)
@@ -77,8 +77,8 @@ class ValuesByAge:
     @property
     def tail_share(self) -> float:
         """Of an episode's discounted length."""
-        beyond = self.reach[-1] * self.tail.length
-        return float(beyond / (self.reach[:-1].sum() + beyond))
+        beyond = self.occupancy[-1] * self.tail.length
+        return float(beyond / (self.occupancy[:-1].sum() + beyond))
 
     @property
     def tail_doubt(self) -> float:
@@ -88,7 +88,7 @@ class ValuesByAge:
         """
         before = self.sums[-2 * self.n_last :][: self.n_last].sum(axis=0)
         drift = abs(self.tail.value - Tail(before, self.gamma, self.n_left).value)
-        return float(self.reach[-1] * drift * (0.5 + self.tail.length / self.n_last))
+        return float(self.occupancy[-1] * drift * (0.5 + self.tail.length / self.n_last))
 
     def controls(self) -> Array:
         """U with the control variate in the place of the reward."""

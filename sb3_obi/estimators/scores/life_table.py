@@ -11,8 +11,8 @@ from sb3_obi.estimators.scores.products import Carried
 from sb3_obi.lsa.weights import NO_SEED, Weights, fill_signs
 
 # The sums, with w the product of the episode's ratios up to and including the step, w₋ that before it, d the flag for a
-# real end, and b the baseline. These four are also summed under each replicate's weights.
-WEIGHT, REWARD, CONTROL, ENDED = range(4)  # Σ w, Σ w r, Σ (w − w₋) b(s), Σ w d
+# real end, and v the baseline. These four are also summed under each replicate's weights.
+WEIGHT, REWARD, CONTROL, ENDED = range(4)  # Σ w, Σ w r, Σ (w − w₋) v(s), Σ w d
 EARLIER_WEIGHT, SQUARED_WEIGHT, CHI_SQUARED = range(4, 7)  # Σ w₋, Σ w², Σ (ρ − 1)²
 # Without weights, these describe the behaviour.
 N_STEPS, N_ENDED, N_TRUNCATED = range(7, 10)
@@ -45,7 +45,7 @@ class LifeTable:
         self.extremes = np.zeros((0, 2, 2))
         self.known_bias = np.zeros(2)
 
-    def _reach(self, n_ages: int) -> None:
+    def _grow(self, n_ages: int) -> None:
         if (missing := n_ages - len(self.sums)) > 0:
             self.sums = np.concatenate([self.sums, np.zeros((missing, N_SUMS))])
             self.signed = np.concatenate([self.signed, np.zeros((missing, *self.signed.shape[1:]))])
@@ -53,7 +53,7 @@ class LifeTable:
 
     def add(self, steps: Steps, carried: Carried, ratios: Array, baselines: Array, wanted: Array) -> None:
         """Only the rows where ``wanted`` is true."""
-        self._reach(int(((steps.times + 1) * wanted).max(initial=0)))
+        self._grow(int(((steps.times + 1) * wanted).max(initial=0)))
         seed, blocks = self.weights.for_loop(carried.blocks)
         flags = tuple(map(read_only, (wanted, steps.terminated, steps.truncated)))
         numbers = tuple(map(read_only, (steps.rewards, ratios, baselines, carried.weights, carried.returns)))
@@ -61,7 +61,7 @@ class LifeTable:
         _add(self.sums, self.signed, self.extremes, flags, numbers, places, seed)
 
     def absorb(self, other: "LifeTable") -> None:
-        self._reach(len(other.sums))
+        self._grow(len(other.sums))
         ages = slice(len(other.sums))
         self.sums[ages] += other.sums
         self.signed[ages] += other.signed

@@ -130,9 +130,9 @@ def _best_stretch(steps: Steps, ratios: Array, target: Target, longest: int) -> 
         for of_steps in (None, ended[counted])
     )
     alive, seen = seen_enough(n_steps, n_ended)
-    reach = seen * alive * float(target.settings.gamma) ** np.arange(n_ages)
-    n_episodes = reach.sum(axis=1) / (reach * alive / np.maximum(n_steps, 1)).sum(axis=1)
-    mismatch = np.cumsum(divergences(ratios[::-1][:n_valid]))[lengths - 1] / lengths * reach.sum(axis=1)
+    occupancy = seen * alive * float(target.settings.gamma) ** np.arange(n_ages)
+    n_episodes = occupancy.sum(axis=1) / (occupancy * alive / np.maximum(n_steps, 1)).sum(axis=1)
+    mismatch = np.cumsum(divergences(ratios[::-1][:n_valid]))[lengths - 1] / lengths * occupancy.sum(axis=1)
     sampling = special.stdtrit(n_episodes - 1, 0.975) * np.exp(mismatch / 2) / np.sqrt(n_episodes)
     half_widths = np.nan_to_num(
         sampling + np.sqrt(mismatch) / 2 + (~seen * alive).max(axis=1), nan=np.inf, posinf=np.inf

@@ -47,7 +47,7 @@ class ScoreSolution:
         signed, controls = table.signed[:n_ages], target.controls()
         noise = target.noise(signed, target.values, lt.REWARD)
         control_noise = target.noise(signed, controls, lt.CONTROL)
-        errors, control_errors = target.reach @ noise, target.reach @ control_noise
+        errors, control_errors = target.occupancy @ noise, target.occupancy @ control_noise
         beta = np.clip(errors @ control_errors / (control_errors @ control_errors + _VANISHING), 0, with_control)
         self.values = target.values - beta * controls
         self.value = float(self.values[0])
@@ -130,7 +130,7 @@ class ScoreSolution:
 
     def _refusal(self, mismatch: float) -> str | None:
         n_starts = self.sums[0, lt.N_STEPS]
-        unfinished = self.target.reach[-1] > 0.5 and self.target.n_left and not self.sums[:, lt.N_TRUNCATED].any()
+        unfinished = self.target.occupancy[-1] > 0.5 and self.target.n_left and not self.sums[:, lt.N_TRUNCATED].any()
         if n_starts < 2 or unfinished:
             return TOO_FEW
         if not self.sums[:, lt.SQUARED_REWARDS].any():
@@ -144,7 +144,7 @@ class ScoreSolution:
         rare: list[Guard] = [RareOutcome(self.value, self.n_effective, *self._distances_to_extremes)]
         if (self.reward_variances <= 1e-13 * self.behavior.means[:, lt.REWARD] ** 2).all():
             # Only its end can set an episode apart, and those that have shown none might meet one at any step.
-            n_chances = self.n_effective * len(self.sums) / self.target.reach[:-1].sum()
+            n_chances = self.n_effective * len(self.sums) / self.target.occupancy[:-1].sum()
             unended = float(self.target.alive[-1 if self.target.n_left else -2]) if self._returns_vary else 1.0
             rare.append(RareOutcome(self.value, n_chances, self.value, -self.value, unended))
         return rare
@@ -159,16 +159,15 @@ class ScoreSolution:
         noise = math.sqrt(max(1 / n - 1 / self.sums[0, lt.N_STEPS], 0))
         missing = shortfall - min(shortfall * n / (n + _AMPLE_EPISODES), 2 * noise)
         loss, gain = self._distances_to_extremes
-        return Pad(
-            missing * loss, missing * gain, f"Widened because {shortfall:.1%} of what the target does was never tried."
-        )
+        note = f"Widened because {shortfall:.1%} of the target's episodes are of kinds that the data lack."
+        return Pad(missing * loss, missing * gain, note)
 
     def _tail(self) -> Guard:
         target = self.target
         below = above = target.tail_doubt
         if not self._returns_vary:
             # Nothing tells such a task from one that ends just after the longest episode.
-            beyond = float(target.reach[-1] * target.tail.value)
+            beyond = float(target.occupancy[-1] * target.tail.value)
             below, above = max(below, beyond), max(above, -beyond)
         advice = (
             "gamma=1 gives the return within the time limit" if self.settings.gamma < 1 else "longer ones would help"
@@ -176,14 +175,14 @@ class ScoreSolution:
         return Pad(
             below,
             above,
-            f"Widened because {target.tail_share:.1%} of the weight lies beyond the longest episodes; {advice}.",
+            f"Widened because {target.tail_share:.1%} of the discounted steps lie past the longest episodes; {advice}.",
         )
 
     def _guards(self, mismatch: float) -> tuple[Guard, ...]:
         if refusal := self._refusal(mismatch):
             return (Unbounded(refusal),)
         below, above = (self.table.known_bias / self.sums[0, lt.WEIGHT]).tolist()
-        inherited = Pad(below, above, "Widened for the bias of sums that an older release saved.")
+        inherited = Pad(below, above, "Widened for the bias of an older release's sums; evaluate the data again.")
         return *self._rare_outcomes(), self._missing_weight(), self._tail(), inherited
 
     def _diagnostics(self) -> dict[str, float]:
@@ -203,8 +202,8 @@ class ScoreSolution:
 
     def fit(self, divergence: float) -> Fit:
         """:param divergence: The mean of the steps' ``divergences``"""
-        mismatch = divergence * float(self.behavior.reach[:-1].sum())
-        deviations, diagnostics = self.target.reach @ self.noise, self._diagnostics() | {"mismatch": mismatch}
+        mismatch = divergence * float(self.behavior.occupancy[:-1].sum())
+        deviations, diagnostics = self.target.occupancy @ self.noise, self._diagnostics() | {"mismatch": mismatch}
         return Fit(self.value, deviations, self.n_effective, self._guards(mismatch), diagnostics, estimator=SCORES)
 
     def ensemble(self) -> Ensemble:

@@ -28,7 +28,10 @@ from sb3_obi.policies.base import Memory
 _REFITS = 4 ** np.arange(4, 31)
 """The places in the stream at which the baseline is fitted again, to the steps before."""
 _SAMPLED_STARTS = 64
-_OTHER_STARTS = "Some episodes have no usable probabilities, and they begin elsewhere than the rest."
+_OTHER_STARTS = (
+    "Some episodes lack the chances of their actions, and they start in other states than the rest. "
+    "Give those chances (action_prob, in a log), or leave these episodes out."
+)
 
 
 @dataclass

@@ -1,0 +1,32 @@
+"""Real checkpoints, each with the returns and lengths of many seeded episodes. They are cached under ``.cache``.
+
+Drawing episodes from such a table makes its mean the exact truth. Runs with seeds from 100 are for design, and those
+from 0 for reports. Two of the envs need ``pip install "gymnasium[mujoco,box2d]"``.
+"""
+
+from pathlib import Path
+
+from stable_baselines3 import PPO
+from stable_baselines3.common.callbacks import CheckpointCallback
+from stable_baselines3.common.env_util import make_vec_env
+
+N_CHECKPOINTS, N_EPISODES, N_ENVS = 12, 400, 8
+CACHE = Path(__file__).parents[1] / ".cache" / "checkpoints"
+# The steps between checkpoints, and settings that reach a plateau within the run.
+TASKS = {
+    "CartPole-v1": (4096, {}),
+    "Pendulum-v1": (16_384, {"gamma": 0.9}),
+    "LunarLander-v3": (32_768, {"gamma": 0.995, "gae_lambda": 0.98, "n_epochs": 6, "ent_coef": 0.01}),
+    "Hopper-v5": (10_240, {}),
+}
+
+
+def checkpoints(env_id, seed):
+    """The paths of one PPO run's checkpoints, in order."""
+    (gap, options), folder = TASKS[env_id], CACHE / f"{env_id}-{seed}"
+    paths = [folder / f"rl_model_{gap * k}_steps.zip" for k in range(1, N_CHECKPOINTS + 1)]
+    if not paths[-1].exists():
+        env = make_vec_env(env_id, N_ENVS, seed=seed)
+        model = PPO("MlpPolicy", env, 1e-3, 256, 256, seed=seed, **options)
+        model.learn(gap * N_CHECKPOINTS, CheckpointCallback(gap // N_ENVS, str(folder)))
+    return paths
