@@ -1,4 +1,5 @@
 from .callbacks.decisions import StopTrainingOnLowerBound as StopTrainingOnLowerBound
+from .callbacks.eval_callback import EvalCallback as EvalCallback
 from .callbacks.policy_evaluation import PolicyEvaluationCallback as PolicyEvaluationCallback
 from .core.comparison import Ranking as Ranking
 from .core.comparison import compare as compare
@@ -19,11 +20,14 @@ from .policies.sb3.network_features import NetworkFeatures as NetworkFeatures
 from .policies.tabular import TabularPolicy as TabularPolicy
 from .reporting.plots import plot_comparison as plot_comparison
 from .reporting.plots import plot_history as plot_history
+from .reporting.run_folders import read_history as read_history
 from .reporting.tables import to_frame as to_frame
+from .runs.aggregate import aggregate as aggregate
 from .runs.evaluate import evaluate as evaluate
 from .runs.evaluate import evaluate_policies as evaluate_policies
 from .runs.exact import exact_value as exact_value
 from .runs.exact import optimal_q_table as optimal_q_table
 from .runs.exact import q_learning as q_learning
 from .runs.optimal_value import optimal_value as optimal_value
+from .runs.select_best import select_best as select_best
 from .sources.logs.opening import read_log as read_log

@@ -229,3 +229,49 @@ def episodes(actions, rewards, behavior=None):
     ages = np.tile(np.arange(n_steps), len(actions))[:, None]
     log_probs, last = (behavior or Coin()).log_prob(ages, actions.ravel()), ages[:, 0] == n_steps - 1
     return Transitions(ages, actions.ravel(), rewards.ravel(), ages + 1, last, np.zeros_like(last), log_probs)
+
+
+class Game(gym.Env):
+    """Three lives, each lost with a chance of a fifth at every step. Action 1 scores 30, and action 0 scores 10."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, space):
+        self.observation_space, self.ale = space, self
+
+    @staticmethod
+    def score(chance):
+        """After each lost life but the last, EpisodicLifeEnv takes one step of action 0, which is safe here."""
+        return 15 * (10 + 20 * chance) + 2 * 10
+
+    def lives(self):
+        return self.n_lives
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.n_lives, self.lost = 3, False
+        return np.zeros(self.observation_space.shape, self.observation_space.dtype), {}
+
+    def step(self, action):
+        self.lost = not self.lost and self.np_random.random() < 0.2
+        self.n_lives -= self.lost
+        seen = np.zeros(self.observation_space.shape, self.observation_space.dtype)
+        return seen, 10.0 + 20 * action, not self.n_lives, False, {}
+
+
+class Errand(gym.Env):
+    """Four steps, of which each with action 1 costs 2. It succeeds with a chance of a quarter for each of those."""
+
+    observation_space, action_space = spaces.Discrete(25), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = self.effort = 0
+        return 0, {}
+
+    def step(self, action):
+        self.time, self.effort = self.time + 1, self.effort + int(action)
+        info = {"cost": 2.0 * action}
+        if self.time == 4:
+            info["is_success"] = self.np_random.random() < self.effort / 4
+        return 5 * self.time + self.effort, self.np_random.normal(), self.time == 4, False, info

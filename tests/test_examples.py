@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
 from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
 
 import sb3_obi
 from sb3_obi.core.settings import Keywords, Settings
@@ -86,6 +87,7 @@ DOCUMENTED = [name for name in sb3_obi.__all__ if ">>>" in (getattr(sb3_obi, nam
 def test_docstring_examples(name):
     """They take the public names for granted, with the lake, its best Q-table and 5,000 of its transitions."""
     names = {each: getattr(sb3_obi, each) for each in sb3_obi.__all__} | {"np": np, "PPO": PPO, "Discrete": Discrete}
+    names |= {"make_vec_env": make_vec_env}
     names |= {"LAKE": LAKE, "q_table": sb3_obi.optimal_q_table(LAKE), "transitions": lake_data(5000)}
     examples = doctest.DocTestParser().get_doctest(names[name].__doc__, names, name, None, 0)
     assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples) == (0, len(examples.examples))
@@ -101,3 +103,13 @@ def test_sepsis_sites(run):
     assert len(sites) == 4
     assert low <= exact_values(output)[0] <= high
     assert high - low < min(upper - lower for lower, upper in sites)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["optuna_pruning", "mlflow_store", "wandb_offline"])
+def test_recipes(run, name, monkeypatch):
+    """Their packages are large, so they are no part of the dev extra."""
+    for variable, value in (("MLFLOW_DISABLE_TELEMETRY", "true"), ("WANDB_ERROR_REPORTING", "false")):
+        monkeypatch.setenv(variable, value)
+    pytest.importorskip(name.split("_")[0])
+    assert re.search(r"return (is at least )?\d+\.\d", run(f"recipes/{name}.py"))

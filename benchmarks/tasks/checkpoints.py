@@ -6,9 +6,16 @@ from 0 for reports. Two of the envs need ``pip install "gymnasium[mujoco,box2d]"
 
 from pathlib import Path
 
+import numpy as np
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
+
+from sb3_obi import ModelPolicy
+from sb3_obi.core.settings import Settings
+from sb3_obi.runs.contest import Contestant
+from sb3_obi.runs.select_best import play
+from sb3_obi.sources.live.environments import time_limit, vectorized
 
 N_CHECKPOINTS, N_EPISODES, N_ENVS = 12, 400, 8
 CACHE = Path(__file__).parents[1] / ".cache" / "checkpoints"
@@ -19,6 +26,9 @@ TASKS = {
     "LunarLander-v3": (32_768, {"gamma": 0.995, "gae_lambda": 0.98, "n_epochs": 6, "ent_coef": 0.01}),
     "Hopper-v5": (10_240, {}),
 }
+# The lander is by far the slowest to train and to play.
+RUNS = [(env_id, seed) for env_id in TASKS for seed in range(2 if "Lander" in env_id else 6)]
+DESIGN_RUNS = [(env_id, 100) for env_id in TASKS]
 
 
 def checkpoints(env_id, seed):
@@ -30,3 +40,24 @@ def checkpoints(env_id, seed):
         model = PPO("MlpPolicy", env, 1e-3, 256, 256, seed=seed, **options)
         model.learn(gap * N_CHECKPOINTS, CheckpointCallback(gap // N_ENVS, str(folder)))
     return paths
+
+
+def table(env_id, seed):
+    """The returns and the lengths of that run's checkpoints, acting deterministically: each (checkpoints, episodes)."""
+    path = CACHE / f"{env_id}-{seed}.npy"
+    if not path.exists():
+        env = vectorized("env", env_id, 50)
+        settings, episodes = Settings(1, time_limit=time_limit(env)), range(N_EPISODES)
+        played = [play(ModelPolicy(model, True), env, settings, 10**6, episodes) for model in checkpoints(env_id, seed)]
+        np.save(path, np.swapaxes(played, 0, 1))
+    return np.load(path)
+
+
+def contestants(returns, lengths, rng, n_episodes):
+    """One for each row of a table. They meet the same episodes, drawn from it afresh."""
+    drawn = rng.integers(N_EPISODES, size=n_episodes)
+
+    def player(k):
+        return lambda episodes: (returns[k, drawn[episodes]], lengths[k, drawn[episodes]])
+
+    return [Contestant(player(k), 0) for k in range(len(returns))]

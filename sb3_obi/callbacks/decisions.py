@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, StopTrainingOnRewardThreshold
 
 from sb3_obi.callbacks.plain_data import from_plain_data
 from sb3_obi.common.arrays import check_real
@@ -56,12 +56,14 @@ class Decisions:
         self.improved = False
         if estimate.lower > (-math.inf if self.best is None else self.best.lower):
             if self.folder is not None:
-                _save_checkpoint(self.parent.model, self.folder)
+                save_checkpoint(self.parent.model, self.folder)
             self.best, self.improved = estimate, True
 
     def notify(self) -> bool:
         """Returns whether training should go on."""
-        children = filter(None, (self.on_new_best if self.improved else None, self.after_eval))
+        # The best return may rise while the value has no bound.
+        is_due = self.improved or isinstance(self.on_new_best, StopTrainingOnRewardThreshold)
+        children = filter(None, (self.on_new_best if is_due else None, self.after_eval))
         answers = []
         for child in children:
             child.update_locals(self.parent.locals)
@@ -69,7 +71,7 @@ class Decisions:
         return all(answers)
 
 
-def _save_checkpoint(model: BaseAlgorithm, folder: AnyPath) -> None:
+def save_checkpoint(model: BaseAlgorithm, folder: AnyPath) -> None:
     """``best_model.zip``, with its own statistics where ``ModelPolicy`` looks for them."""
     normalizer = model.get_vec_normalize_env()
     statistics = Path(folder, "best_model_vecnormalize.pkl")
@@ -85,7 +87,7 @@ def _save_checkpoint(model: BaseAlgorithm, folder: AnyPath) -> None:
 class StopTrainingOnLowerBound(BaseCallback):
     """Stop once a target's value is shown to exceed ``threshold``.
 
-    Pass it to ``PolicyEvaluationCallback`` as ``callback_after_eval``. Each report is tested at a stricter level, so
+    Pass it to either of our callbacks as ``callback_after_eval``. Each report is tested at a stricter level, so
     the chance of ever stopping wrongly stays within one minus the confidence level, however long training runs.
 
     :param target: Its name; by default the first
@@ -98,11 +100,11 @@ class StopTrainingOnLowerBound(BaseCallback):
         check_real("threshold", self.threshold, math.isfinite, "finite")
 
     def _on_training_start(self) -> None:
-        evaluator = getattr(self.parent, "evaluator", None)
-        if evaluator is None:
-            raise ValueError("pass StopTrainingOnLowerBound to PolicyEvaluationCallback, as callback_after_eval")
-        if self.target not in (None, *evaluator.targets):
-            raise ValueError(f"target must be one of {list(evaluator.targets)}, got {self.target!r}")
+        names = getattr(self.parent, "target_names", None)
+        if names is None:
+            raise ValueError("pass StopTrainingOnLowerBound to a callback of sb3_obi's, as callback_after_eval")
+        if self.target not in (None, *names):
+            raise ValueError(f"target must be one of {names}, got {self.target!r}")
 
     def _on_step(self) -> bool:
         parent: Any = self.parent

@@ -9,6 +9,8 @@ from gymnasium.wrappers.utils import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_obi.core.estimate import Estimate
+from sb3_obi.core.metrics import name_of
+from sb3_obi.core.settings import NO_LIMIT
 from sb3_obi.core.target import Target
 from sb3_obi.estimators.scores.distance import FAR
 from sb3_obi.policies import conversion
@@ -29,7 +31,7 @@ class _Rollouts:
     def __init__(self, training_env: VecEnv, n_steps: int) -> None:
         self.training_env: VecEnv | None = training_env
         self.n_steps = n_steps
-        self.latest: dict[str, tuple[Hashable, Estimate]] = {}
+        self.latest: dict[tuple[str, str], tuple[Hashable, Estimate]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"training_env": None}
@@ -41,10 +43,10 @@ class _Rollouts:
         return None if env is None or getattr(env.unwrapped, "closed", False) else env
 
     def _estimate(self, target: Target, env: VecEnv, occasion: Hashable, **limit: int | None) -> Estimate:
-        key = target.stamp(), occasion
-        if self.latest.get(target.name, (None,))[0] != key:
-            self.latest[target.name] = key, _rolled_out(target, env, self.n_steps, **limit)
-        return self.latest[target.name][1]
+        key, series = (target.stamp(), occasion), (target.name, name_of(target.settings.metric))
+        if self.latest.get(series, (None,))[0] != key:
+            self.latest[series] = key, _rolled_out(target, env, self.n_steps, **limit)
+        return self.latest[series][1]
 
 
 def _rolled_out(target: Target, env: VecEnv, n_steps: int, **limit: int | None) -> Estimate:
@@ -72,7 +74,7 @@ class NamedEnv(_Rollouts):
                 "the training env is wrapped in NormalizeObservation, and eval_env is not; pass 'auto', or an env "
                 "with that wrapper, which then gets the training env's statistics"
             )
-        self.time_limit = environments.time_limit(self.env)
+        self.time_limit = environments.time_limit(self.env) or NO_LIMIT
 
     def check(self, target: Target) -> None:
         if isinstance(target.policy, StandIn):

@@ -6,7 +6,17 @@ from typing import Any
 
 from sb3_obi.lsa.step_sizes import Constant, Polynomial
 
-_COUNTS = ("log_freq", "eval_steps", "horizon", "n_bootstrap", "seed", "history_bytes", "burn_in", "t0")
+_COUNTS = (
+    "log_freq",
+    "eval_steps",
+    "max_eval_episodes",
+    "horizon",
+    "n_bootstrap",
+    "seed",
+    "history_bytes",
+    "burn_in",
+    "t0",
+)
 _REALS = ("threshold", "gamma", "trace_decay", "confidence_level", "alpha", "alpha0", "eta", "step_ratio")
 
 

@@ -1,13 +1,15 @@
 """Evaluate policies on the steps that training takes anyway."""
 
+import math
 import pickle
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import accumulate, repeat
 from typing import Any, Unpack
 
 import cloudpickle
 import gymnasium as gym
 import torch
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_obi.callbacks.decisions import Decisions, over_all_looks
@@ -19,7 +21,8 @@ from sb3_obi.common.arrays import check_count
 from sb3_obi.common.frozen import Frozen
 from sb3_obi.common.generators import global_generators_kept
 from sb3_obi.core.comparison import compare
-from sb3_obi.core.estimate import Estimate
+from sb3_obi.core.estimate import Estimate, History
+from sb3_obi.core.metrics import RETURN, REWARD, name_of
 from sb3_obi.core.settings import Features, Keywords, Settings
 from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.evaluator.saving import files
@@ -39,7 +42,9 @@ _MISSED_STEPS = (
 
 
 class PolicyEvaluationCallback(BaseCallback):
-    """Logs the value of a policy, with a confidence interval, as the model trains.
+    """Logs the value and the episode return of a policy, with confidence intervals, as the model trains.
+
+    ``history`` holds each report's values. ``return_history`` holds its returns, and last that of the recent episodes.
 
     >>> callback = PolicyEvaluationCallback()
     >>> model = PPO("MlpPolicy", "CartPole-v1", n_steps=256).learn(256, callback=callback)
@@ -55,6 +60,7 @@ class PolicyEvaluationCallback(BaseCallback):
         out those that the training data cannot speak for in a copy of the training env. Without it the callback takes
         no steps of its own
     :param eval_steps: The steps that each such rollout takes
+    :param episode_return: False leaves out each target's return, and the rollouts that it would take
     :param best_model_save_path: A folder for the model, and its VecNormalize, whenever the first target's lower
         bound is the highest so far
     :param callback_on_new_best: Called then. Training stops if it returns False
@@ -70,6 +76,7 @@ class PolicyEvaluationCallback(BaseCallback):
         *,
         eval_env: AnyEnv | None = None,
         eval_steps: int = 4096,
+        episode_return: bool = True,
         best_model_save_path: AnyPath | None = None,
         callback_on_new_best: BaseCallback | None = None,
         callback_after_eval: BaseCallback | None = None,
@@ -97,8 +104,12 @@ class PolicyEvaluationCallback(BaseCallback):
             raise ValueError(NEEDS_FIXED_TARGET)
         self.eval_env = eval_env
         self._decisions = Decisions(self, best_model_save_path, callback_on_new_best, callback_after_eval)
-        self.history: list[Estimate] = []
-        self._watch = Watch(self._targets, keywords)
+        self.episode_return = episode_return
+        self.history = History()
+        self.return_history = History()
+        self.best_mean_reward = self.last_mean_reward = -math.inf
+        self._watch = Watch(self._targets, keywords, episode_return)
+        self._recent = next(name for name in accumulate(repeat("_"), initial="recent") if name not in self._targets)
         self._report: LoggerReport | None = None
         self._schedule: Schedule | None = None
         self._token, self._expected_timestep = object(), -1
@@ -108,15 +119,33 @@ class PolicyEvaluationCallback(BaseCallback):
         return self._watch.evaluator
 
     @property
+    def target_names(self) -> list[str]:
+        return list(self._targets)
+
+    @property
     def best(self) -> Estimate | None:
         """The first target's report with the highest lower bound. Being the highest, it is somewhat lucky."""
         return self._decisions.best
 
-    def estimate(self, name: str | None = None) -> Estimate:
-        """A target's value for the weights as they are now; the first target's, given no name."""
+    def estimate(self, name: str | None = None, *, gamma: float | None = None) -> Estimate:
+        """A target's value for the weights as they are now; the first target's, given no name.
+
+        :param name: Or "recent", for the latest episodes as they were played
+        :param gamma: 1 for its episode return, in the units of ``ep_rew_mean``
+        """
+        if name == self._recent:
+            return self._watch.recent(name)
         if name is not None and name not in self._targets:
             raise ValueError(f"name must be one of the targets, {list(self._targets)}, got {name!r}")
-        return self._estimates([name or next(iter(self._targets))], reporting=False)[0]
+        names, watch = [name or next(iter(self._targets))], self._watch
+        own = watch.updated().settings.gamma
+        if gamma == 1 and watch.episodes.evaluator and names[0] in watch.episodes.evaluator.targets:
+            return self._over_all_looks(watch.returns(names, reporting=False))[0]
+        if gamma not in (None, own):
+            raise ValueError(
+                f"this callback has no estimate at gamma={gamma!r}; give that gamma to the callback itself"
+            )
+        return self._over_all_looks(watch.estimates(names, reporting=False))[0]
 
     def ensemble(self, name: str | None = None) -> torch.Tensor:
         """The bootstrap replicates of θ, (n_bootstrap, d)."""
@@ -127,13 +156,17 @@ class PolicyEvaluationCallback(BaseCallback):
         """Write the data and history to one file, atomically. It holds no models, envs or functions."""
         state = {
             "evaluator": self._watch.saved or self._watch.updated().state(),
+            "returns": self._watch.episodes.state(),
+            "recent": list(self._watch.episodes.recent),
             "targets": self._targets,
             "arguments": {
-                **{name: getattr(self, name) for name in ("log_freq", "eval_steps", "verbose")},
+                **{name: getattr(self, name) for name in ("log_freq", "eval_steps", "episode_return", "verbose")},
                 "eval_env": self.eval_env if isinstance(self.eval_env, str) else None,
                 "best_model_save_path": self._decisions.folder,
             },
             "history": self.history,
+            "return_history": self.return_history,
+            "best_mean_reward": self.best_mean_reward,
             "best": self.best,
             "task": self._watch.task,
             "trouble": self._watch.trouble,
@@ -146,13 +179,17 @@ class PolicyEvaluationCallback(BaseCallback):
     ) -> "PolicyEvaluationCallback":
         """Continue from a saved callback, on the same task. No code from the file is run.
 
-        Pass again what the file cannot hold: targets that are models, features, an ``eval_env`` and child callbacks.
+        Pass again what the file cannot hold: targets that are models, a function for features or the metric,
+        an ``eval_env`` and child callbacks.
         """
         state = files.read(path, "PolicyEvaluationCallback")
-        settings = files.settings_again(state["evaluator"]["settings"], features)
+        settings = files.settings_again(state["evaluator"]["settings"], features, arguments.pop("metric", None))
         callback = cls(files.targets_again(state["targets"], target), **state["arguments"] | arguments, **settings)
         callback._decisions.best = state["best"]
-        callback.history, callback._watch.saved = state["history"], state["evaluator"]
+        callback.history, callback.return_history = History(state["history"]), History(state["return_history"])
+        callback.best_mean_reward = state["best_mean_reward"]
+        callback._watch.saved, callback._watch.episodes.saved = state["evaluator"], state["returns"]
+        callback._watch.episodes.recent.extend(state["recent"])
         callback._watch.task, callback._watch.trouble = state["task"], state["trouble"]
         return callback
 
@@ -165,13 +202,16 @@ class PolicyEvaluationCallback(BaseCallback):
     def _init_callback(self) -> None:
         with global_generators_kept():
             if not self._watch.attach(self.model, self.eval_env, self.eval_steps):
-                self._decisions.best = None
+                self._decisions.best, self.best_mean_reward = None, -math.inf
 
     def _on_training_start(self) -> None:
         saw_last_step = bool(self.history) and self.history[-1].timestep == self.num_timesteps
         self._watch.begin(saw_last_step, sb3_internals.trains_with_masks(self.locals))
         self._decisions.begin()
-        self._report = LoggerReport(self.logger, [*self._targets, *map(" - ".join, self._gaps)], self._token)
+        metric = name_of(self._watch.keywords.get("metric", REWARD))
+        series = [(metric, name) for name in (*self._targets, *map(" - ".join, self._gaps))]
+        series += [(RETURN if metric == REWARD else metric, name) for name in (*self._targets, self._recent)]
+        self._report = LoggerReport(self.logger, series, self._token)
         self._schedule = Schedule(self.model, self.log_freq)
         self._expected_timestep = -1
 
@@ -199,33 +239,51 @@ class PolicyEvaluationCallback(BaseCallback):
             self._watch.finish()
             self._schedule = self._report = None
 
-    def _estimates(self, names: list[str], reporting: bool) -> list[Estimate]:
-        # The usual anytime interval is for one policy; these reports may each be of another.
-        look = 1 + sum(estimate.target == names[0] for estimate in self.history)
-        estimates = self._watch.estimates(names, reporting)
-        return [over_all_looks(e, look) if e.interval == "anytime" else e for e in estimates]
+    def _over_all_looks(self, estimates: list[Estimate]) -> list[Estimate]:
+        """The usual anytime interval is for one policy; these reports may each be of another."""
+        if not any(estimate.interval == "anytime" for estimate in estimates):
+            return estimates
+        look = 1 + sum(estimate.target == self.history[0].target for estimate in self.history)
+        return [over_all_looks(estimate, look) for estimate in estimates]
 
     def _write_report(self) -> bool:
         """Returns whether training should go on."""
         assert self._schedule is not None
         assert self._report is not None
         self._schedule.reported_at = self.model.num_timesteps
-        first = len(self.history)
+        n_values, n_returns = len(self.history), len(self.return_history)
         self._without_stopping(self._extend_history)
-        if not (estimates := self.history[first:]):
+        estimates, returns = self.history[n_values:], self.return_history[n_returns:]
+        if not estimates:
             return True
         if self.verbose:
-            self._without_stopping(print, "\n".join(map(str, estimates)))
-        self._without_stopping(self._report.write, estimates)
+            self._without_stopping(print, "\n".join(map(str, estimates + returns)))
+        self._without_stopping(self._report.write, estimates + returns)
         self._without_stopping(self._decisions.keep_if_best, estimates[0])
+        self._watch.explain_missing_bands(estimates + returns)
         if len(self.history) > 2 * len(estimates):
             self._warn_if_nothing_kept()
         return self._decisions.notify()
 
     def _extend_history(self) -> None:
-        by_name = dict(zip(self._targets, self._estimates(list(self._targets), reporting=True), strict=True))
+        watch = self._watch
+        values = watch.estimates(list(self._targets), reporting=True)
+        returns = (
+            [replace(e, metric=RETURN) for e in values]
+            if watch.value_is_return
+            else watch.returns(list(self._targets), True)
+        )
+        returns = self._over_all_looks([*returns, watch.recent(self._recent)])
+        by_name = dict(zip(self._targets, self._over_all_looks(values), strict=True))
         self.history += by_name.values()
         self.history += [compare(by_name[best], by_name[other]) for best, other in self._gaps]
+        self.return_history += returns
+        # What SB3's stopping callbacks read: the first target's return, or failing that the recent episodes'.
+        known = (
+            e.value for e in (returns[0], returns[-1]) if e.bounded and e.target in (values[0].target, self._recent)
+        )
+        self.last_mean_reward = next(known, -math.inf)
+        self.best_mean_reward = max(self.best_mean_reward, self.last_mean_reward)
 
     def _without_stopping(self, work: Callable[..., None], *arguments: object) -> None:
         try:
@@ -240,12 +298,10 @@ class PolicyEvaluationCallback(BaseCallback):
 
 def _apart_from_training(item: Any) -> Any:
     """How a callback's parts are copied: models keep their weights, and nothing keeps the run's env or logger."""
-    if isinstance(item, BaseAlgorithm):
-        return object.__new__, (type(item),), sb3_internals.without_training_state(item)
     if isinstance(item, BaseCallback):
         ours = {"_report": None, "_schedule": None} if isinstance(item, PolicyEvaluationCallback) else {}
         return object.__new__, (type(item),), vars(item) | {"locals": {}, "globals": {}} | ours
-    return (Frozen.thawed, (freezing.frozen(item),)) if isinstance(item, gym.Env) else None
+    return (Frozen.thawed, (freezing.frozen(item),)) if isinstance(item, gym.Env) else sb3_internals.reduced_model(item)
 
 
 def _unpickled(data: bytes) -> Any:

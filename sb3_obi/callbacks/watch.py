@@ -10,22 +10,27 @@ import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_obi.callbacks.episode_return import EpisodeReturn
 from sb3_obi.callbacks.eval_env import CopiedEnv, NamedEnv
-from sb3_obi.common import spaces
+from sb3_obi.common import sb3_internals, spaces
 from sb3_obi.common.generators import global_generators_kept
 from sb3_obi.core.estimate import Estimate
 from sb3_obi.core.guards import Fit
+from sb3_obi.core.metrics import RETURN, REWARD, name_of
+from sb3_obi.core.settings import NO_LIMIT
 from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.policies import conversion
 from sb3_obi.policies.base import Policy
 from sb3_obi.policies.sb3.acting import ActingPolicy
 from sb3_obi.policies.sb3.model import OPAQUE, ModelPolicy, Statistics
+from sb3_obi.reporting.missing_bands import MissingBands
 from sb3_obi.sources.live import environments, raw
 from sb3_obi.sources.live.environments import AnyEnv
+from sb3_obi.sources.live.monitored import records_what_is_seen
 from sb3_obi.sources.live.training import TrainingSource, check_exposes_transitions
 
 _LONGEST_SHARED_NOISE = 64
-_NO_RATIOS = (
+NO_RATIOS = (
     "This model's actions have no usable probabilities (no noise, noise with memory, gSDE, or its own way to act), so "
     "only steps taken by a target itself can be used for it. Pass eval_env='auto' to roll the targets out."
 )
@@ -37,10 +42,14 @@ class Watch:
 
     :param given: The targets by name, each a policy, "current" or "greedy"
     :param keywords: Those of ``Settings``
+    :param with_return: Estimate each target's episode return too
     """
 
-    def __init__(self, given: dict[str, Policy | str], keywords: dict[str, Any]) -> None:
+    def __init__(self, given: dict[str, Policy | str], keywords: dict[str, Any], with_return: bool) -> None:
         self.given, self.keywords = given, keywords
+        self.with_return = with_return and keywords.get("metric", REWARD) == REWARD
+        self.episodes = EpisodeReturn()
+        self.value_is_return = False
         self.evaluator: Evaluator | None = None
         self.acting: ActingPolicy | None = None
         self.source: TrainingSource | None = None
@@ -49,9 +58,10 @@ class Watch:
         self.saved: dict[str, Any] | None = None
         self.env: VecEnv | None = None
         self.task: str | None = None
-        self.caveat: str | None = None
+        self.caveats: dict[str, str | None] = {}
         self.trouble: str | None = None
         self.warned: set[str] = set()
+        self.missing_bands = MissingBands()
 
     def __getstate__(self) -> dict[str, Any]:
         saved = self.saved or (self.evaluator and self.evaluator.state())
@@ -74,7 +84,8 @@ class Watch:
             is_auto = isinstance(eval_env, str) and eval_env == "auto"
             rollouts = CopiedEnv(env, eval_steps) if is_auto else NamedEnv(eval_env, env, eval_steps)
         limit = rollouts.time_limit if isinstance(rollouts, NamedEnv) else environments.time_limit(env)
-        keywords = {"gamma": getattr(model, "gamma", None), "time_limit": limit} | self.keywords
+        gamma = getattr(model, "gamma", None) if self.keywords.get("metric", REWARD) == REWARD else 1
+        keywords = {"gamma": gamma, "time_limit": limit or NO_LIMIT} | self.keywords
         state, task, kept = self.saved, environments.task_of(env), True
         if self.evaluator is not None and self.env is not None:
             # Data from another task would give a narrow interval around the wrong value.
@@ -93,14 +104,22 @@ class Watch:
                 f"the callback's data are from {self.task}, not this env's {task.text}; start a new callback"
             )
         else:
-            evaluator = Evaluator.from_state(state, policies, keywords.get("features"))
+            evaluator = Evaluator.from_state(state, policies, keywords.get("features"), keywords.get("metric"))
         for target in evaluator.targets.values() if isinstance(rollouts, NamedEnv) else ():
             assert isinstance(rollouts, NamedEnv)
             rollouts.check(target)
         self.evaluator, self.acting, self.rollouts = evaluator, acting, rollouts
         self.saved, self.env, self.task = None, env, task.text
-        self.caveat = environments.reward_caveat(env)
+        measures = evaluator.settings.metric, RETURN
+        self.caveats = {name_of(metric): environments.reward_caveat(env, metric) for metric in measures}
         self.trouble = self.trouble if kept else None
+        judged_in = rollouts.env if isinstance(rollouts, NamedEnv) else env
+        self.value_is_return = self.with_return and evaluator.settings.gamma == 1 and records_what_is_seen(judged_in)
+        try:
+            wanted = self.with_return and not self.value_is_return
+            self.episodes.attach(evaluator, sb3_internals.n_recent_episodes(model), kept, wanted)
+        except ValueError as error:
+            self.warn_once(f"The targets' episode returns are not drawn: {error}")
         return kept
 
     def begin(self, saw_last_step: bool, with_masks: bool) -> None:
@@ -109,9 +128,11 @@ class Watch:
         for name, target in self.evaluator.targets.items():
             if isinstance(self.given[name], str) and isinstance(target.policy, ModelPolicy):
                 target.policy.heeds_masks = with_masks
-        self.source = TrainingSource(self.acting, self.evaluator.settings.gamma == 1)
-        if not (self.source.undisturbed and saw_last_step and self.evaluator.n_transitions):
+        self.source = TrainingSource(self.acting, self.evaluator.settings)
+        carries_on = bool(self.source.undisturbed and saw_last_step and self.evaluator.n_transitions)
+        if not carries_on:
             self.evaluator.restart(mid_episode=self.source.resumed)
+        self.episodes.begin(self.acting.model.get_env(), carries_on, self.source.resumed)
 
     def record(self, local_variables: dict[str, Any]) -> None:
         assert self.source is not None
@@ -130,6 +151,7 @@ class Watch:
         if self.source is not None:
             self._without_stopping(self.source.finish)
         self.source = None
+        self._say(self.missing_bands.finish())
 
     def updated(self) -> Evaluator:
         """The evaluator, with every step so far."""
@@ -142,19 +164,39 @@ class Watch:
 
     def estimates(self, names: list[str], reporting: bool) -> list[Estimate]:
         """:param reporting: Only then may older data be dropped, so that asking changes nothing"""
-        evaluator = self.updated()
+        return self._safely(self.updated(), names, reporting)
+
+    def returns(self, names: list[str], reporting: bool) -> list[Estimate]:
+        """The episode returns of those targets that have them apart from their values."""
+        evaluator = self.episodes.evaluator
+        names = [name for name in names if evaluator and name in evaluator.targets]
+        return self._safely(evaluator, names, reporting) if evaluator and names else []
+
+    def recent(self, name: str) -> Estimate:
+        estimate = self.episodes.of_recent(name, self.updated().n_transitions)
+        estimate = estimate if self.trouble is None else estimate.restated(fit=estimate.fit.refusing(self.trouble))
+        return replace(estimate.remarking(self.caveats[estimate.metric]), timestep=self._timestep)
+
+    def _safely(self, evaluator: Evaluator, names: list[str], reporting: bool) -> list[Estimate]:
         try:
             with global_generators_kept():
                 estimates = self._estimates(evaluator, names, reporting)
         except Exception as error:
             if len(names) > 1:
-                return [self.estimates([name], reporting)[0] for name in names]
+                return [self._safely(evaluator, [name], reporting)[0] for name in names]
             failure = f"No estimate could be made for {names[0]!r} ({type(error).__name__}); see its note."
             self.warn_once(self.trouble or failure)
             note = self.trouble or f"No estimate could be made: {error}"
             fit = Fit.unbounded(note, evaluator.targets[names[0]].weights.n_columns, math.nan)
             estimates = [Estimate.of(fit, names[0], evaluator.settings, evaluator.n_transitions, None)]
         return [replace(estimate, timestep=self._timestep) for estimate in estimates]
+
+    def explain_missing_bands(self, report: list[Estimate]) -> None:
+        self._say(self.missing_bands.follow(report))
+
+    def _say(self, explanations: list[str]) -> None:
+        for explanation in explanations if self.trouble is None and NO_RATIOS not in self.warned else ():
+            self.warn_once(explanation)
 
     def warn_once(self, message: str) -> None:
         if message not in self.warned:
@@ -170,7 +212,7 @@ class Watch:
         if isinstance(self.rollouts, NamedEnv):
             return [self.rollouts.estimate(evaluator.targets[name], self._timestep) for name in names]
         found = evaluator.estimates_since_change(names) if reporting else evaluator.estimates(names)
-        estimates = [estimate.remarking(self.caveat) for estimate in found.values()]
+        estimates = [estimate.remarking(self.caveats[estimate.metric]) for estimate in found.values()]
         if self.trouble is not None:
             return [estimate.restated(fit=estimate.fit.refusing(self.trouble)) for estimate in estimates]
         if self.rollouts is None:
@@ -187,15 +229,19 @@ class Watch:
 
     def _feed(self, source: TrainingSource, evaluator: Evaluator) -> None:
         transitions = source.take()
+        recorded = transitions and self.episodes.follow(transitions)
+        second = None if isinstance(self.rollouts, NamedEnv) else self.episodes.evaluator
         if source.misread:
             source.misread = False
             source.acting.distrust()
-            evaluator.forget()
+            for each in filter(None, (evaluator, second)):
+                each.forget()
             self.warn_once(_MISREAD)
-        elif transitions is not None:
-            evaluator.update(transitions, on_policy=self._actor())
+        elif transitions is not None and recorded is not None:
+            for each in filter(None, (evaluator, second)):
+                each.update(recorded if each.settings.metric == RETURN else transitions, on_policy=self._actor())
             if self.rollouts is None and np.ma.is_masked(transitions.behavior_log_probs):
-                self.warn_once(_NO_RATIOS)
+                self.warn_once(NO_RATIOS)
 
     def _without_stopping(self, work: Callable[..., None], *arguments: object) -> None:
         if self.trouble is None:

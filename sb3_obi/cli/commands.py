@@ -15,6 +15,7 @@ import sb3_obi
 from sb3_obi.common.extras import require
 
 _SAFETY = "An SB3 zip runs code when it is loaded: use only files that you trust."
+_METRICS = "What is summed: reward, return (as Monitor records it), length, success, or a key of info."
 _OPTIONS = (
     click.option("--env", metavar="ID", help="Run this Gymnasium env."),
     click.option("--log", multiple=True, metavar="FILE", help="Read a CSV or Parquet file, or minari:ID; may repeat."),
@@ -23,6 +24,10 @@ _OPTIONS = (
     click.option("--stochastic", is_flag=True, help="Evaluate a model's sampled actions, not its deterministic ones."),
     click.option("--vec-normalize", metavar="FILE", help="A model's VecNormalize statistics, if not beside it."),
     click.option("--steps", "--n-steps", "n_steps", type=int, help="Default: 100,000 in an env, or the whole log."),
+    click.option(
+        "--episodes", "n_episodes", type=int, help="With --env, play this many of each policy, on shared seeds."
+    ),
+    click.option("--metric", help=f"{_METRICS} Default: reward."),
     click.option("--precision", type=float, help="Stop early once the interval is within ± this."),
     click.option("--gamma", type=float, help="The discount; 1 for the plain return. Default: the model's, or 0.99."),
     click.option("--horizon", type=int, help="The time limit, for --gamma 1 or a done column. Default: the env's."),
@@ -77,6 +82,34 @@ def compare(policies: tuple[str, ...], as_json: bool, **options: Any) -> None:
         click.echo(_json(difference) if as_json else f"{estimates}\n{difference}")
     else:
         click.echo(_json(list(sb3_obi.rank(estimates).differences.values())) if as_json else estimates)
+
+
+@cli.command(epilog=_SAFETY)
+@click.argument("policies", nargs=-1, required=True)
+@click.option("--env", metavar="ID", required=True, help="Run this Gymnasium env.")
+@click.option("--tolerance", type=float, default=0.0, help="How far below the very best the winner may be.")
+@click.option("--episodes", "n_episodes", type=int, default=1000, show_default=True, help="The most that each plays.")
+@click.option("--metric", default="return", show_default=True, help=_METRICS)
+@click.option("--horizon", type=int, help="Cut episodes short after this many steps.")
+@click.option("--stochastic", is_flag=True, help="Judge the models' sampled actions, not their deterministic ones.")
+@click.option("--vec-normalize", metavar="FILE", help="The models' VecNormalize statistics, if not beside them.")
+@click.option("--confidence-level", type=float, default=0.95, show_default=True)
+@click.option("--seed", type=int, default=0, show_default=True)
+@click.option("--json", "as_json", is_flag=True, help="Print only JSON, with null for infinities.")
+def select(
+    policies: tuple[str, ...], stochastic: bool, vec_normalize: str | None, as_json: bool, **options: Any
+) -> None:
+    """Find the best policy, from as few episodes as possible.
+
+    POLICIES are folders of checkpoints, SB3 zips or .npy Q-tables.
+    """
+    from sb3_obi.runs.select_best import checkpoints_in
+
+    paths = [str(path) for given in policies for path in (checkpoints_in(given) if Path(given).is_dir() else [given])]
+    with redirect_stdout(sys.stderr):
+        found = sb3_obi.select_best({path: _policy(path, stochastic, vec_normalize) for path in paths}, **options)
+    summary = {name: getattr(found, name) for name in ("best", "rivals", "order", "n_steps", "estimates")}
+    click.echo(_json(summary) if as_json else found)
 
 
 @cli.command()

@@ -118,10 +118,17 @@ def last_observations(model: BaseAlgorithm) -> Batch:
     return model._last_obs
 
 
-def without_training_state(model: BaseAlgorithm) -> dict[str, Any]:
-    """Its attributes, less those that hold data or are tied to this process."""
+def n_recent_episodes(model: BaseAlgorithm) -> int:
+    """Those that ``ep_rew_mean`` averages."""
+    return int(model._stats_window_size)
+
+
+def reduced_model(item: object) -> tuple[Any, ...] | None:
+    """How a model is pickled: without what holds data or is tied to this process. None for anything else."""
+    if not isinstance(item, BaseAlgorithm):
+        return None
     left_out = ("env", "_vec_normalize_env", "replay_buffer", "rollout_buffer", "_logger", "_episode_storage")
-    return vars(model) | dict.fromkeys(left_out)
+    return object.__new__, (type(item),), vars(item) | dict.fromkeys(left_out)
 
 
 def is_altered(module: torch.nn.Module) -> bool:

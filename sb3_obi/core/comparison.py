@@ -7,7 +7,8 @@ from itertools import combinations
 
 import numpy as np
 
-from sb3_obi.core.estimate import Estimate
+from sb3_obi.core.display import html_table
+from sb3_obi.core.estimate import MEAN, QUANTILE, Estimate, table_of
 from sb3_obi.core.guards import Fit, clearly_narrower
 from sb3_obi.inference.spread import SCHEME_OF_KIND
 from sb3_obi.lsa.weights import Weights
@@ -19,7 +20,8 @@ def compare(
     """The value of ``a`` less that of ``b``. They differ, at this level, if 0 is not in the result.
 
     Replicates are subtracted one by one. Those from the same data and seed share their weights, so the noise that they
-    have in common cancels. Those from other data are independent, so their variances add.
+    have in common cancels, as it does for episodes that were played from the same seeds. Those from other data are
+    independent, so their variances add.
 
     >>> best, noisy = (evaluate(EpsilonGreedy(q_table, epsilon), LAKE, n_steps=5000) for epsilon in (0, 0.5))
     >>> compare(best, noisy).lower > 0
@@ -34,8 +36,13 @@ def compare(
     measured = [
         f"{e.quantity} at gamma={e.gamma:g}" + (f" over {e.horizon} steps" if e.horizon else "") for e in (a, b)
     ]
-    if (a.gamma, a.horizon, a.estimand) != (b.gamma, b.horizon, b.estimand):
+    if measure_of(a) != measure_of(b):
         raise ValueError(f"a and b must measure the same thing, got the {measured[0]} and the {measured[1]}")
+    if a.statistic == QUANTILE and a.returns is not None and b.returns is not None:
+        # A quantile's interval has no replicates, so each takes half of the error rate.
+        level = 1 - (1 - (confidence_level or a.confidence_level)) / 2
+        confidence_level = confidence_level or a.confidence_level
+        a, b = (each.restated(level, "two-sided") for each in (a, b))
     scheme = SCHEME_OF_KIND[a.interval]
     like_paths = (a.n_transitions, a.local_steps) == (b.n_transitions, b.local_steps)
     if scheme != SCHEME_OF_KIND[b.interval] or (scheme.is_path and not like_paths):
@@ -50,6 +57,8 @@ def compare(
             # An assumption that does little for either value may do much for their difference.
             other = _difference(a.fit.runner_up or a.fit, b.fit.runner_up or b.fit, names, scheme)
             fit = other if clearly_narrower(other, fit) else fit
+        if (paired := _by_episode(a, b)) and not (_knows_more(a, b) and clearly_narrower(fit, paired)):
+            fit = paired
     difference = replace(
         a,
         target=f"{a.target} - {b.target}",
@@ -58,9 +67,28 @@ def compare(
         caveat=a.caveat if a.caveat == b.caveat else " ".join(f"{e.target}: {e.caveat}" for e in (a, b) if e.caveat),
         missing_pairs=(),
         is_difference=True,
+        returns=None,
     )
     unsaid = fit.assumption not in (a.fit.assumption, b.fit.assumption)
     return difference.remarking(fit.assumption if unsaid else None).restated(confidence_level, alternative, fit=fit)
+
+
+def measure_of(estimate: Estimate) -> tuple[object, ...]:
+    """Equal for estimates that measure the same thing."""
+    return estimate.gamma, estimate.horizon, estimate.estimand, estimate.metric, estimate.statistic, estimate.share
+
+
+def _knows_more(a: Estimate, b: Estimate) -> bool:
+    """Than the episodes that both have played."""
+    n_played = [len(each.returns or ()) for each in (a, b)]
+    return max(n_played) > 2 * min(n_played) or any(each.fit.runner_up or each.fit.assumption for each in (a, b))
+
+
+def _by_episode(a: Estimate, b: Estimate) -> Fit | None:
+    if a.returns is None or b.returns is None or a.returns.seed is None or a.returns.seed != b.returns.seed:
+        return None
+    plain = (a.statistic, a.estimand, a.gain) == (MEAN, "value", "matrix") and len(a.replicates)
+    return a.returns.less(b.returns, a.weights) if plain else None
 
 
 def _difference(a: Fit, b: Fit, names: tuple[str, str], scheme: type[Weights]) -> Fit:
@@ -78,7 +106,7 @@ def _difference(a: Fit, b: Fit, names: tuple[str, str], scheme: type[Weights]) -
     )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Ranking:
     """With chance ``confidence_level``, all the differences hold at once, and so does every claim made from them.
 
@@ -104,6 +132,13 @@ class Ranking:
         """The policies that may be the best."""
         beaten = {loser for name in self.order for loser in self.beats(name)}
         return [name for name in self.order if name not in beaten]
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.order}; may be the best: {self.contenders}>"
+
+    def _repr_html_(self) -> str:
+        rows = [(name, ", ".join(self.beats(name)), "yes" * (name in self.contenders)) for name in self.order]
+        return html_table(("policy", "better than", "may be the best"), rows, str(self).splitlines()[0])
 
     def __str__(self) -> str:
         lines = [f"Ranking, {100 * self.confidence_level:g}% sure of all its claims at once:"]
@@ -139,3 +174,6 @@ class Estimates(dict[str, Estimate]):
 
     def __str__(self) -> str:
         return "\n".join(map(str, [*self.values(), *([rank(self)] if len(self) > 1 else [])]))
+
+    def _repr_html_(self) -> str:
+        return table_of(self.values())

@@ -8,12 +8,13 @@ import numpy as np
 
 from sb3_obi.common.arrays import Array
 from sb3_obi.core.balance import LengthsByEnv
-from sb3_obi.core.settings import MAX_HORIZON, Settings
+from sb3_obi.core.settings import LEAST_OPEN_HORIZON, MAX_HORIZON, Settings
 from sb3_obi.core.transitions import Steps
 
 CUT, KNOWN, DOUBTFUL, TIMED_OUT = range(4)
 _MANY_EPISODES, _FEWEST_EPISODES, _NEARBY, _CLEARLY = 10, 3, 4, 4
 _NEGLIGIBLE_TAIL = 1e-4
+_OPEN_MARGIN = 4
 
 
 class Explanation(Protocol):
@@ -74,6 +75,9 @@ class Endings:
         limit = settings.time_limit
         if self._limits_met == [self.oldest]:
             limit = self.oldest
+            settings = replace(settings, time_limit=settings.time_limit or limit)
+        elif settings.is_open_ended:
+            limit = max(_OPEN_MARGIN * self.oldest, LEAST_OPEN_HORIZON)
         elif limit is not None and self.oldest > limit:
             limit = 2 * self.oldest
         return replace(settings, horizon=min(limit or MAX_HORIZON, settings.last_counted_step))

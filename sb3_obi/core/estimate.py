@@ -1,15 +1,27 @@
 """The result of an evaluation."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
+from sb3_obi.common.arrays import check_real
+from sb3_obi.core.display import digits_for, html_table
 from sb3_obi.core.guards import Fit
+from sb3_obi.core.metrics import REWARD, name_of
+from sb3_obi.core.returns import Returns
 from sb3_obi.core.settings import Settings
 from sb3_obi.inference.intervals import IntervalRule
 from sb3_obi.inference.spread import SCHEME_OF_KIND
+from sb3_obi.lsa.weights import Weights
+
+MEAN, QUANTILE, CVAR = "mean", "quantile", "CVaR"
+_NO_EPISODES = (
+    "a quantile or CVaR needs whole, independent episodes that the policy itself has played: evaluate it in the env "
+    "with gamma=1 and no n_jobs, or 'behavior' on one log"
+)
 
 
 @dataclass(frozen=True)
@@ -26,7 +38,7 @@ class MissingPair:
     tie: bool
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Estimate:
     """A policy's value, and an interval that holds the truth with chance ``confidence_level``.
 
@@ -40,6 +52,10 @@ class Estimate:
     :param caveat: What was measured or assumed, where that is not the usual
     :param missing_pairs: For a finite log: what the target needs and the log lacks, the weightiest first
     :param local_steps: For a federated estimate: those of each round that was averaged
+    :param metric: The name of what is summed over an episode
+    :param statistic: "mean", or what else is taken over the episodes or runs
+    :param share: Of a quantile or CVaR
+    :param returns: Those of the whole episodes that the policy itself played, where they are a fair sample
     """
 
     value: float
@@ -65,6 +81,10 @@ class Estimate:
     missing_pairs: tuple[MissingPair, ...] = ()
     local_steps: tuple[int, ...] = ()
     is_difference: bool = False
+    metric: str = REWARD
+    statistic: str = MEAN
+    share: float | None = None
+    returns: Returns | None = field(default=None, repr=False)
 
     @classmethod
     def of(
@@ -85,13 +105,21 @@ class Estimate:
             target=target,
             timestep=n_transitions,
             gamma=settings.gamma,
-            horizon=settings.return_horizon,
+            horizon=None if settings.is_open_ended else settings.return_horizon,
             estimand=settings.estimand,
             method=settings.method,
             gain="matrix" if settings.step_size is None else repr(settings.step_size),
             caveat=" ".join(filter(None, (fit.assumption, caveat))) or None,
             local_steps=local_steps,
+            metric=name_of(settings.metric),
         )
+
+    @classmethod
+    def of_returns(cls, returns: Returns, target: str, settings: Settings, n_transitions: int) -> "Estimate":
+        """Their mean. It always has an ensemble."""
+        settings = settings if settings.scheme.has_ensemble else replace(settings, interval="auto", n_bootstrap=200)
+        weights = Weights.from_seed(settings.seed if returns.seed is None else returns.seed, settings.n_bootstrap)
+        return replace(cls.of(returns.mean(weights), target, settings, n_transitions, None), returns=returns)
 
     def restated(
         self,
@@ -109,7 +137,34 @@ class Estimate:
             raise ValueError(
                 f"interval={interval!r} needs other sums than {self.interval!r} kept; evaluate again with it"
             )
+        if fit is None and self.share is not None and self.returns is not None:
+            return self._of_tail(self.statistic, self.share, rule)
         return replace(self, **_from_fit(fit or self.fit, rule))
+
+    def quantile(self, share: float) -> "Estimate":
+        """The return that this share of episodes stay at or below; 0.5 for the median.
+
+        >>> evaluate(q_table, LAKE, n_episodes=100, metric="length").quantile(0.5).quantity
+        '50% quantile of length'
+        """
+        return self._of_tail(QUANTILE, share, IntervalRule("se", self.confidence_level, self.alternative))
+
+    def cvar(self, share: float) -> "Estimate":
+        """The mean return of the worst ``share`` of episodes, those with the lowest."""
+        return self._of_tail(CVAR, share, IntervalRule("se", self.confidence_level, self.alternative))
+
+    def _of_tail(self, statistic: str, share: float, rule: IntervalRule) -> "Estimate":
+        check_real("share", share, lambda x: 0 < x < 1, "between 0 and 1")
+        if self.returns is None:
+            raise ValueError(_NO_EPISODES)
+        of_tail = self.returns.quantile if statistic == QUANTILE else self.returns.cvar
+        fit = of_tail(share, rule.tail, self.weights)
+        return replace(self, **_from_fit(fit, rule), statistic=statistic, share=share)
+
+    @property
+    def weights(self) -> Weights:
+        """Those for its ``returns``."""
+        return Weights(self.fit.origin[1], len(self.replicates) or Settings.n_bootstrap)
 
     def unguarded(self) -> "Estimate":
         """The interval as published, without the guards that keep the promise. For studying the methods."""
@@ -120,12 +175,15 @@ class Estimate:
 
     @property
     def estimator(self) -> str:
-        """What made it: "scores", "counts" or "fixed point". See ``docs/method.md``."""
+        """What made it: "scores", "counts", "episodes" or "fixed point". See ``docs/method.md``."""
         return self.fit.estimator
 
     @property
     def quantity(self) -> str:
-        quantity = "value" if self.estimand == "value" else "TD fixed point"
+        quantity = "TD fixed point" if self.estimand != "value" else "value" if self.metric == REWARD else self.metric
+        if self.statistic != MEAN:
+            share = "" if self.share is None else f"{100 * self.share:g}% "
+            quantity = f"{share}{self.statistic} of {'return' if self.share and quantity == 'value' else quantity}"
         return f"difference in {quantity}" if self.is_difference else quantity
 
     @property
@@ -140,16 +198,40 @@ class Estimate:
     def __contains__(self, value: float) -> bool:
         return self.lower <= value <= self.upper
 
-    def __str__(self) -> str:
-        scale = min(self.width, 4 * min(self.value - self.lower, self.upper - self.value) or math.inf)
-        scale = scale if 0 < scale < math.inf else abs(self.value) / 10
-        digits = min(max(2 - math.floor(math.log10(scale)), 0), 12) if 0 < scale < math.inf else 2
+    def _numbers(self) -> tuple[str, str]:
+        digits = digits_for(self.value, self.lower, self.upper)
         bounds = f"[{self.lower:.{digits}f}, {self.upper:.{digits}f}]" if self.bounded else "unbounded"
+        return f"{self.value:.{digits}f}", f"{100 * self.confidence_level:g}% interval {bounds}"
+
+    def __str__(self) -> str:
         summary = (
-            f"{self.target}: {self.quantity} {self.value:.{digits}f}, {100 * self.confidence_level:g}% interval "
-            f"{bounds} (gamma={self.gamma:g}, {self.n_transitions:,} transitions)"
+            f"{self.target}: {self.quantity} {', '.join(self._numbers())} "
+            f"(gamma={self.gamma:g}, {self.n_transitions:,} transitions)"
         )
         return "\n  ".join(filter(None, (summary, self.note, self.caveat)))
+
+    def __repr__(self) -> str:
+        return f"<Estimate {self.target!r} at {self.timestep:,}: {self.quantity} {', '.join(self._numbers())}>"
+
+    def _repr_html_(self) -> str:
+        return table_of([self])
+
+
+def table_of(estimates: Iterable[Estimate], caption: str = "") -> str:
+    """For notebooks."""
+    header = "target", "timestep", "quantity", "gamma", "estimate", "interval", "notes"
+    rows = (
+        (e.target, f"{e.timestep:,}", e.quantity, f"{e.gamma:g}", *e._numbers(), f"{e.note or ''} {e.caveat or ''}")
+        for e in estimates
+    )
+    return html_table(header, rows, caption)
+
+
+class History(list[Estimate]):
+    """Estimates in the order of their reports."""
+
+    def _repr_html_(self) -> str:
+        return table_of(self[-20:], f"The last 20 of {len(self):,}" if len(self) > 20 else "")
 
 
 def _from_fit(fit: Fit, rule: IntervalRule) -> dict[str, Any]:

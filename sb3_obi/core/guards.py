@@ -35,6 +35,12 @@ HOLD_OUT = (
     "This policy was fitted to these very data, so they cannot tell its skill from its luck. "
     "Hold some episodes out of its training, and evaluate it on those."
 )
+UNENDED = (
+    "The env states no time limit, and some of this policy's episodes may never end. "
+    "Pass horizon= for the return within that many steps."
+)
+MOST_UNENDED = 1e-3
+"""The chance that an episode outlasts the sums, where there is no limit."""
 MOSTLY_UNSEEN = 0.9
 """The share of a target's behaviour that the data must lack for there to be no interval."""
 CLEARLY = 1.1
@@ -52,6 +58,14 @@ class Remark:
     """Says how the fit was changed, though it widens nothing."""
 
     note: str
+
+
+@dataclass(frozen=True)
+class Within:
+    """No other value is possible, so the interval is cut off there."""
+
+    values: Interval
+    note: str = ""
 
 
 @dataclass(frozen=True)
@@ -126,7 +140,7 @@ class RareOutcome:
 
 
 Reach = Include | Cover | Difference | RareOutcome
-Guard = Unbounded | Remark | Pad | Reach
+Guard = Unbounded | Remark | Within | Pad | Reach
 
 
 @dataclass(frozen=True)
@@ -209,13 +223,16 @@ class Fit:
         whole = self.padded(reduce(operator.or_, alone, central))
         if not math.isfinite(whole.width):
             return UNBOUNDED, NUMERICAL_TROUBLE
+        rounding = 1e-9 * max(abs(self.value), whole.width)
+        whole |= Interval(self.value - rounding, self.value + rounding)
         notes = []
         for guard, interval in zip(self.guards, alone, strict=True):
             width = guard.added_to(interval).width if isinstance(guard, Pad) else interval.width
             if isinstance(guard, Remark) or width > _WORTH_A_NOTE * central.width + 1e-12 * abs(self.value):
                 notes.append(guard.note)
-        rounding = 1e-9 * max(abs(self.value), whole.width)
-        return whole | Interval(self.value - rounding, self.value + rounding), " ".join(dict.fromkeys(notes)) or None
+            if isinstance(guard, Within):
+                whole = Interval(max(whole.lower, guard.values.lower), min(whole.upper, guard.values.upper))
+        return whole, " ".join(filter(None, dict.fromkeys(notes))) or None
 
 
 def clearly_narrower(fit: Fit, other: Fit, margin: float = 1.0) -> bool:

@@ -12,12 +12,16 @@ from numpy.typing import ArrayLike
 from sb3_obi.common.arrays import check_choice, check_count, check_device, check_real
 from sb3_obi.common.spaces import Batch
 from sb3_obi.core.methods import METHODS
+from sb3_obi.core.metrics import RETURN, REWARD, Metric, check_metric
 from sb3_obi.inference.intervals import IntervalRule
 from sb3_obi.inference.spread import SCHEME_OF_KIND
 from sb3_obi.lsa.step_sizes import StepSize, check_step_size
 from sb3_obi.lsa.weights import Weights
 
 MAX_HORIZON = 200_000
+NO_LIMIT = 0
+"""The ``time_limit`` of a live env that states none. Its episodes must be seen to end."""
+LEAST_OPEN_HORIZON = 100
 Features = Callable[[Batch], ArrayLike | torch.Tensor]
 
 
@@ -25,6 +29,7 @@ class Keywords(TypedDict, total=False):
     """The fields of ``Settings`` that users pass, but for the seed. None stands for the default."""
 
     gamma: float | None
+    metric: Metric
     horizon: int | None
     method: Literal["td", "tdc", "gtd1", "gtd2"]
     step_size: StepSize | None
@@ -45,7 +50,10 @@ class Keywords(TypedDict, total=False):
 class Settings:
     """
     :param gamma: The discount. 1 means the plain return of an episode, time limit included
-    :param horizon: The time limit, which ``gamma=1`` needs, and so does a log with one flag for both kinds of end
+    :param metric: What is summed: "reward"; "return", as Monitor records it; "length"; "success"; a key of ``info``;
+        or a function of a step's observation, action, reward, next observation and info. Any but the first makes
+        ``gamma`` 1 by default
+    :param horizon: The time limit. A log needs it for ``gamma=1``, or if it has one flag for both kinds of end
     :param method: "td", "tdc", "gtd1" or "gtd2". Under the matrix gain they are the same estimator
     :param step_size: None for the matrix gain, or a ``Polynomial`` or ``Constant`` scalar step
     :param features: A function from a batch of observations to an (n, d) array
@@ -81,6 +89,7 @@ class Settings:
     trained_on_data: bool = False
     history_bytes: int = 256 * 2**20
     time_limit: int | None = None
+    metric: Metric = REWARD
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any], **defaults: Any) -> "Settings":
@@ -90,10 +99,18 @@ class Settings:
             nearest = difflib.get_close_matches(name, names, n=1)
             advice = f"did you mean {nearest[0]!r}?" if nearest else f"the keywords are {', '.join(names)}"
             raise TypeError(f"unknown keyword {name!r}; {advice}")
-        return cls(**defaults | {name: value for name, value in keywords.items() if value is not None})
+        given = {name: value for name, value in keywords.items() if value is not None}
+        if given.get("metric", REWARD) != REWARD:
+            defaults["gamma"] = 1
+        if "horizon" in given and given.get("time_limit") == NO_LIMIT:
+            del given["time_limit"]
+        return cls(**defaults | given)
 
     def __post_init__(self) -> None:
         check_real("gamma", self.gamma, lambda x: 0 <= x <= 1, "from 0 to 1")
+        check_metric(self.metric)
+        if self.metric == RETURN and self.gamma != 1:
+            raise ValueError("metric='return' is not discounted; leave gamma out, or use metric='reward'")
         check_choice("method", self.method, METHODS)
         check_choice("estimand", self.estimand, ("value", "fixed_point"))
         check_choice("weights", self.weights, ("episode", "step"))
@@ -104,7 +121,7 @@ class Settings:
         check_real("trace_decay", self.trace_decay, lambda x: 0 <= x <= 1, "from 0 to 1")
         if self.trace_decay and self.method != "td":
             raise ValueError("trace_decay needs method='td': the gradient methods are defined here for one step")
-        for name, least in (("horizon", 1), ("time_limit", 1), ("seed", 0)):
+        for name, least in (("horizon", 1), ("time_limit", NO_LIMIT), ("seed", 0)):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), least)
         if not isinstance(self.trained_on_data, bool):
@@ -134,7 +151,14 @@ class Settings:
     @property
     def return_horizon(self) -> int | None:
         """The step after which rewards stop counting, if there is one."""
-        return (self.horizon or self.time_limit) if self.gamma == 1 else None
+        if self.gamma < 1:
+            return None
+        return self.horizon or self.time_limit or (LEAST_OPEN_HORIZON if self.is_open_ended else None)
+
+    @property
+    def is_open_ended(self) -> bool:
+        """Any horizon is then only as far as the sums are taken, and must leave no episode running."""
+        return self.gamma == 1 and self.time_limit == NO_LIMIT
 
     @property
     def last_counted_step(self) -> int:

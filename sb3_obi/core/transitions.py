@@ -34,6 +34,7 @@ class Transitions:
     :param one_flag: ``terminated`` is an old ``done`` flag, which is true at time limits too
     :param action_masks: The actions that were allowed, laid out as for MaskablePPO
     :param timed_out: With ``gamma=1``, marks the truncated rows at which the env itself ended the episode
+    :param infos: For a ``metric``: an array of each step's info, or a dict of columns by key
     """
 
     observations: Batch
@@ -50,6 +51,7 @@ class Transitions:
     next_unknown: ArrayLike | None = None
     one_flag: bool = False
     timed_out: ArrayLike | None = None
+    infos: Batch = None
 
     def __len__(self) -> int:
         return len(np.asarray(self.rewards))

@@ -13,9 +13,12 @@ from numpy.typing import ArrayLike
 from sb3_obi.common import spaces
 from sb3_obi.common.arrays import distributions, finite
 from sb3_obi.common.spaces import Batch, Space
+from sb3_obi.core import metrics
 from sb3_obi.core.comparison import Estimates
 from sb3_obi.core.estimate import Estimate
 from sb3_obi.core.guards import Fit
+from sb3_obi.core.metrics import Metric
+from sb3_obi.core.returns import RATE
 from sb3_obi.core.settings import Features, Keywords, Settings
 from sb3_obi.core.target import Target, can_count
 from sb3_obi.core.transitions import Transitions
@@ -25,6 +28,7 @@ from sb3_obi.estimators.counts.missing import Gaps
 from sb3_obi.estimators.counts.optimal import check_plannable
 from sb3_obi.estimators.features import user_features
 from sb3_obi.estimators.fixed_point.learner import check_sizes
+from sb3_obi.estimators.scores.tally import Tally
 from sb3_obi.evaluator.saving import files
 from sb3_obi.evaluator.snapshot import Snapshot
 from sb3_obi.evaluator.storage import Storage
@@ -93,6 +97,7 @@ class Evaluator:
         if any(isinstance(policy, Optimal) for policy in policies.values()):
             check_plannable(self.settings, counts is not None)
         self.storage = Storage(list(self.targets.values()), counts)
+        self.tally: Tally | None = None
 
     @property
     def n_transitions(self) -> int:
@@ -111,6 +116,8 @@ class Evaluator:
         steps = transitions.checked(self.observation_space, self.action_space)
         if not len(steps):
             return
+        if self.settings.metric != metrics.REWARD:
+            steps = replace(steps, rewards=metrics.measured(self.settings.metric, transitions).astype(np.float64))
         if transitions.groups is not None and self.settings.scheme.is_path:
             raise ValueError("groups have no place in a path's time order; use interval='plugin' or the default")
         if self.settings.features is not None:
@@ -124,7 +131,7 @@ class Evaluator:
                     raise ValueError(f"on_policy: {actor.name!r} would never take some of these actions")
                 steps = replace(steps, log_probs=log_probs)
         with np.errstate(all="ignore"):
-            self.storage.add(steps, list(self.targets.values()))
+            self.storage.add(steps, list(self.targets.values()), self.tally)
 
     def restart(self, mid_episode: bool = False) -> None:
         """Cut every running episode short. The next rows begin new ones, unless ``mid_episode``."""
@@ -235,6 +242,8 @@ class Evaluator:
             caveats.append(f"The env appears to have changed, so the first {n_forgotten:,} transitions are left out.")
         if n_cut := self.storage.episodes.endings.n_taken_for_limit:
             caveats.append(f"The {n_cut:,} ends at the horizon were taken for the time limit.")
+        if self.settings.metric == metrics.SUCCESS:
+            fit = replace(fit, value=float(np.clip(fit.value, 0, 1))).guarded(RATE)
         return Estimate.of(fit, name, self.settings, self.n_transitions, " ".join(caveats) or None)
 
     def summary(self) -> "Evaluator":
@@ -251,29 +260,41 @@ class Evaluator:
         files.write(path, "Evaluator", self.state())
 
     @classmethod
-    def load(cls, path: AnyPath, target: Targets | None = None, features: Features | None = None) -> "Evaluator":
+    def load(
+        cls,
+        path: AnyPath,
+        target: Targets | None = None,
+        features: Features | None = None,
+        metric: Metric | None = None,
+    ) -> "Evaluator":
         """Continue from a saved evaluator. No code from the file is run.
 
         :param target: The targets that the file cannot hold, as they were given at first
         :param features: The same, if there were any
+        :param metric: The same, if it was a function and more data are to come
         """
-        return cls.from_state(files.read(path, "Evaluator"), target, features)
+        return cls.from_state(files.read(path, "Evaluator"), target, features, metric)
 
     def state(self) -> dict[str, Any]:
         """What ``save`` writes."""
         return {
             "spaces": [self.observation_space, self.action_space],
-            "settings": vars(self.settings) | {"features": self.settings.features is not None},
+            "settings": vars(self.settings)
+            | {"features": self.settings.features is not None, "metric": metrics.saved_form(self.settings.metric)},
             "targets": {name: target.policy for name, target in self.targets.items()},
             "weights": self._target(None).weights,
             "storage": self.storage,
         }
 
     @classmethod
-    def from_state(cls, state: dict[str, Any], target: Targets | None, features: Features | None) -> "Evaluator":
+    def from_state(
+        cls, state: dict[str, Any], target: Targets | None, features: Features | None, metric: Metric | None = None
+    ) -> "Evaluator":
         policies = files.targets_again(state["targets"], target)
         observation_space, action_space = state["spaces"]
-        evaluator = cls(observation_space, action_space, policies, **files.settings_again(state["settings"], features))
+        evaluator = cls(
+            observation_space, action_space, policies, **files.settings_again(state["settings"], features, metric)
+        )
         evaluator.targets = {name: replace(t, weights=state["weights"]) for name, t in evaluator.targets.items()}
         evaluator.storage = state["storage"]
         with np.errstate(all="ignore"):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from sb3_obi.common.spaces import are_alike
+from sb3_obi.core.metrics import saved_form
 from sb3_obi.core.settings import Features
 from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.evaluator.summaries import absorb, repeats
@@ -57,6 +58,7 @@ def _terms(evaluator: Evaluator) -> dict[str, Any]:
         "action_space": evaluator.action_space,
         "the names in target": sorted(evaluator.targets),
         **{name: getattr(settings, name) for name in ("gamma", "estimand", "trace_decay", "weights")},
+        "metric": saved_form(settings.metric),
         "horizon": settings.return_horizon,
         "the sums that its interval keeps": weights.scheme,
         "n_bootstrap": weights.n_columns,

@@ -17,6 +17,7 @@ from sb3_obi.estimators.counts.tabular import COUNTS
 from sb3_obi.estimators.fixed_point.learner import FIXED_POINT, FixedPointLearner
 from sb3_obi.estimators.scores.solution import SCORES
 from sb3_obi.estimators.scores.stream import ScoreStream
+from sb3_obi.estimators.scores.tally import Tally
 from sb3_obi.evaluator.probe import Probe
 from sb3_obi.policies.stand_ins import Optimal
 
@@ -90,8 +91,8 @@ class Storage:
     def new_estimators(self, target: Target) -> dict[str, Estimator]:
         return {kind: new_estimator(kind, target) for kind in self.kinds_with_sums(target)}
 
-    def add(self, steps: Steps, targets: list[Target]) -> None:
-        self._store(self._followed(steps, targets[0]), targets)
+    def add(self, steps: Steps, targets: list[Target], tally: Tally | None) -> None:
+        self._store(self._followed(steps, targets[0], tally), targets)
 
     def keep_only(self, n_steps: int, targets: list[Target]) -> None:
         """Forget all but the latest steps. Episodes under way carry on."""
@@ -114,11 +115,13 @@ class Storage:
                 stream.add(target, chunk, window)
         self.unscored = []
 
-    def _followed(self, steps: Steps, target: Target) -> Iterator[Steps]:
+    def _followed(self, steps: Steps, target: Target, tally: Tally | None) -> Iterator[Steps]:
         """In parts that stay in the cache. They usually end where the window's chunks do, which spares a copy."""
         cuts = range(_PART - self.window.n_pending, len(steps), _PART)
         for first, last in pairwise([0, *cuts, len(steps)]):
             part = self.episodes.follow(steps[first:last] if cuts else steps, target.settings)
+            if len(part) and tally is not None:
+                tally.add(part)
             if len(part):
                 yield part
 

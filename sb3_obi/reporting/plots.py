@@ -6,10 +6,12 @@ import numpy as np
 
 from sb3_obi.common import extras
 from sb3_obi.core.estimate import Estimate
-from sb3_obi.reporting.tables import SomeEstimates, listed
+from sb3_obi.core.metrics import RETURN
+from sb3_obi.reporting.tables import SomeEstimates, SomeRuns, listed, runs_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.lines import Line2D
 
 
 def _axes(ax: "Axes | None", height: float) -> "Axes":
@@ -33,27 +35,37 @@ def _limits(estimates: list[Estimate], *also: float) -> tuple[float, float]:
     return numbers.min() - margin, numbers.max() + margin
 
 
-def _label(quantity: str, estimates: list[Estimate]) -> str:
-    gammas = ", ".join(dict.fromkeys(f"{estimate.gamma:g}" for estimate in estimates))
-    return f"{quantity} (γ = {gammas})"
+def _label(estimates: list[Estimate]) -> str:
+    discounts = (f" (γ = {e.gamma:g})" if e.metric != RETURN and not np.isnan(e.gamma) else "" for e in estimates)
+    return ", ".join(dict.fromkeys(e.quantity + discount for e, discount in zip(estimates, discounts, strict=True)))
 
 
-def plot_history(history: SomeEstimates, ax: "Axes | None" = None) -> "Axes":
-    """Each target's value over training, with its band. A cross marks a guess whose interval is unbounded."""
-    estimates, ax, handles = _nonempty(history), _axes(ax, 4), {}
-    for name in dict.fromkeys(estimate.target for estimate in estimates):
-        own = [estimate for estimate in estimates if estimate.target == name]
-        steps, value, lower, upper = np.array([(e.timestep, e.value, e.lower, e.upper) for e in own]).T
-        bounded = np.array([estimate.bounded for estimate in own])
-        limits = _limits(estimates)
-        (handles[name],) = ax.plot(steps, np.where(bounded, value, np.nan), marker=".")
-        color = handles[name].get_color()
-        band = np.clip([lower, upper], *limits)
-        ax.fill_between(steps, band[0], band[1], where=bounded, color=color, alpha=0.2, linewidth=0)
-        ax.vlines(steps[bounded], *band[:, bounded], color=color, alpha=0.2)
-        if not bounded.all():
-            (handles[f"{name}, unbounded"],) = ax.plot(steps[~bounded], value[~bounded], "x", color=color)
-    ax.set(xlabel="Timestep", ylabel=_label(estimates[0].quantity, estimates), ylim=_limits(estimates))
+def plot_history(history: SomeRuns, ax: "Axes | None" = None) -> "Axes":
+    """Each target's value over training, with its band. A cross marks a guess whose interval is unbounded.
+
+    :param history: Or a run's folder, or a list or dict of runs. Those under one key share their colours
+    """
+    runs = runs_of(history)
+    estimates, ax = _nonempty([estimate for run in runs for estimate in run.estimates]), _axes(ax, 4)
+    limits, mixed = _limits(estimates), len({estimate.quantity for estimate in estimates}) > 1
+    handles: dict[str, Line2D] = {}
+    for run in runs:
+        curves: dict[str, list[Estimate]] = {}
+        for estimate in run.estimates:
+            words = *map(str, run.place[:1]), estimate.target, *[estimate.quantity] * mixed
+            curves.setdefault(", ".join(words), []).append(estimate)
+        for name, curve in curves.items():
+            steps, value, lower, upper = np.array([(e.timestep, e.value, e.lower, e.upper) for e in curve]).T
+            bounded = np.array([estimate.bounded for estimate in curve])
+            shared = handles[name].get_color() if name in handles else None
+            (handles[name],) = ax.plot(steps, np.where(bounded, value, np.nan), marker=".", color=shared)
+            color, band = handles[name].get_color(), np.clip([lower, upper], *limits)
+            ax.fill_between(steps, band[0], band[1], where=bounded, color=color, alpha=0.2, linewidth=0)
+            ax.vlines(steps[bounded], *band[:, bounded], color=color, alpha=0.2)
+            if not bounded.all():
+                (handles[f"{name}, unbounded"],) = ax.plot(steps[~bounded], value[~bounded], "x", color=color)
+    ax.set(xlabel="Timestep", ylim=limits)
+    ax.set_ylabel(_label(estimates), parse_math=False)
     legend = ax.legend(handles.values(), handles, title=f"{100 * estimates[0].confidence_level:g}% bands")
     for text in legend.get_texts():
         text.set_parse_math(False)
@@ -76,6 +88,7 @@ def plot_comparison(estimates: SomeEstimates, ax: "Axes | None" = None) -> "Axes
     if differences:
         ax.axvline(0, color="black", linewidth=0.8)
     ax.set_yticks(range(len(rows)), [row.target for row in rows], parse_math=False)
-    label = f"{_label(rows[0].quantity, rows)}, with {100 * rows[0].confidence_level:.4g}% intervals"
-    ax.set(xlabel=label, xlim=(low, high), ylim=(len(rows) - 0.5, -0.5))
+    label = f"{_label(rows)}, with {100 * rows[0].confidence_level:.4g}% intervals"
+    ax.set_xlabel(label, parse_math=False)
+    ax.set(xlim=(low, high), ylim=(len(rows) - 0.5, -0.5))
     return ax

@@ -13,22 +13,28 @@ from sb3_obi.reporting.tensorboard import TensorBoardReport, band_scalars, diagn
 _OUTPUTS = ("stdout", "log", "csv", "json", "tensorboard")
 _LONGEST_PRINTED_LABEL = 26
 
-_owners: MutableMapping[Logger, dict[str, object]] = WeakKeyDictionary()
+_owners: MutableMapping[Logger, dict[tuple[str, str], object]] = WeakKeyDictionary()
+
+
+def boards_of(logger: Logger) -> list[TensorBoardReport]:
+    outputs = logger.output_formats
+    return [TensorBoardReport(output.writer) for output in outputs if isinstance(output, TensorBoardOutputFormat)]
 
 
 class LoggerReport:
     """
+    :param series: The metric and the target of each
     :param owner: Stands for the callback. If two share a logger and a target's name, the second is numbered
     """
 
-    def __init__(self, logger: Logger, names: list[str], owner: object) -> None:
+    def __init__(self, logger: Logger, series: list[tuple[str, str]], owner: object) -> None:
         self.logger = logger
-        boards = [output for output in logger.output_formats if isinstance(output, TensorBoardOutputFormat)]
-        self.boards = [TensorBoardReport(output.writer) for output in boards]
+        self.boards = boards_of(logger)
         owners, self.labels = _owners.setdefault(logger, {}), {}
-        for name in names:
+        for metric, name in series:
             candidates = (name if number == 1 else f"{name}_{number}" for number in range(1, len(owners) + 2))
-            self.labels[name] = next(label for label in candidates if owners.setdefault(label, owner) is owner)
+            free = (label for label in candidates if owners.setdefault((metric, label), owner) is owner)
+            self.labels[metric, name] = next(free)
         self.values: dict[str, float] = {}
         self.excluded: dict[str, tuple[str, ...]] = {}
         self.timestep = 0
@@ -40,14 +46,15 @@ class LoggerReport:
         self.values, self.timestep = {}, estimates[0].timestep
         outputs: dict[str, set[str]] = {}
         for estimate in estimates:
-            for key, number, wanted_in in _entries(self.labels[estimate.target], estimate):
+            for key, number, wanted_in in _entries(self.labels[estimate.metric, estimate.target], estimate):
                 self.values[key], outputs[key] = number, outputs.get(key, set()) | wanted_in
         self.excluded = {key: tuple(name for name in _OUTPUTS if name not in outputs[key]) for key in self.values}
         for key, number in self.values.items():
             self.logger.record(key, number, self.excluded[key])
         for board in self.boards:
             for estimate in estimates:
-                board.write(self.labels[estimate.target], estimate)
+                board.write(self.labels[estimate.metric, estimate.target], estimate)
+            board.writer.flush()
 
     def _was_dumped(self) -> bool:
         return any(key not in self.logger.name_to_value for key in self.values)

@@ -8,24 +8,34 @@ from weakref import WeakKeyDictionary
 from torch.utils.tensorboard import SummaryWriter
 
 from sb3_obi.core.estimate import Estimate
+from sb3_obi.core.metrics import RETURN, REWARD
 
+EVAL = "eval"
+EVAL_TAGS = ["eval/mean_reward", "eval/reward_lower", "eval/reward_upper"]
 # TensorBoard keeps only the last layout of a run, so everyone who shares a writer must send all of them.
 _charts: MutableMapping[SummaryWriter, dict[str, list[object]]] = WeakKeyDictionary()
 
 
+def section_of(metric: str) -> str:
+    return "value" if metric == REWARD else metric
+
+
+def band_tags(metric: str, label: str) -> list[str]:
+    return [f"{section_of(metric)}/{label}/{name}" for name in ("mean", "lower", "upper")]
+
+
 def band_scalars(label: str, estimate: Estimate) -> dict[str, float]:
-    bounds = {"mean": estimate.value, "lower": estimate.lower, "upper": estimate.upper}
-    return {f"value/{label}/{name}": number for name, number in bounds.items()}
+    return _band(band_tags(estimate.metric, label), estimate)
 
 
-def _chart_scalars(label: str, estimate: Estimate) -> dict[str, float]:
-    """TensorBoard draws no band for a tag with an opening parenthesis, so such a target gets a copy without."""
-    return band_scalars(label.replace("(", "（"), estimate)
+def _band(tags: list[str], estimate: Estimate) -> dict[str, float]:
+    return dict(zip(tags, (estimate.value, estimate.lower, estimate.upper), strict=True))
 
 
 def diagnostic_scalars(label: str, estimate: Estimate) -> dict[str, float]:
-    numbers = {"width": estimate.width, **estimate.diagnostics}
-    return {f"value_diagnostics/{label}/{name}": number for name, number in numbers.items()}
+    """Those of the return would only repeat the value's."""
+    numbers = {} if estimate.metric == RETURN else {"width": estimate.width, **estimate.diagnostics}
+    return {f"{section_of(estimate.metric)}_diagnostics/{label}/{name}": number for name, number in numbers.items()}
 
 
 class TensorBoardReport:
@@ -34,24 +44,32 @@ class TensorBoardReport:
         self.remarks: dict[str, str] = {}
 
     def write(self, label: str, estimate: Estimate) -> None:
-        if label not in self.remarks:
-            self._add_chart(label, estimate)
-        scalars = band_scalars(label, estimate) | _chart_scalars(label, estimate) | diagnostic_scalars(label, estimate)
-        for tag, number in scalars.items():
+        section, tags = section_of(estimate.metric), band_tags(estimate.metric, label)
+        # TensorBoard draws no band for a tag with an opening parenthesis, so such a band gets a copy without.
+        drawn = [tag.replace("(", "（") for tag in tags]
+        if tags[0] not in self.remarks:
+            self.add_chart(label, estimate, drawn)
+        for tag, number in (
+            _band(tags, estimate) | _band(drawn, estimate) | diagnostic_scalars(label, estimate)
+        ).items():
             self.writer.add_scalar(tag, number, estimate.timestep)
         # NumPy cannot cut a range that is all rounding into bins.
-        if len(estimate.replicates) and 1e-9 * abs(estimate.value) < estimate.std_error < 1e150:
-            self.writer.add_histogram(f"value_replicates/{label}", estimate.replicates, estimate.timestep, "auto")
+        if (
+            estimate.metric != RETURN
+            and len(estimate.replicates)
+            and 1e-9 * abs(estimate.value) < estimate.std_error < 1e150
+        ):
+            self.writer.add_histogram(f"{section}_replicates/{label}", estimate.replicates, estimate.timestep, "auto")
         remarks = " ".join(filter(None, (estimate.note, estimate.caveat)))
-        if remarks != self.remarks.get(label, ""):
-            self.writer.add_text(f"value_notes/{label}", remarks or "Not widened.", estimate.timestep)
-        self.remarks[label] = remarks
-        self.writer.flush()
+        if remarks != self.remarks.get(tags[0], ""):
+            self.writer.add_text(f"{section}_notes/{label}", remarks or "Not widened.", estimate.timestep)
+        self.remarks[tags[0]] = remarks
 
-    def _add_chart(self, label: str, estimate: Estimate) -> None:
-        title = f"{label}: {estimate.quantity}, gamma={estimate.gamma:g}, {100 * estimate.confidence_level:g}% band"
+    def add_chart(self, label: str, estimate: Estimate, tags: list[str]) -> None:
+        """:param tags: Of the mean, the lower end and the upper"""
+        discount = f", gamma={estimate.gamma:g}" * (estimate.metric != RETURN)
         charts = _charts.setdefault(self.writer, {})
-        charts[title] = ["Margin", list(_chart_scalars(label, estimate))]
+        charts[f"{label}: {estimate.quantity}{discount}, {100 * estimate.confidence_level:g}% band"] = ["Margin", tags]
         self.writer.add_custom_scalars(
             {"Policy value (no band means an unbounded interval; the Text tab says why)": charts}
         )
@@ -70,6 +88,7 @@ class TensorBoardFolder:
         try:
             for label, estimate in estimates.items():
                 self.report.write(label, estimate)
+            self.report.writer.flush()
         except OSError as error:
             self.failed = True
             warnings.warn(f"tensorboard_log could not be written ({error}); the result is whole.", stacklevel=2)

@@ -1,9 +1,11 @@
 """Evaluate policies in one call, from an env or a log."""
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any, NoReturn, TypeAlias, Unpack, cast
 
 from tqdm.auto import tqdm
@@ -12,18 +14,24 @@ from sb3_obi.common.arrays import check_count, check_real
 from sb3_obi.common.spaces import Space
 from sb3_obi.core.comparison import Estimates
 from sb3_obi.core.estimate import Estimate
+from sb3_obi.core.metrics import REWARD, Metric, check_metric
+from sb3_obi.core.returns import Returns
 from sb3_obi.core.settings import Keywords
 from sb3_obi.core.target import can_count
+from sb3_obi.estimators.scores.solution import SCORES
+from sb3_obi.estimators.scores.tally import Tally
 from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.policies import conversion
 from sb3_obi.policies.conversion import PolicyLike, Targets
 from sb3_obi.policies.sb3.loading import AnyPath
+from sb3_obi.policies.stand_ins import LoggedBehavior
 from sb3_obi.reporting.tensorboard import TensorBoardFolder
 from sb3_obi.runs.feeds import EnvFeed, LogFeed
 from sb3_obi.runs.tasks import EnvTasks, LogTasks
 from sb3_obi.runs.workers import Workers
 from sb3_obi.sources.live.environments import AnyEnv
-from sb3_obi.sources.logs.opening import AnyLog, open_log
+from sb3_obi.sources.live.rounds import MOST_EPISODES
+from sb3_obi.sources.logs.opening import AnyLog, open_log, with_metric
 
 Source: TypeAlias = "AnyEnv | AnyLog | list[AnyLog] | tuple[AnyLog, ...]"
 _DEFAULT_STEPS = 100_000
@@ -33,6 +41,7 @@ comes once in a hundred episodes would have shown."""
 
 
 class EvaluateKeywords(Keywords, total=False):
+    n_episodes: int | None
     n_jobs: int | None
     executor: Executor | None
     precision: float | None
@@ -72,6 +81,7 @@ def evaluate_policies(
     n_steps: int | None = None,
     seed: int | None = 0,
     *,
+    n_episodes: int | None = None,
     n_jobs: int | None = None,
     executor: Executor | None = None,
     precision: float | None = None,
@@ -94,6 +104,8 @@ def evaluate_policies(
     :param behavior: The policy that acts in an env, or a dict of them to act in turns. By default the targets do
     :param n_steps: In all. By default 100,000 in an env, and the whole of a log
     :param seed: Seeds the env, the actions and the bootstrap
+    :param n_episodes: In an env, each policy that acts plays this many whole episodes, from the same seeds. With
+        ``n_steps`` too, it stops at whichever comes first
     :param n_jobs: Share an env's steps, or a list of logs, among this many local processes; -1 for one on each core
     :param executor: Or among the workers of this, such as Dask's ``client.get_executor()``
     :param precision: Stop early, once every interval is within ± this and 368 episodes have finished. A log is read
@@ -113,23 +125,11 @@ def evaluate_policies(
         if keywords.get("alternative", "two-sided") != "two-sided":
             raise ValueError("precision needs a two-sided interval; restate the result as one-sided afterwards")
     workers = Workers(n_jobs, executor)
-    given_spaces = (observation_space, action_space)
-    in_parts = isinstance(env, list | tuple)
-    log = None if in_parts else open_log(env, columns)
-    feed: EnvFeed | LogFeed
-    if log is None and not in_parts:
-        if given_spaces != (None, None):
-            raise ValueError("observation_space and action_space apply only to a log; an env has its own")
-        job = (cast(AnyEnv, env), behavior, n_steps or _DEFAULT_STEPS, seed)
-        feed = EnvTasks(*job, workers) if workers.elsewhere else EnvFeed(*job, log_freq)
-    elif behavior is not None:
-        raise ValueError("behavior applies only to an env; a log gives its own, as action_prob")
-    elif log is not None:
-        feed = LogFeed(log, n_steps, given_spaces)
-    elif n_steps is not None:
-        raise ValueError("n_steps applies to an env or a single log; a list of logs is read whole")
-    else:
-        feed = LogTasks(cast(Sequence[AnyLog], env), columns, given_spaces, workers)
+    metric = keywords.get("metric") or REWARD
+    check_metric(metric)
+    feed = _feed(
+        env, behavior, n_steps, n_episodes, seed, log_freq, columns, (observation_space, action_space), workers, metric
+    )
 
     with ExitStack() as cleanup:
         cleanup.callback(feed.close)
@@ -144,19 +144,59 @@ def evaluate_policies(
         if isinstance(feed, EnvFeed) and behavior is None and not pooled and len(named) > 1:
             # Features cannot carry one policy's steps over to another, so each is judged on its own share.
             feed.n_rows = max(feed.n_rows // len(named), 1)
+            feed.is_seeded = True
             settings["gamma"] = evaluators[0].settings.gamma
             evaluators = [Evaluator(*feed.spaces(named), {name: named[name]}, **settings) for name in named]
+        plays = isinstance(feed, EnvFeed) and behavior is None
+        if not workers.elsewhere and (plays or any(isinstance(policy, LoggedBehavior) for policy in named.values())):
+            for evaluator in evaluators:
+                evaluator.tally = Tally(evaluator.settings)
 
         report = None
         if tensorboard_log is not None:
             report = cleanup.enter_context(closing(TensorBoardFolder(str(tensorboard_log))))
-        total = None if feed.n_rows is None else feed.n_rows * len(evaluators)
+        total = None if feed.n_rows is None or n_episodes else feed.n_rows * len(evaluators)
         hidden = None if progress_bar is None else not progress_bar
         progress = cleanup.enter_context(tqdm(total=total, unit="step", disable=hidden))
         results = Estimates()
         for evaluator in evaluators:
             results |= _run(feed, evaluator, progress, report, log_freq, precision)
         return results
+
+
+def _feed(
+    env: Source,
+    behavior: Targets | None,
+    n_steps: int | None,
+    n_episodes: int | None,
+    seed: int | None,
+    log_freq: int,
+    columns: Mapping[str, str | Sequence[str]] | None,
+    given_spaces: tuple[Space | None, Space | None],
+    workers: Workers,
+    metric: Metric,
+) -> EnvFeed | LogFeed:
+    in_parts = isinstance(env, list | tuple)
+    log = None if in_parts else open_log(env, with_metric(columns, metric, env))
+    if log is None and not in_parts:
+        if given_spaces != (None, None):
+            raise ValueError("observation_space and action_space apply only to a log; an env has its own")
+        if n_episodes is not None:
+            check_count("n_episodes", n_episodes, 1, MOST_EPISODES)
+            if workers.elsewhere:
+                raise ValueError("n_episodes plays in this process; with n_jobs or executor, give n_steps instead")
+        job = (cast(AnyEnv, env), behavior, n_steps or (sys.maxsize if n_episodes else _DEFAULT_STEPS), seed)
+        return EnvTasks(*job, workers) if workers.elsewhere else EnvFeed(*job, log_freq, n_episodes)
+    if behavior is not None:
+        raise ValueError("behavior applies only to an env; a log gives its own, as action_prob")
+    if n_episodes is not None:
+        raise ValueError("n_episodes applies only to an env; for part of a log, give n_steps")
+    if log is not None:
+        return LogFeed(log, n_steps, given_spaces)
+    if n_steps is not None:
+        raise ValueError("n_steps applies to an env or a single log; a list of logs is read whole")
+    parts = cast(Sequence[AnyLog], env)
+    return LogTasks(parts, with_metric(columns, metric, *parts), given_spaces, workers)
 
 
 def _run(
@@ -168,10 +208,8 @@ def _run(
     precision: float | None,
 ) -> dict[str, Estimate]:
     def estimates(with_gaps: bool = False) -> dict[str, Estimate]:
-        endings, counts = evaluator.storage.episodes.endings, evaluator.storage.counts
-        ends = endings.caveat(counts, evaluator.settings) if isinstance(feed, LogFeed) else None
         found = evaluator.estimates(with_gaps=with_gaps)
-        return {name: e.remarking(feed.caveat).remarking(ends) for name, e in found.items()}
+        return {name: estimate.remarking(feed.caveat_for(evaluator)) for name, estimate in found.items()}
 
     n_done = 0
     next_check = 0.0 if isinstance(feed, EnvFeed) else math.inf
@@ -188,7 +226,17 @@ def _run(
                 if all(estimate.width <= 2 * precision for estimate in estimates().values()):
                     break
     results = estimates(with_gaps=isinstance(feed, LogFeed))
+    results = {name: _with_returns(e, feed.returns(evaluator, name), feed.n_episodes) for name, e in results.items()}
     if report is not None and reported_at != n_done:
         report.write(results)
     short = f"The data ran out before the interval was within ±{precision}."
     return {name: e.remarking(short if precision and e.width > 2 * precision else None) for name, e in results.items()}
+
+
+def _with_returns(estimate: Estimate, returns: Returns | None, n_episodes: int | None) -> Estimate:
+    """On just these episodes, the scores are their mean. Taken so, it has no bootstrap noise. A rate has a range."""
+    if returns is not None and len(estimate.replicates) and estimate.gain == "matrix":
+        plain = len(returns) == n_episodes and estimate.estimator == SCORES and estimate.fit.runner_up is None
+        if plain or (returns.is_rate and not estimate.bounded):
+            estimate = estimate.restated(fit=returns.mean(estimate.weights))
+    return replace(estimate, returns=returns)

@@ -10,15 +10,20 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_obi.common.spaces import Space
+from sb3_obi.core.metrics import RETURN, SUCCESS
+from sb3_obi.core.returns import Returns
+from sb3_obi.core.settings import NO_LIMIT, Settings
 from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.policies import conversion
 from sb3_obi.policies.base import Policy
 from sb3_obi.policies.conversion import PolicyLike, Targets
 from sb3_obi.policies.sb3.zoo import ZooRun
-from sb3_obi.sources.live import environments
+from sb3_obi.policies.stand_ins import LoggedBehavior
+from sb3_obi.sources.live import environments, single_env
 from sb3_obi.sources.live.environments import AnyEnv
 from sb3_obi.sources.live.raw import observation_space
-from sb3_obi.sources.live.rollout import longest_useful_episode, needs_masks, roll_out
+from sb3_obi.sources.live.rollout import longest_episode, longest_useful_episode, needs_masks, play_round, roll_out
+from sb3_obi.sources.live.rounds import Round, first_seed
 from sb3_obi.sources.logs.base import Log
 
 Actor = tuple[str, Policy]
@@ -42,17 +47,39 @@ def act(
             yield
 
 
+def _tallied(evaluator: Evaluator, name: str, n_seeded: int | None, seed: int | None) -> Returns | None:
+    target = evaluator.targets[name]
+    actor = None if isinstance(target.policy, LoggedBehavior) else target.stamp()
+    values = evaluator.tally.returns(actor, n_seeded) if evaluator.tally else None
+    return (
+        None
+        if values is None
+        else Returns(values, seed, target.settings.metric == SUCCESS and target.settings.gamma == 1)
+    )
+
+
 class EnvFeed:
     """Policies act in turns: those of ``behavior`` if there are any, and otherwise the targets."""
 
-    def __init__(self, env: AnyEnv, behavior: Targets | None, n_steps: int, seed: int | None, batch_size: int) -> None:
+    def __init__(
+        self,
+        env: AnyEnv,
+        behavior: Targets | None,
+        n_steps: int,
+        seed: int | None,
+        batch_size: int,
+        n_episodes: int | None = None,
+    ) -> None:
         self.given, self.behavior, self.n_rows, self.seed, self.batch_size = env, behavior, n_steps, seed, batch_size
+        self.n_episodes = n_episodes
+        self.is_seeded = n_episodes is not None
+        self.first_seed = first_seed(seed)
+        self.n_played: dict[str, int] = {}
         self.make: Callable[[int], VecEnv] = partial(environments.vectorized, "env", env)
         self.env: VecEnv | None = None
         self.zoo_run: ZooRun | None = None
         self.behaviors: list[Policy] = []
         self.limits: dict[str, int | None] = {}
-        self.caveat: str | None = None
 
     def open(self, given: Mapping[str, PolicyLike]) -> dict[str, Policy]:
         """Make the env, and the targets. A model may borrow the env's statistics, or say what an id stands for."""
@@ -66,10 +93,25 @@ class EnvFeed:
             self.zoo_run = conversion.zoo_run([*policies.values(), *self.behaviors])
             self.make = partial(self.zoo_run.make_env, self.given) if self.zoo_run else self.make
         self.env = self.env or self.make(1)
-        self.limits = {"time_limit": environments.time_limit(self.env)}
-        remarks = environments.reward_caveat(self.env), self.zoo_run.caveat if self.zoo_run else None
-        self.caveat = " ".join(filter(None, remarks)) or None
+        self.limits = {"time_limit": environments.time_limit(self.env) or NO_LIMIT}
         return policies
+
+    def caveat_for(self, evaluator: Evaluator) -> str | None:
+        return self.caveat_under(evaluator.settings)
+
+    def caveat_under(self, settings: Settings) -> str | None:
+        assert self.env is not None
+        of_zoo = self.zoo_run.caveat if self.zoo_run else None
+        remarks = environments.reward_caveat(self.env, settings.metric), of_zoo
+        return " ".join(filter(None, remarks)) or None
+
+    def returns(self, evaluator: Evaluator, name: str) -> Returns | None:
+        """Those of the episodes that this target has played."""
+        assert self.env is not None
+        in_lives = evaluator.settings.metric != RETURN and environments.has_attribute(self.env, single_env.GAME_OVER)
+        if in_lives or name not in self.n_played:
+            return _tallied(evaluator, name, None, None)
+        return _tallied(evaluator, name, self.n_played[name], self.first_seed)
 
     def spaces(self, policies: Mapping[str, Policy]) -> tuple[Space, Space]:
         assert self.env is not None
@@ -87,26 +129,58 @@ class EnvFeed:
     def longest_episode(self, evaluator: Evaluator) -> float:
         return min(evaluator.settings.time_limit or math.inf, longest_useful_episode(evaluator.settings))
 
+    def widened(self, n_envs: float) -> VecEnv:
+        """About so many copies, if the env was given by its id."""
+        assert self.env is not None
+        if isinstance(self.given, str) and (n_copies := int(min(n_envs, _MOST_ENVS))) > self.env.num_envs:
+            self.close()
+            self.env = self.make(n_copies)
+        return self.env
+
     def run(self, evaluator: Evaluator) -> Generator[None, None, None]:
         """Pauses after each batch."""
+        return self._play_rounds(evaluator) if self.is_seeded else self._take_turns(evaluator)
+
+    def _take_turns(self, evaluator: Evaluator) -> Generator[None, None, None]:
         actors = self.actors(evaluator)
         n_turns = 1 if len(actors) == 1 else len(actors) * math.ceil(self.n_rows / len(actors) / _STEPS_PER_TURN)
         # Several envs share each forward pass, but each leaves its last episode unfinished.
-        n_episodes = self.n_rows / n_turns / self.longest_episode(evaluator)
-        n_envs = min(int(n_episodes / _EPISODES_PER_ENV), _MOST_ENVS)
-        if isinstance(self.given, str) and n_envs > 1:
-            self.close()
-            self.env = self.make(n_envs)
-        assert self.env is not None
+        env = self.widened(self.n_rows / n_turns / self.longest_episode(evaluator) / _EPISODES_PER_ENV)
         rng = np.random.default_rng(None if self.seed is None else [self.seed, 1])
         for turn in range(n_turns):
             n_steps = (self.n_rows + turn) // n_turns
-            yield from act(evaluator, actors[turn % len(actors)], self.env, n_steps, rng, batch_size=self.batch_size)
+            yield from act(evaluator, actors[turn % len(actors)], env, n_steps, rng, batch_size=self.batch_size)
+
+    def _play_rounds(self, evaluator: Evaluator) -> Generator[None, None, None]:
+        """Each policy that acts plays whole episodes from the same seeds, until it has met either budget."""
+        actors, settings = self.actors(evaluator), evaluator.settings
+        share = self.n_rows // len(actors)
+        # Few steps should be lost with a round that the budget cuts short.
+        env = self.widened(
+            min(share / self.longest_episode(evaluator) / _EPISODES_PER_ENV, (self.n_episodes or math.inf) / 2)
+        )
+        masked = needs_masks(env, [*(policy for _, policy in actors), *(t.policy for t in evaluator.targets.values())])
+        n_left, longest = [share] * len(actors), longest_episode(env, settings)
+        for first in range(0, self.n_episodes or share, env.num_envs):
+            n_episodes = min(env.num_envs, (self.n_episodes or share) - first)
+            for index, (name, policy) in ((i, actor) for i, actor in enumerate(actors) if n_left[i] > 0):
+                round_ = Round(env, self.first_seed + first, n_episodes, longest)
+                evaluator.restart()
+                rounds = play_round(policy, round_, settings, scored=not name, masked=masked, n_steps=n_left[index])
+                with closing(rounds) as batches:
+                    for transitions in batches:
+                        evaluator.update(transitions, on_policy=name)
+                        n_left[index] -= len(transitions)
+                self.n_played[name] = first + n_episodes * (round_.is_over and n_left[index] > 0)
+            yield
+            if not any(n_left):
+                return
 
 
 class LogFeed:
     def __init__(self, log: Log, n_steps: int | None, spaces: tuple[Space | None, Space | None]) -> None:
         self.log = log
+        self.n_episodes = None
         self.limit = n_steps or math.inf
         self.given_spaces = spaces
         self.n_rows = log.n_rows if n_steps is None else min(n_steps, log.n_rows or n_steps)
@@ -126,6 +200,13 @@ class LogFeed:
                 "or in Python pass observation_space= and action_space="
             )
         return observation_space, action_space
+
+    def caveat_for(self, evaluator: Evaluator) -> str | None:
+        ends = evaluator.storage.episodes.endings.caveat(evaluator.storage.counts, evaluator.settings)
+        return " ".join(filter(None, (self.caveat, ends))) or None
+
+    def returns(self, evaluator: Evaluator, name: str) -> Returns | None:
+        return _tallied(evaluator, name, None, None)
 
     def close(self) -> None:
         pass

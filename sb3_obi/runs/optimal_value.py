@@ -23,7 +23,7 @@ from sb3_obi.sources.live import environments, raw
 from sb3_obi.sources.live.environments import AnyEnv
 from sb3_obi.sources.live.rollout import roll_out
 
-_NOT_ARRIVED = "Widened to hold the fitted model's interval: Q-learning may not have arrived, and ties mislead it."
+_NOT_ARRIVED = "Widened to hold the fitted model's interval: Q-learning may not have converged, and ties mislead it."
 
 
 @dataclass(frozen=True, eq=False)

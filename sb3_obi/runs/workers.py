@@ -13,7 +13,6 @@ from typing import Any
 
 import cloudpickle
 import loky
-from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_obi.common import sb3_internals
 from sb3_obi.common.arrays import check_count
@@ -27,9 +26,7 @@ _IDLE_SECONDS = 60
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, BaseAlgorithm):
-            return object.__new__, (type(value),), sb3_internals.without_training_state(value)
-        return super().reducer_override(value)
+        return sb3_internals.reduced_model(value) or super().reducer_override(value)
 
 
 def packed(job: object) -> bytes:

@@ -234,7 +234,6 @@ def test_a_target_with_nan_weights_spoils_only_its_own_estimate():
         (lambda: quick_ppo(LAKE), lambda: PolicyEvaluationCallback(quick_ppo(SEPSIS)), "model's spaces"),
         (lambda: quick_ppo(LAKE), lambda: PolicyEvaluationCallback("gredy"), "'current' and 'greedy'"),
         (lambda: quick_ppo(LAKE), lambda: PolicyEvaluationCallback(method="q"), "method must be"),
-        (lambda: quick_ppo(Drift()), lambda: PolicyEvaluationCallback(gamma=1), "horizon="),
         (lambda: quick_ppo(Counter(gym.spaces.Discrete(2, start=5))), PolicyEvaluationCallback, "start at 0"),
     ],
 )

@@ -60,7 +60,7 @@ def test_the_users_own_code_may_draw_and_count(algorithm):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(TensorBoardReport, "write"), (decisions, "_save_checkpoint"), (decisions, "Decisions.keep_if_best")],
+    [(TensorBoardReport, "write"), (decisions, "save_checkpoint"), (decisions, "Decisions.keep_if_best")],
 )
 def test_no_error_in_reporting_ends_training(owner, name, monkeypatch, tmp_path):
     def fail(*arguments):

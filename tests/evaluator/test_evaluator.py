@@ -216,7 +216,7 @@ def test_an_action_never_tried_may_be_the_best_or_the_worst():
     estimate = fed(evaluator, bandit(np.zeros(5000, int), rewards, np.ones(5000))).estimate()
     assert estimate.diagnostics["unseen_mass"] == pytest.approx(0.3)
     np.testing.assert_allclose([estimate.lower, estimate.upper], [0.35, 0.65], atol=0.01)
-    assert "never tried" in estimate.note
+    assert "that the data lack" in estimate.note
 
 
 def test_a_rare_reward_that_the_target_never_drew_is_allowed_for():

@@ -37,8 +37,10 @@ def test_every_output_gets_the_numbers(tmp_path, capsys):
     for name in ("width", "effective_sample_size", "unseen_mass", "mspbe"):
         assert len(board.Scalars(f"value_diagnostics/current/{name}")) == 2
     assert board.Histograms("value_replicates/current")[-1].histogram_value.num == 200
-    assert bands(tmp_path) == [("value/current/mean", "value/current/lower", "value/current/upper")]
-    assert capsys.readouterr().out.count("current/lower") == 2
+    assert bands(tmp_path) == [
+        (f"{tag}/mean", f"{tag}/lower", f"{tag}/upper") for tag in ("value/current", "return/current", "return/recent")
+    ]
+    assert capsys.readouterr().out.count("current/lower") == 4
 
 
 def test_sb3s_own_logs_are_unchanged(tmp_path):
@@ -65,7 +67,7 @@ def test_two_callbacks_each_get_a_band(tmp_path):
     train(
         tmp_path, [PolicyEvaluationCallback(), PolicyEvaluationCallback(gamma=0.5), PolicyEvaluationCallback("greedy")]
     )
-    assert [band[0] for band in bands(tmp_path)] == [
+    assert [band[0] for band in bands(tmp_path) if band[0].startswith("value")] == [
         f"value/{name}/mean" for name in ("current", "current_2", "greedy")
     ]
 

@@ -86,7 +86,10 @@ def test_a_normalized_env_lends_its_statistics_and_is_left_as_it_was(tmp_path):
         ({"env": 3}, "env must be an env id"),
         ({"behavior": np.zeros((3, 3))}, "behavior does not fit"),
         ({"n_steps": 0}, "n_steps must be at least 1"),
-        ({"target": np.zeros((48, 4)), "env": "CliffWalking-v1", "gamma": 1}, "horizon="),
+        ({"n_episodes": 0}, "n_episodes"),
+        ({"n_episodes": 5, "n_jobs": 1}, "give n_steps instead"),
+        ({"metric": "return", "gamma": 0.9}, "not discounted"),
+        ({"metric": 3}, "metric must be"),
     ],
 )
 def test_bad_arguments(arguments, message):

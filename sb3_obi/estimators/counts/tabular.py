@@ -8,10 +8,12 @@ from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array
 from sb3_obi.core.episodes import Episodes
 from sb3_obi.core.guards import (
+    MOST_UNENDED,
     MOSTLY_UNSEEN,
     NO_START,
     NO_VARIATION,
     OWN_EPISODES,
+    UNENDED,
     Fit,
     Guard,
     Include,
@@ -157,6 +159,8 @@ class TabularSolution:
         for present, later in self.chain.visits(c, self.values):
             visits += present
             total_outcomes += present[model.source] * self.outcomes(later)
+        if self.target.settings.is_open_ended and present.sum() > MOST_UNENDED:
+            return Fit.unbounded(UNENDED, self.target.weights.n_columns, value)
         start_errors = (self.values[0, model.start_state] - value) * (start is None) / max(n_starts, 1)
         deviations = self._noise(total_outcomes, visits, 0 * model.pair, start_errors)[0]
         if start is not None and start.blocks is not None:

@@ -46,6 +46,7 @@ class Tail:
             self.length = powers.sum()
             slope = np.arange(1, n_left) @ powers[:-1]
         self.value = float(reward * self.length)
+        self.outlasting = float(going_on**n_left)
         # The derivatives of R by each of the sums.
         self.gradient = np.zeros(N_SIGNED)
         self.gradient[REWARD] = self.length / sums[WEIGHT]

@@ -7,7 +7,18 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_obi.common.arrays import Array
-from sb3_obi.core.guards import MOSTLY_UNSEEN, NO_VARIATION, OWN_EPISODES, Fit, Guard, Pad, RareOutcome, Unbounded
+from sb3_obi.core.guards import (
+    MOST_UNENDED,
+    MOSTLY_UNSEEN,
+    NO_VARIATION,
+    OWN_EPISODES,
+    UNENDED,
+    Fit,
+    Guard,
+    Pad,
+    RareOutcome,
+    Unbounded,
+)
 from sb3_obi.core.settings import Settings
 from sb3_obi.estimators.scores import life_table as lt
 from sb3_obi.estimators.scores.by_age import ValuesByAge, backward_sums
@@ -133,6 +144,8 @@ class ScoreSolution:
         unfinished = self.target.occupancy[-1] > 0.5 and self.target.n_left and not self.sums[:, lt.N_TRUNCATED].any()
         if n_starts < 2 or unfinished:
             return TOO_FEW
+        if self.settings.is_open_ended and self.target.alive[-1] * self.target.tail.outlasting > MOST_UNENDED:
+            return UNENDED
         if not self.sums[:, lt.SQUARED_REWARDS].any():
             return NO_VARIATION
         if self.shortfall > MOSTLY_UNSEEN:

@@ -6,7 +6,9 @@ import numpy as np
 
 from sb3_obi.core import guards
 from sb3_obi.core.estimate import Estimate
+from sb3_obi.core.returns import Returns
 from sb3_obi.evaluator.saving.schema import COUNT, FLAG, REAL, TEXT, Field, Items, Keyed, Maybe, Numbers, OneOf, Record
+from sb3_obi.evaluator.saving.sums_2 import EXTRAS
 from sb3_obi.inference.intervals import MAX_BOOTSTRAP, Interval
 
 
@@ -18,6 +20,7 @@ def _replicates(**options: Any) -> Numbers:
     return Numbers(np.float64, (None,), MAX_BOOTSTRAP, **options)
 
 
+RETURNS = Numbers(np.float64, (None,), budget=EXTRAS)
 _GUARD = OneOf()
 _FIT_FIELDS: dict[str, Field] = {
     "value": REAL,
@@ -33,6 +36,7 @@ _FIT = Record(guards.Fit, _FIT_FIELDS, {"n_blocks": "n_effective"}, construct=gu
 _FIT_FIELDS["runner_up"] = Maybe(_FIT)
 _GUARD.options |= {
     "unbounded": _plain(guards.Unbounded, note=TEXT),
+    "within": _plain(guards.Within, values=_plain(Interval, lower=REAL, upper=REAL), note=TEXT),
     "remark": _plain(guards.Remark, note=TEXT),
     "pad": _plain(guards.Pad, below=REAL, above=REAL, note=TEXT),
     "include": _plain(guards.Include, values=_plain(Interval, lower=REAL, upper=REAL), note=TEXT),
@@ -46,7 +50,7 @@ _GUARD.options |= {
 ESTIMATE = _plain(
     Estimate,
     **dict.fromkeys(("value", "lower", "upper", "std_error", "confidence_level", "gamma"), REAL),
-    **dict.fromkeys(("target", "estimand", "method", "gain", "interval", "alternative"), TEXT),
+    **dict.fromkeys(("target", "estimand", "method", "gain", "interval", "alternative", "metric"), TEXT),
     n_transitions=COUNT,
     timestep=COUNT,
     horizon=Maybe(COUNT),
@@ -56,4 +60,5 @@ ESTIMATE = _plain(
     caveat=Maybe(TEXT),
     fit=_FIT,
     is_difference=FLAG,
+    returns=Maybe(_plain(Returns, values=RETURNS, seed=Maybe(COUNT), is_rate=FLAG)),
 )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from sb3_obi.common.arrays import Array
+from sb3_obi.core.metrics import Metric, saved_form
 from sb3_obi.evaluator.saving import format_1, format_2
 from sb3_obi.evaluator.saving.archive import Archive, write_archive
 from sb3_obi.evaluator.saving.schema import Scope
@@ -59,7 +60,9 @@ def targets_again(saved: dict[str, Any], given: Any) -> dict[str, Any]:
     return saved | dict(given)
 
 
-def settings_again(saved: dict[str, Any], features: Any) -> dict[str, Any]:
+def settings_again(saved: dict[str, Any], features: Any, metric: Metric | None) -> dict[str, Any]:
     if saved["features"] != (features is not None):
         raise ValueError("features must be passed again if, and only if, they were used before saving")
-    return saved | {"features": features}
+    if metric is not None and saved_form(metric) != saved["metric"]:
+        raise ValueError(f"the file is for the metric {saved['metric']!r}, not {saved_form(metric)!r}")
+    return saved | {"features": features, "metric": metric or saved["metric"]}

@@ -36,7 +36,10 @@ def upgraded(state: Any, kind: str, scope: Scope) -> Node:
     """:param scope: For reading what must be worked out, apart from the later pass over the result"""
     state = _untagged(state, scope)
     evaluator = state if kind == "Evaluator" else state["evaluator"]
-    evaluator["settings"]["time_limit"] = None
+    evaluator["settings"] |= {"time_limit": None, "metric": "reward"}
+    if kind != "Evaluator":
+        state |= {"returns": None, "recent": [], "return_history": [], "best_mean_reward": -math.inf}
+        state["arguments"]["episode_return"] = True
     if " at 0x" in (state.get("task") or ""):
         state["task"] = None
     for name, field in format_2.HEAD.items():
@@ -62,6 +65,7 @@ def _untagged(value: Any, scope: Scope) -> Any:
         fields["n"] = dict(content["dict"])["n"]
     if tag == "Estimate":
         fields["is_difference"] = any(guard["type"] == "difference" for guard in fields["fit"]["guards"])
+        fields |= {"metric": "reward", "returns": None}
     if tag == "Steps":
         (n_rows,), _ = scope.archive.claim(fields["terminated"]["array"])
         fields["timed_out"] = {"array": np.broadcast_to(False, n_rows)}

@@ -110,7 +110,7 @@ _SETTINGS = Record(
     dict,
     {
         **dict.fromkeys(("gamma", "trace_decay", "confidence_level"), REAL),
-        **dict.fromkeys(("method", "estimand", "interval", "alternative", "weights", "device"), TEXT),
+        **dict.fromkeys(("method", "estimand", "interval", "alternative", "weights", "device", "metric"), TEXT),
         **dict.fromkeys(("features", "trained_on_data"), FLAG),
         "horizon": Maybe(INTEGER),
         "time_limit": Maybe(INTEGER),
@@ -275,18 +275,23 @@ _CALLBACK = Record(
     dict,
     {
         "evaluator": _EVALUATOR,
+        "returns": Maybe(_EVALUATOR),
+        "recent": Items(REAL),
         "targets": _TARGETS,
         "arguments": Record(
             dict,
             {
                 "log_freq": Maybe(COUNT),
                 "eval_steps": COUNT,
+                "episode_return": FLAG,
                 "verbose": INTEGER,
                 "eval_env": Maybe(TEXT),
                 "best_model_save_path": Maybe(TEXT),
             },
         ),
         "history": Items(ESTIMATE),
+        "return_history": Items(ESTIMATE),
+        "best_mean_reward": REAL,
         "best": Maybe(ESTIMATE),
         "task": Maybe(TEXT),
         "trouble": Maybe(TEXT),

@@ -10,9 +10,11 @@ import numpy as np
 from stable_baselines3.common.atari_wrappers import ClipRewardEnv, EpisodicLifeEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
+from sb3_obi.core.metrics import RETURN, REWARD, Metric
 from sb3_obi.envs.tables import TransitionTable
 from sb3_obi.sources.live import single_env
 from sb3_obi.sources.live.asking import ask
+from sb3_obi.sources.live.monitored import is_monitored
 from sb3_obi.sources.live.raw import WATCH_ONLY, wrappers
 from sb3_obi.sources.live.single_env import Env
 
@@ -129,14 +131,18 @@ def shares_envs(env: VecEnv, other: VecEnv) -> bool:
     return bool(cores(env) & cores(other))
 
 
-def reward_caveat(env: VecEnv) -> str | None:
+def reward_caveat(env: VecEnv, metric: Metric) -> str | None:
     """What is measured, where wrappers put the env's own rewards out of reach."""
+    if metric == RETURN and is_monitored(env):
+        return None
     changes: dict[type, str] = {
         ClipRewardEnv: "clipped to their signs",
         gym.wrappers.ClipReward: "clipped",
         gym.wrappers.NormalizeReward: "rescaled by NormalizeReward, whose scale drifts",
         EpisodicLifeEnv: "summed over one life, not a whole game",
     }
+    if metric not in (REWARD, RETURN):
+        changes = {EpisodicLifeEnv: changes[EpisodicLifeEnv]}
     try:
         found = [change for wrapper, change in changes.items() if any(env.env_is_wrapped(wrapper))]
     except NotImplementedError:

@@ -11,7 +11,10 @@ from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array
 from sb3_obi.common.sb3_internals import EnvStep
 from sb3_obi.common.spaces import Batch, map_batch
+from sb3_obi.core.metrics import reads_every_info
+from sb3_obi.core.settings import Settings
 from sb3_obi.core.transitions import Transitions
+from sb3_obi.sources.live.monitored import RECORD, is_monitored
 from sb3_obi.sources.live.raw import RawView
 
 _BATCH_ROWS, _BATCH_BYTES = 4096, 2**23
@@ -34,13 +37,14 @@ class Recorder:
     """Holds up to ``capacity`` steps, in arrays that it makes once.
 
     :param seen: The observations that the env last returned
-    :param limits_end: The env's time limit ends the return, as it does with ``gamma=1``
     """
 
-    def __init__(self, env: VecEnv, seen: Batch, limits_end: bool) -> None:
+    def __init__(self, env: VecEnv, seen: Batch, settings: Settings) -> None:
         self.view = RawView(env)
         self.n_envs = env.num_envs
-        self.limits_end = limits_end
+        self.limits_end = settings.gamma == 1
+        self.keeps_every_info = reads_every_info(settings.metric)
+        self.infos: dict[int, dict[str, Any]] = {}
         row_bytes = spaces.row_bytes(env.observation_space)
         self.capacity = max(1, min(_BATCH_ROWS, _BATCH_BYTES // row_bytes) // self.n_envs)
         # By step and env. A step's observations are in its own place, and those that followed in the next.
@@ -59,6 +63,7 @@ class Recorder:
         self.n_held = self.n_steps = 0
         self.began_at = np.zeros(self.n_envs, np.int64)
         self.warned: set[str] = set()
+        self.monitored = is_monitored(env)
         # Most envs need nothing done, and ``record`` runs at every step of training.
         self.plain = isinstance(self.observations, np.ndarray) and not self.view.normalizers
         self._put(0, first)
@@ -87,6 +92,8 @@ class Recorder:
         if True in step.dones.tolist():
             for env in step.dones.nonzero()[0].tolist():
                 self._end_episode(env, self.seen_at(place), step.infos[env])
+        if self.keeps_every_info:
+            self.infos.update(enumerate(map(dict, step.infos), place * self.n_envs))
         if step.action_masks is not None:
             self.masks.append(np.array(step.action_masks, bool).reshape(self.n_envs, -1))
         self.n_held = place + 1
@@ -95,7 +102,9 @@ class Recorder:
         truncated = bool(info.get("TimeLimit.truncated", False))
         self.began_at[env] = self.n_steps
         reset = self.seen_at((self.n_held + 1, env))
-        if "terminal_observation" not in info and not truncated:
+        self.infos[self.n_held * self.n_envs + env] = dict(info)
+        # After a lost life, the game goes on from the reset.
+        if not truncated and ("terminal_observation" not in info or (self.monitored and RECORD not in info)):
             last, clipped = reset, False
         else:
             last, clipped = self.view.terminal(before, info["terminal_observation"], env)
@@ -127,6 +136,8 @@ class Recorder:
             map_batch(
                 lambda there, here: there.__setitem__(terminated, here[terminated]), next_observations, observations
             )
+        infos = np.full(n, {}, object)
+        infos[list(self.infos)] = list(self.infos.values())
         transitions = Transitions(
             observations=observations,
             actions=_rows(self.actions[: self.n_held]),
@@ -137,7 +148,8 @@ class Recorder:
             timed_out=truncated.copy() if self.limits_end else None,
             env_indices=np.arange(n) % self.n_envs,
             action_masks=np.concatenate(self.masks) if self.masks else None,
+            infos=infos,
         )
         self._put(0, self.seen_at(self.n_held))
-        self.n_held, self.masks, self.endings = 0, [], []
+        self.n_held, self.masks, self.endings, self.infos = 0, [], [], {}
         return transitions

@@ -32,6 +32,10 @@ def is_plain(env: Env) -> bool:
     return all(type(layer) in _PLAIN for layer in layers(env) if layer is not env.unwrapped)
 
 
+def is_monitor(env: Env) -> bool:
+    return isinstance(env, Monitor)
+
+
 def stated_limit(env: Env) -> int | None:
     """A wrapper that skips or splits steps makes it wrong, which shows once episodes are seen."""
     return min(filter(None, (vars(layer).get(LIMIT) for layer in layers(env))), default=None)

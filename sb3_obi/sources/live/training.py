@@ -15,6 +15,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from sb3_obi.common import sb3_internals
 from sb3_obi.common.arrays import Array
 from sb3_obi.common.spaces import Batch, map_batch
+from sb3_obi.core.settings import Settings
 from sb3_obi.core.transitions import Transitions
 from sb3_obi.policies.base import NO_CONTEXT, Context, Memory
 from sb3_obi.policies.sb3 import networks
@@ -41,11 +42,11 @@ def check_exposes_transitions(model: BaseAlgorithm) -> None:
 class TrainingSource:
     """Lasts for one ``learn()``. Call ``score`` before the weights change."""
 
-    def __init__(self, acting: ActingPolicy, limits_end: bool) -> None:
+    def __init__(self, acting: ActingPolicy, settings: Settings) -> None:
         self.acting, self.model = acting, acting.model
         self.on_policy = isinstance(self.model, OnPolicyAlgorithm)
         self.continuous = isinstance(self.model.action_space, Box)
-        self.recorder = Recorder(self.model.get_env(), sb3_internals.last_observations(self.model), limits_end)
+        self.recorder = Recorder(self.model.get_env(), sb3_internals.last_observations(self.model), settings)
         self.resumed, self.last_seen = self.model.num_timesteps > 0, None
         position, ages = _left_off.get(self.model, ((), None))
         now = sb3_internals.position(self.model)

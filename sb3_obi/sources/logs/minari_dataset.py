@@ -26,6 +26,7 @@ def minari_log(dataset: Any) -> Log:
                     terminated=episode.terminations,
                     truncated=np.append(episode.truncations[:-1], True),
                     behavior_log_probs=_log_probs(episode, action_space),
+                    infos=_infos(episode),
                 )
                 transitions.checked(observation_space, action_space)
             except ValueError as error:
@@ -38,11 +39,15 @@ def minari_log(dataset: Any) -> Log:
     return Log(batches, (dataset.observation_space, dataset.action_space), int(dataset.total_steps), limit)
 
 
+def _infos(episode: Any) -> Any:
+    """An extra first entry is the info from reset."""
+    return map_batch(lambda column: np.asarray(column)[-len(episode) :], episode.infos or {})
+
+
 def _log_probs(episode: Any, action_space: Space) -> Array | None:
     probabilities = (episode.infos or {}).get("action_prob")
     if probabilities is None:
         return None
     if len(probabilities) not in (len(episode), len(episode) + 1):
         raise ValueError(f"action_prob has {len(probabilities)} entries for {len(episode)} steps")
-    # An extra first entry is the info from reset.
-    return log_of_probabilities(np.asarray(probabilities)[-len(episode) :], action_space)
+    return log_of_probabilities(_infos(episode)["action_prob"], action_space)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_obi.common.spaces import Space
+from sb3_obi.core.metrics import Metric, key_of
 from sb3_obi.core.transitions import Transitions
 from sb3_obi.policies.sb3.loading import AnyPath
 from sb3_obi.sources.logs.base import Log
@@ -37,6 +38,14 @@ def is_path(source: object) -> bool:
 
 def _is_table(source: object) -> bool:
     return is_path(source) or _is_a(source, "pandas", "DataFrame")
+
+
+def with_metric(columns: "ColumnNames | None", metric: Metric, *sources: object) -> "ColumnNames | None":
+    """In a table, a metric's key names a column."""
+    key = key_of(metric)
+    if key is None or not all(is_log(source) and _is_table(source) for source in sources):
+        return columns
+    return {**(columns or {}), "metric": key}
 
 
 def open_part(source: Any, before: Any, columns: "ColumnNames | None") -> Log:

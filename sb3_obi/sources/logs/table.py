@@ -10,9 +10,10 @@ import pandas as pd
 
 from sb3_obi.common.arrays import Array
 from sb3_obi.common.spaces import Space
+from sb3_obi.core.metrics import SUCCESS_KEY
 from sb3_obi.core.transitions import Transitions, log_of_probabilities
 from sb3_obi.sources.logs.base import BATCH_ROWS, Log
-from sb3_obi.sources.logs.table_columns import LABELS, ColumnNames, Columns
+from sb3_obi.sources.logs.table_columns import LABELS, METRIC, ColumnNames, Columns
 from sb3_obi.sources.logs.table_files import TableSource, open_table
 
 Rows = dict[str, Array]
@@ -66,6 +67,10 @@ def read_rows(columns: Columns, piece: pd.DataFrame, groups: dict[str, int] | No
         rows["next_observation"] = columns.numbers(piece, "next_observation", may_be_blank=True)
     if "action_prob" in columns.positions:
         rows["action_prob"] = columns.numbers(piece, "action_prob", may_be_blank=True)
+    if METRIC in columns.positions:
+        # Success is often given only on an episode's last row.
+        unended = (rows["terminated"] == 0) & (columns.key == SUCCESS_KEY)
+        rows[METRIC] = np.nan_to_num(columns.numbers(piece, METRIC, unended), posinf=np.inf, neginf=-np.inf)
     if "group" in columns.positions:
         # Numbered as they appear, so that how they are spelled cannot affect the bootstrap.
         codes, distinct = pd.factorize(columns.labels(piece, "group"))
@@ -142,6 +147,7 @@ def _checked(columns: Columns, rows: Rows, observation_space: Space, action_spac
             next_unknown=rows["next_unknown"][part],
             one_flag=columns.has_one_flag,
             groups=rows["group"][part] if "group" in rows else None,
+            infos={columns.key: rows[METRIC][part]} if METRIC in rows else None,
         )
         transitions.checked(observation_space, action_space)
         return transitions

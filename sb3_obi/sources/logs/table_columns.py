@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from sb3_obi.common.arrays import Array
+from sb3_obi.core.metrics import SUCCESS, SUCCESS_KEY
 from sb3_obi.sources.logs.table_files import Table
 
 ColumnNames = Mapping[str, str | Sequence[str]]
@@ -15,6 +16,8 @@ ColumnNames = Mapping[str, str | Sequence[str]]
 VECTORS = ("observation", "action", "next_observation")
 LABELS = ("group", "episode")
 COLUMNS = (*VECTORS, "reward", "terminated", "truncated", "action_prob", *LABELS)
+METRIC = "metric"
+"""For a column that stands in for an entry of ``info``. It is named by its key."""
 
 
 def _plain(name: str) -> str:
@@ -26,9 +29,13 @@ class Columns:
 
     def __init__(self, table: Table, renamed: ColumnNames) -> None:
         self.table = table
-        for name in renamed.keys() - set(COLUMNS):
+        self.key = renamed.get(METRIC)
+        for name in renamed.keys() - {*COLUMNS, METRIC}:
             raise ValueError(f"columns maps {name!r}, but its keys must be among {', '.join(COLUMNS)}")
         self.positions = {name: found for name in COLUMNS if (found := self._find(name, renamed.get(name)))}
+        if self.key is not None:
+            plain_name = self._find(SUCCESS, None) if self.key == SUCCESS_KEY else []
+            self.positions[METRIC] = plain_name or self._find(METRIC, self.key)
         needed = ["observation", "action", "reward", "terminated"]
         # A flag under another name may be an old ``done``, which marks every end.
         derivable = ["next_observation"] if "terminated" in renamed else ["next_observation", "truncated"]

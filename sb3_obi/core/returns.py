@@ -1,0 +1,117 @@
+"""What the returns of whole episodes say, where the policy itself has played them."""
+
+import math
+import zlib
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import special
+
+from sb3_obi.common.arrays import Array
+from sb3_obi.core.guards import NO_VARIATION, Difference, Fit, Guard, Include, RareOutcome, Unbounded, Within
+from sb3_obi.inference.intervals import Interval
+from sb3_obi.lsa.weights import Weights
+
+EPISODES = "episodes"
+RATE = Within(Interval(0.0, 1.0))
+_TOO_FEW = "Fewer than two episodes have ended; play more."
+_PARTING = 0.3
+"""Of the rule of three. At 95% it allows for about one more episode, in which two policies part ways."""
+
+
+@dataclass(frozen=True, eq=False)
+class Returns:
+    """
+    :param seed: Episode k was played from this seed plus k, if they were seeded
+    :param is_rate: Each is 0 or 1
+    """
+
+    values: Array
+    seed: int | None = None
+    is_rate: bool = False
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def first(self, n_episodes: int) -> "Returns":
+        return replace(self, values=self.values[:n_episodes])
+
+    def mean(self, weights: Weights) -> Fit:
+        """What the episode scores come to on such episodes: the t interval, and the rule of three."""
+        fit = _mean(self.values, weights)
+        if fit.refusal or self.is_rate:
+            return fit.guarded(RareOutcome(fit.value, max(len(self), 1), fit.value, 1 - fit.value), RATE)
+        return fit.guarded(self._early_end()) if self.values.any() else fit.refusing(NO_VARIATION)
+
+    def _early_end(self) -> RareOutcome:
+        """Episodes that tie at the highest or lowest return have shown no mishap, and one could end at any step."""
+        value, n = float(self.values.mean()), len(self)
+        if self.is_rate:
+            return RareOutcome(value, n, float(value == 1), float(value == 0))
+        n_tied = max(np.count_nonzero(self.values == extreme) for extreme in (self.values.min(), self.values.max()))
+        return RareOutcome(value, n, value, -value, (n_tied > 1) * n_tied / n)
+
+    def less(self, other: "Returns", weights: Weights) -> Fit:
+        """Episode by episode, on the seeds that both have played: the paired t interval, and the rule of three.
+
+        Near policies act alike in most episodes. In a rare one they part, by about the spread of their returns.
+        """
+        n = min(len(self), len(other))
+        both = self.first(n), other.first(n)
+        fit = _mean(both[0].values - both[1].values, weights)
+        if fit.refusal:
+            return fit
+        if not (self.is_rate or both[0].values.any() or both[1].values.any()):
+            return fit.refusing(NO_VARIATION)
+        spread = min(float(each.values.std(ddof=1)) for each in both)
+        first, second = (Fit(end.value, np.zeros(0), n, (end,)) for end in (each._early_end() for each in both))
+        return fit.guarded(RareOutcome(fit.value, n, spread, spread, _PARTING), Difference(first, second))
+
+    def quantile(self, share: float, tail: float, weights: Weights) -> Fit:
+        """Between two order statistics. It is exact for any distribution, as the count below a quantile is binomial.
+
+        :param tail: The chance of a miss on each side
+        """
+        ordered, n = np.sort(self.values), len(self)
+        at_most = special.bdtr(np.arange(n), n, share)
+        lower, upper = np.count_nonzero(at_most <= tail) - 1, np.count_nonzero(at_most < 1 - tail)
+        value = float(np.quantile(ordered, share, method="inverted_cdf"))
+        fit = Fit(value, np.zeros(weights.n_columns), n, estimator=EPISODES)
+        if lower < 0 or upper >= n:
+            return fit.refusing(_too_few_for(min(share, 1 - share), tail))
+        return fit.guarded(Include(Interval(float(ordered[lower]), float(ordered[upper])), ""))
+
+    def cvar(self, share: float, tail: float, weights: Weights) -> Fit:
+        """The mean of the worst ``share`` of episodes, with q their quantile (Rockafellar and Uryasev, 2000):
+
+            CVaR = mean(q − max(q − G, 0) / share)
+
+        An error in q has no effect to first order. The t quantile is for the number of episodes in that tail.
+        """
+        quantile = self.quantile(share, tail, weights)
+        terms = quantile.value - np.maximum(quantile.value - self.values, 0) / share
+        fit = replace(_mean(terms, weights), n_effective=share * len(self))
+        if quantile.refusal:
+            return fit.refusing(quantile.refusal)
+        early_end = self._early_end()
+        lowest_tied = np.count_nonzero(self.values == self.values.min()) > 1
+        # Few episodes are in the tail, so a rare one may lie a standard deviation below the lowest.
+        loss = max(fit.value - float(terms.min() - self.values.std() / share), lowest_tied * early_end.loss / share)
+        return fit.guarded(RareOutcome(fit.value, len(self), loss, 0.0))
+
+
+def _too_few_for(share: float, tail: float) -> str:
+    return f"So far into the tail, an interval needs {math.ceil(math.log(tail) / math.log1p(-share)):,} episodes."
+
+
+def _mean(values: Array, weights: Weights) -> Fit:
+    """The replicates are scaled to the exact standard error. Episode k has the same weights for every policy."""
+    n, value = len(values), float(values.mean()) if len(values) else math.nan
+    guards: tuple[Guard, ...] = (Unbounded(_TOO_FEW),)
+    deviations = np.full(weights.n_columns, np.nan)
+    if n >= 2:
+        deviations = weights.signed_total(values - value, np.arange(n))
+        deviations *= values.std(ddof=1) / math.sqrt(n) / (deviations.std(ddof=1) + 1e-300)
+        guards = (RareOutcome(value, n, value - float(values.min()), float(values.max()) - value),)
+    origin = zlib.crc32(values.tobytes()), weights.seed
+    return Fit(value, deviations, n, guards, {"effective_episodes": n}, origin, EPISODES)

@@ -1,0 +1,30 @@
+"""A model on the observations that its own ``predict`` takes."""
+
+from typing import Any
+
+import numpy as np
+
+from sb3_obi.common.arrays import Array
+from sb3_obi.common.spaces import Batch
+from sb3_obi.policies.base import NO_CONTEXT, Context, Policy
+from sb3_obi.policies.sb3 import networks
+from sb3_obi.policies.sb3.model import ModelPolicy
+
+
+class _Predicting(Policy):
+    def __init__(self, model: Any, deterministic: bool) -> None:
+        self.model = model
+        self.deterministic = deterministic
+
+    def sample(self, observations: Batch, rng: np.random.Generator, context: Context = NO_CONTEXT) -> Array:
+        return np.asarray(self.model.predict(observations, deterministic=self.deterministic)[0])
+
+    def log_prob(self, observations: Batch, actions: Array, context: Context = NO_CONTEXT) -> Array:
+        return np.full(len(actions), np.nan)
+
+
+def as_predicted(model: Any, deterministic: bool) -> Policy:
+    """A torch network is read directly, which is faster. Any other, such as SBX's, is asked."""
+    if networks.is_readable(model.policy):
+        return ModelPolicy(model, deterministic, vec_normalize=False)
+    return _Predicting(model, deterministic)
