@@ -1,4 +1,4 @@
-"""``aggregate`` from five seeds, beside rliable on the same data. It needs ``pip install rliable``."""
+"""``aggregate`` from five seeds, beside rliable on the same data. It needs ``pip install rliable "pandas<3"``."""
 
 import argparse
 from functools import cache
@@ -45,9 +45,8 @@ def trial(skills, episodes, rng):
     }
     ours = aggregate(runs)
     a, b = (np.array([[run.value] for run in runs[name]]) for name in "ab")
-    options = {"reps": 500, "random_state": np.random.RandomState(int(rng.integers(2**30)))}
-    both = library.get_interval_estimates({"a": a}, lambda x: np.array([x.mean(), metrics.aggregate_iqm(x)]), **options)
-    pair = library.get_interval_estimates({"ab": (a, b)}, metrics.probability_of_improvement, **options)
+    both = library.get_interval_estimates({"a": a}, lambda x: np.array([x.mean(), metrics.aggregate_iqm(x)]), reps=500)
+    pair = library.get_interval_estimates({"ab": (a, b)}, metrics.probability_of_improvement, reps=500)
     own = [(each.lower, each.upper) for each in (ours.mean["a"], ours.iqm["a"], ours.improvement["a", "b"])]
     return own, [*both[1]["a"].T, pair[1]["ab"].ravel()]
 
@@ -56,6 +55,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=200)
     n_trials, rng = parser.parse_args().trials, np.random.default_rng(0)
+    np.random.seed(0)  # noqa: NPY002 (rliable draws from it)
     print("| Runs | Method | Mean | Interquartile mean | Chance of improvement |\n" + "|---" * 5 + "|")
     for name, (a, b), episodes in populations(rng):
         truths = [a.mean(), stats.trim_mean(a, 0.25), np.mean(np.sign(a[:, None] - b) + 1) / 2]

@@ -75,7 +75,8 @@ def race(contestants: Mapping[str, Contestant], tolerance: float, error_rate: fl
     high. So the error rate is shared among the looks and the other policies (Bonferroni).
     """
     sizes, alive = looks(most_episodes), dict(contestants)
-    rule = IntervalRule("se", 1 - error_rate / len(sizes) / max(len(alive) - 1, 1), "greater")
+    each_rival = error_rate / max(len(alive) - 1, 1)
+    rules = IntervalRule("se", 1 - each_rival / len(sizes), "greater"), IntervalRule("se", 1 - each_rival, "greater")
     to_play = list(alive)
     while to_play:
         for name in to_play:
@@ -84,7 +85,7 @@ def race(contestants: Mapping[str, Contestant], tolerance: float, error_rate: fl
         leader = max(
             (name for name in alive if len(alive[name]) == n_most), key=lambda name: alive[name].returns.values.mean()
         )
-        bounds = {name: _lead(alive[leader], rival, rule) for name, rival in alive.items() if name != leader}
+        bounds = {name: _lead(alive[leader], rival, *rules) for name, rival in alive.items() if name != leader}
         alive = {name: each for name, each in alive.items() if not bounds.get(name, 0) > 0}
         rivals = [name for name, bound in bounds.items() if not bound > -tolerance]
         # More episodes of a rival that is level at its ceiling could only show it to be worse.
@@ -101,8 +102,14 @@ def _ceiling(contestant: Contestant) -> float:
     return float(values[0]) if values[0] > 0 and not np.ptp(values) else math.inf
 
 
-def _lead(leader: Contestant, rival: Contestant, rule: IntervalRule) -> float:
-    """A lower bound. Against a constant, pairing gains nothing, so all of the leader's episodes count."""
-    if (ceiling := _ceiling(rival)) < math.inf:
-        return leader.returns.mean(_WEIGHTS).interval(rule)[0].lower - ceiling
-    return leader.returns.less(rival.returns, _WEIGHTS).interval(rule)[0].lower
+def _lead(leader: Contestant, rival: Contestant, at_each_look: IntervalRule, at_all_looks: IntervalRule) -> float:
+    """A lower bound. A rare outcome that one look lacks, all before it lacked too, so its chance need not be shared.
+
+    Against a constant, pairing gains nothing, so all of the leader's episodes count.
+    """
+    ceiling = _ceiling(rival)
+    fit = leader.returns.less(rival.returns, _WEIGHTS) if math.isinf(ceiling) else leader.returns.mean(_WEIGHTS)
+    if fit.refusal:
+        return -math.inf
+    central = at_each_look(fit.value, fit.deviations, fit.n_effective)
+    return fit.reached(central, at_all_looks).lower - (0 if math.isinf(ceiling) else ceiling)

@@ -172,3 +172,15 @@ def test_the_training_env_is_never_given_the_same_seeds_twice():
     assert callback.history[0].returns.seed != callback.history[1].returns.seed
     with pytest.raises(ValueError, match="must not be the training env"):
         quick_ppo(env).learn(256, callback=EvalCallback(env, max_eval_episodes=9))
+
+
+def test_a_model_with_no_torch_actor_as_sbxs_is_asked_here_and_refused_elsewhere():
+    model = quick_ppo("CartPole-v1")
+    model.policy.actor = object()
+    callback = EvalCallback(make_vec_env("CartPole-v1"), eval_freq=256, verbose=0, seed=0)
+    model.learn(256, callback=callback)
+    twin = EvalCallback(make_vec_env("CartPole-v1"), eval_freq=256, verbose=0, seed=0)
+    quick_ppo("CartPole-v1").learn(256, callback=twin)
+    assert_same(callback.history[0], twin.history[0])
+    with pytest.raises(ValueError, match="such as SBX's"):
+        evaluate(model, "CartPole-v1")

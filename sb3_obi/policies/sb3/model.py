@@ -71,7 +71,10 @@ class ModelPolicy(Policy):
         if not isinstance(model, BaseAlgorithm):
             raise TypeError(f"model_or_path must be an SB3 model or a path, got {type(model).__name__}")
         if not networks.is_readable(model.policy):
-            raise ValueError(f"{type(model).__name__} has no torch policy of a kind that can be evaluated")
+            raise ValueError(
+                f"{type(model).__name__} has no torch policy of a kind that can be evaluated; "
+                "for a model such as SBX's, use sb3_obi.EvalCallback, or write it as a Policy"
+            )
         self.model = model
         self.deterministic = deterministic
         self.zoo_run = None if path is None else ZooRun.beside(path)

@@ -52,7 +52,8 @@ def takes_masks(model: BaseAlgorithm) -> bool:
 
 def is_readable(network: object) -> bool:
     known = has_q_values(network) or hasattr(network, "get_distribution") or hasattr(network, "actor")
-    return known and isinstance(network, torch.nn.Module)
+    # SBX's policies are torch modules around networks that are not.
+    return known and all(isinstance(part, torch.nn.Module) for part in (network, getattr(network, "actor", network)))
 
 
 @contextmanager
