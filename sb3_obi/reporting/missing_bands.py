@@ -1,7 +1,7 @@
 """Say once for each target why its band is missing."""
 
 from sb3_obi.core.estimate import Estimate
-from sb3_obi.reporting.tensorboard import section_of
+from sb3_obi.reporting.tensorboard import tag_of
 
 _PATIENCE = 3
 """Reports in a row. The first few often lack episodes, which needs no advice."""
@@ -18,7 +18,7 @@ class MissingBands:
     def follow(self, report: list[Estimate]) -> list[str]:
         """What to say now."""
         for estimate in report:
-            tag = f"{section_of(estimate.metric)}/{estimate.target}"
+            tag = tag_of(estimate)
             self.runs[tag] = [] if estimate.bounded else [*self.runs.get(tag, [])[1 - _PATIENCE :], estimate]
             self.drawn |= {tag} if estimate.bounded else set()
         return self._explain([tag for tag, run in self.runs.items() if len(run) == _PATIENCE])

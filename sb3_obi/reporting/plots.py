@@ -7,7 +7,8 @@ import numpy as np
 from sb3_obi.common import extras
 from sb3_obi.core.estimate import Estimate
 from sb3_obi.core.metrics import RETURN
-from sb3_obi.reporting.tables import SomeEstimates, SomeRuns, listed, runs_of
+from sb3_obi.reporting.tables import Run, SomeEstimates, SomeRuns, listed, runs_of
+from sb3_obi.reporting.tensorboard import tag_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -40,12 +41,13 @@ def _label(estimates: list[Estimate]) -> str:
     return ", ".join(dict.fromkeys(e.quantity + discount for e, discount in zip(estimates, discounts, strict=True)))
 
 
-def plot_history(history: SomeRuns, ax: "Axes | None" = None) -> "Axes":
+def plot_history(history: SomeRuns, ax: "Axes | None" = None, *, series: str | None = None) -> "Axes":
     """Each target's value over training, with its band. A cross marks a guess whose interval is unbounded.
 
     :param history: Or a run's folder, or a list or dict of runs. Those under one key share their colours
+    :param series: Only the curve with this tag, such as "return/recent"
     """
-    runs = runs_of(history)
+    runs = [Run(run.place, [e for e in run.estimates if series in (None, tag_of(e))]) for run in runs_of(history)]
     estimates, ax = _nonempty([estimate for run in runs for estimate in run.estimates]), _axes(ax, 4)
     limits, mixed = _limits(estimates), len({estimate.quantity for estimate in estimates}) > 1
     handles: dict[str, Line2D] = {}

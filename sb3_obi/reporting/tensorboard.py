@@ -20,6 +20,10 @@ def section_of(metric: str) -> str:
     return "value" if metric == REWARD else metric
 
 
+def tag_of(estimate: Estimate) -> str:
+    return f"{section_of(estimate.metric)}/{estimate.target}"
+
+
 def band_tags(metric: str, label: str) -> list[str]:
     return [f"{section_of(metric)}/{label}/{name}" for name in ("mean", "lower", "upper")]
 

@@ -18,7 +18,7 @@ from sb3_obi.core.estimate import MEAN, Estimate, History, table_of
 from sb3_obi.core.guards import Fit, Guard, RareOutcome
 from sb3_obi.core.returns import RATE
 from sb3_obi.reporting.tables import SomeRuns, runs_of
-from sb3_obi.reporting.tensorboard import section_of
+from sb3_obi.reporting.tensorboard import tag_of
 
 Statistic: TypeAlias = Callable[..., Array]
 IQM, IMPROVEMENT = "interquartile mean", "chance of improvement"
@@ -131,7 +131,7 @@ def _scores(
 
 
 def _last(name: str, history: list[Estimate], series: str | None) -> Estimate:
-    by_tag = {f"{section_of(estimate.metric)}/{estimate.target}": estimate for estimate in history}
+    by_tag = {tag_of(estimate): estimate for estimate in history}
     if not by_tag or series not in (None, *by_tag):
         raise ValueError(f"a run of {name} has no curve {series or 'at all'}; it has {list(by_tag)}")
     return by_tag[series or next(iter(by_tag))]
