@@ -8,7 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback, StopTrainingOnRewardThreshold
+from stable_baselines3.common.callbacks import (
+    BaseCallback,
+    StopTrainingOnNoModelImprovement,
+    StopTrainingOnRewardThreshold,
+)
 
 from sb3_obi.callbacks.plain_data import from_plain_data
 from sb3_obi.common.arrays import check_real
@@ -17,6 +21,7 @@ from sb3_obi.evaluator.saving.archive import replaced_atomically
 from sb3_obi.inference.intervals import level_for_look
 from sb3_obi.inference.spread import SCHEME_OF_KIND
 from sb3_obi.policies.sb3.loading import AnyPath
+from sb3_obi.runs.contest import FEWEST_TO_TRUST
 
 
 def over_all_looks(estimate: Estimate, look: int) -> Estimate:
@@ -30,11 +35,7 @@ class Decisions:
     """What follows each report of ``parent``."""
 
     def __init__(
-        self,
-        parent: BaseCallback,
-        folder: AnyPath | None,
-        on_new_best: BaseCallback | None,
-        after_eval: BaseCallback | None,
+        self, parent: Any, folder: AnyPath | None, on_new_best: BaseCallback | None, after_eval: BaseCallback | None
     ) -> None:
         for name, child in (("callback_on_new_best", on_new_best), ("callback_after_eval", after_eval)):
             if not isinstance(child, BaseCallback | None):
@@ -66,6 +67,8 @@ class Decisions:
         children = filter(None, (self.on_new_best if is_due else None, self.after_eval))
         answers = []
         for child in children:
+            if isinstance(child, StopTrainingOnNoModelImprovement) and self.parent.best_mean_reward == -math.inf:
+                continue
             child.update_locals(self.parent.locals)
             answers.append(child.on_step())
         return all(answers)
@@ -103,6 +106,11 @@ class StopTrainingOnLowerBound(BaseCallback):
         names = getattr(self.parent, "target_names", None)
         if names is None:
             raise ValueError("pass StopTrainingOnLowerBound to a callback of sb3_obi's, as callback_after_eval")
+        if getattr(self.parent, "n_eval_episodes", math.inf) < FEWEST_TO_TRUST:
+            raise ValueError(
+                f"StopTrainingOnLowerBound needs n_eval_episodes of at least {FEWEST_TO_TRUST}: "
+                "in fewer, a policy that often crashes may not have yet"
+            )
         if self.target not in (None, *names):
             raise ValueError(f"target must be one of {names}, got {self.target!r}")
 

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_obi.common.arrays import Array
 from sb3_obi.core import metrics
 from sb3_obi.core.estimate import Estimate
+from sb3_obi.core.guards import Pad
 from sb3_obi.core.returns import Returns
 from sb3_obi.core.settings import NO_LIMIT, Settings
 from sb3_obi.core.transitions import Transitions
@@ -17,6 +19,7 @@ from sb3_obi.policies.stand_ins import Optimal
 from sb3_obi.sources.live.monitored import EpisodeSums, MonitorView
 
 _AS_PLAYED = "The latest episodes as they were played, by policies that changed meanwhile and may have explored."
+_OUTLASTED = "Widened for episodes under way that have outlasted all the finished ones, which are thus the short ones."
 _SHARED = ("horizon", "interval", "alternative", "n_bootstrap", "confidence_level", "seed", "trained_on_data")
 
 
@@ -33,6 +36,8 @@ class EpisodeReturn:
         self.settings = Settings()
         self.view: MonitorView | None = None
         self.sums: EpisodeSums | None = None
+        self.lengths: EpisodeSums | None = None
+        self.longest = 0.0
 
     def state(self) -> dict[str, Any] | None:
         return self.evaluator.state() if self.evaluator else self.saved
@@ -59,6 +64,7 @@ class EpisodeReturn:
         """:param carries_on: The next step follows the last one that was seen"""
         if not (carries_on and self.view):
             self.view, self.sums = MonitorView(env, mid_episode), EpisodeSums(env.num_envs, mid_episode)
+            self.lengths = EpisodeSums(env.num_envs, mid_episode)
         if self.evaluator and not (carries_on and self.evaluator.n_transitions):
             self.evaluator.restart(mid_episode)
 
@@ -66,14 +72,27 @@ class EpisodeReturn:
         """Note the episodes that finish in this batch. Returns it as Monitor records it."""
         assert self.view is not None
         assert self.sums is not None
+        assert self.lengths is not None
         recorded, is_return = self.view(batch), self.settings.metric == metrics.RETURN
         # Only the return is over a whole game, and the time limit ends any of them.
         batch = recorded if is_return else replace(batch, timed_out=batch.truncated)
         ends = np.flatnonzero(np.logical_or(batch.terminated, batch.truncated))
         sums = self.sums(metrics.measured(self.settings.metric, batch), ends)
         self.recent.extend(sums[~np.isnan(sums)].tolist())
+        self.longest = float(np.nanmax(self.lengths(np.ones(len(batch)), ends), initial=self.longest))
         return recorded
+
+    def outlasting(self) -> Array:
+        """The sums so far of the episodes under way that are longer than any which has finished."""
+        if self.sums is None or self.lengths is None or not self.longest:
+            return np.zeros(0)
+        return np.asarray(self.sums.totals[self.lengths.totals > self.longest])
 
     def of_recent(self, name: str, n_transitions: int) -> Estimate:
         returns = Returns(np.array(self.recent), is_rate=self.settings.metric == metrics.SUCCESS)
-        return Estimate.of_returns(returns, name, self.settings, n_transitions).remarking(_AS_PLAYED)
+        estimate = Estimate.of_returns(returns, name, self.settings, n_transitions).remarking(_AS_PLAYED)
+        if not len(running := self.outlasting()) or returns.is_rate:
+            return estimate
+        # Each is taken to last as long again.
+        shift = float((2 * running - estimate.value).sum()) / (len(returns) + len(running))
+        return estimate.restated(fit=estimate.fit.guarded(Pad(-shift, shift, _OUTLASTED)))

@@ -70,6 +70,7 @@ class EvalCallback(callbacks.EvalCallback):
         confidence_level: float = 0.95,
         seed: int | None = None,
     ) -> None:
+        n_eval_episodes = from_plain_data("n_eval_episodes", n_eval_episodes)
         children, paths = (callback_on_new_best, callback_after_eval), (log_path, best_model_save_path)
         super().__init__(eval_env, *children, n_eval_episodes, eval_freq, *paths, deterministic, render, verbose, warn)
         check_count("n_eval_episodes", n_eval_episodes, 1)
@@ -134,7 +135,7 @@ class EvalCallback(callbacks.EvalCallback):
         else:
             improved = is_better(present, self._best, self.max_eval_episodes)
         if improved:
-            self.best_mean_reward = float(present.returns.values.mean())
+            self.best_mean_reward = present.mean
         if improved and self.max_eval_episodes is not None:
             kept = Frozen(policy, sb3_internals.reduced_model).thawed()
             present.play = partial(self._play_under, copy.deepcopy(_moments(self.eval_env)), kept)

@@ -9,6 +9,7 @@ from sb3_obi.lsa.step_sizes import Constant, Polynomial
 _COUNTS = (
     "log_freq",
     "eval_steps",
+    "n_eval_episodes",
     "max_eval_episodes",
     "horizon",
     "n_bootstrap",

@@ -279,10 +279,11 @@ class PolicyEvaluationCallback(BaseCallback):
         self.history += [compare(by_name[best], by_name[other]) for best, other in self._gaps]
         self.return_history += returns
         # What SB3's stopping callbacks read: the first target's return, or failing that the recent episodes'.
-        known = (
-            e.value for e in (returns[0], returns[-1]) if e.bounded and e.target in (values[0].target, self._recent)
-        )
-        self.last_mean_reward = next(known, -math.inf)
+        own = by_name[self.target_names[0]] if returns[-1].metric == values[0].metric else returns[0]
+        if own.target == self.target_names[0] and own.bounded:
+            self.last_mean_reward = own.value
+        elif returns[-1].bounded and not len(watch.episodes.outlasting()):
+            self.last_mean_reward = returns[-1].value
         self.best_mean_reward = max(self.best_mean_reward, self.last_mean_reward)
 
     def _without_stopping(self, work: Callable[..., None], *arguments: object) -> None:

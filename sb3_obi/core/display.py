@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 
 def digits_for(value: float, lower: float, upper: float) -> int:
     """Enough decimals for three figures of the interval's width."""
-    scale = min(upper - lower, 4 * min(value - lower, upper - value) or math.inf)
+    nearer = min(value - lower, upper - value)
+    scale = min(upper - lower, 4 * nearer if nearer > 1e-8 * abs(value) + 1e-8 * min(upper - lower, 1) else math.inf)
     scale = scale if 0 < scale < math.inf else abs(value) / 10
     return min(max(2 - math.floor(math.log10(scale)), 0), 12) if 0 < scale < math.inf else 2
 

@@ -230,6 +230,10 @@ def table_of(estimates: Iterable[Estimate], caption: str = "") -> str:
 class History(list[Estimate]):
     """Estimates in the order of their reports."""
 
+    def __getitem__(self, index: Any) -> Any:
+        """A part of a history is one too, and so is not taken for several runs."""
+        return History(super().__getitem__(index)) if isinstance(index, slice) else super().__getitem__(index)
+
     def _repr_html_(self) -> str:
         return table_of(self[-20:], f"The last 20 of {len(self):,}" if len(self) > 20 else "")
 

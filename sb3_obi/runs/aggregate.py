@@ -95,9 +95,10 @@ def aggregate(
         if unbounded := next((each for each in every if not math.isfinite(each.width)), None):
             fit = fit.refusing(f"A run's own interval is not bounded on both sides. {unbounded.note or ''}".strip())
         n_transitions, timestep = sum(e.n_transitions for e in every), max(e.timestep for e in every)
+        metric = every[0].metric if every[0].statistic == MEAN else every[0].quantity
         blank = replace(every[0], target=target, n_transitions=n_transitions, timestep=timestep, statistic=kind)
         blank = replace(
-            blank, interval="se", returns=None, share=None, local_steps=(), caveat=f"Over {len(every)} runs."
+            blank, interval="se", returns=None, share=None, local_steps=(), caveat=_caveat(samples), metric=metric
         )
         return blank.restated(confidence_level, "two-sided", fit=fit)
 
@@ -112,6 +113,13 @@ def aggregate(
     )
 
 
+def _caveat(samples: Sequence[_Scores]) -> str:
+    n = min(len(sample.values) for sample in samples)
+    # A kind of run with this chance is absent one time in twenty.
+    chance = 1 - 0.05 ** (1 / n)
+    return f"From {n} seeds, which may lack a kind of run, such as a failure, that has a chance of {chance:.0%}."
+
+
 def _range(ranges: Mapping[str, tuple[float, float]] | None, task: str) -> tuple[float, float]:
     if ranges is not None and not (task in ranges and ranges[task][0] < ranges[task][1]):
         raise ValueError(f"ranges must give a low and a higher score for each task, and has none for {task!r}")
@@ -122,7 +130,7 @@ def _scores(
     name: str, runs: SomeRuns, series: str | None, bounds: tuple[float, float], rng: np.random.Generator
 ) -> _Scores:
     entries = [runs] if isinstance(runs, str | os.PathLike | Estimate | History) else list(runs)
-    estimates = [_last(name, run.estimates, series) for entry in entries for run in runs_of(entry)]
+    estimates = [_last(name, [e for part in runs_of(entry) for e in part.estimates], series) for entry in entries]
     if len(estimates) < 2:
         raise ValueError(f"{name} needs the runs of at least two seeds, got {len(estimates)}")
     low, high = bounds

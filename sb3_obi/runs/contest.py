@@ -12,7 +12,9 @@ from sb3_obi.core.returns import Returns
 from sb3_obi.inference.intervals import IntervalRule
 from sb3_obi.lsa.weights import Weights
 
-_FIRST_LOOK, _GROWTH = 6, 1.5
+_FIRST_LOOK, _GROWTH = 9, 1.5
+FEWEST_TO_TRUST = 30
+"""Episodes, in which a mishap that comes one time in ten all but surely shows. No bound can allow for one unseen."""
 _WEIGHTS = Weights(0, 200)
 _WORTH_MORE = IntervalRule("se", 0.8)
 """A wrong choice between near checkpoints costs little, so this is no strict test."""
@@ -28,6 +30,10 @@ class Contestant:
 
     def __len__(self) -> int:
         return len(self.returns)
+
+    @property
+    def mean(self) -> float:
+        return float(self.returns.values.mean())
 
     def play_up_to(self, n_episodes: int) -> None:
         if n_episodes > len(self):
@@ -70,36 +76,37 @@ def looks(most_episodes: int) -> list[int]:
 def race(contestants: Mapping[str, Contestant], tolerance: float, error_rate: float, most_episodes: int) -> Outcome:
     """Play until the leader is shown to be within ``tolerance`` of every other.
 
-    A rival plays on while the lower bound of the leader less it is at most ``−tolerance``, and is dropped once that is
-    over 0. The winner can be too bad only if, at some look, the lower bound of some policy less the true best was too
+    A rival plays on while the lower bound of the leader less it is at most ``−tolerance``, and otherwise sits out.
+    The winner can be too bad only if, at some look, the lower bound of some policy less the true best was too
     high. So the error rate is shared among the looks and the other policies (Bonferroni).
     """
-    sizes, alive = looks(most_episodes), dict(contestants)
-    each_rival = error_rate / max(len(alive) - 1, 1)
+    sizes, each_rival = looks(most_episodes), error_rate / max(len(contestants) - 1, 1)
     rules = IntervalRule("se", 1 - each_rival / len(sizes), "greater"), IntervalRule("se", 1 - each_rival, "greater")
-    to_play = list(alive)
+    to_play = list(contestants)
     while to_play:
         for name in to_play:
-            alive[name].play_up_to(next(size for size in sizes if size > len(alive[name])))
-        n_most = max(map(len, alive.values()))
+            contestants[name].play_up_to(next(size for size in sizes if size > len(contestants[name])))
+        n_most = max(map(len, contestants.values()))
         leader = max(
-            (name for name in alive if len(alive[name]) == n_most), key=lambda name: alive[name].returns.values.mean()
+            (name for name, each in contestants.items() if len(each) == n_most), key=lambda name: contestants[name].mean
         )
-        bounds = {name: _lead(alive[leader], rival, *rules) for name, rival in alive.items() if name != leader}
-        alive = {name: each for name, each in alive.items() if not bounds.get(name, 0) > 0}
+        bounds = {
+            name: _lead(contestants[leader], each, *rules) for name, each in contestants.items() if name != leader
+        }
         rivals = [name for name, bound in bounds.items() if not bound > -tolerance]
         # More episodes of a rival that is level at its ceiling could only show it to be worse.
-        level = alive[leader].returns.values.mean()
-        open_to_doubt = [name for name in rivals if _ceiling(alive[name]) > level]
-        behind = [name for name in open_to_doubt if len(alive[name]) < n_most]
-        to_play = behind or ([leader, *open_to_doubt] if rivals and n_most < most_episodes else [])
-    return Outcome(leader, rivals, list(alive))
+        open_to_doubt = [name for name in rivals if _ceiling(contestants[name]) > contestants[leader].mean]
+        behind = [name for name in open_to_doubt if len(contestants[name]) < n_most]
+        goes_on = (rivals or n_most < FEWEST_TO_TRUST) and n_most < most_episodes
+        to_play = behind or ([leader, *open_to_doubt] if goes_on else [])
+    return Outcome(leader, rivals, [name for name in contestants if not bounds.get(name, 0) > 0])
 
 
 def _ceiling(contestant: Contestant) -> float:
-    """Its return, if that has always been the same and above 0, as for a pole that is held until the time limit."""
+    """Its return, if it has always succeeded, or has always earned 1 a step for one length, as a balanced pole does."""
     values = contestant.returns.values
-    return float(values[0]) if values[0] > 0 and not np.ptp(values) else math.inf
+    is_full = values == (1 if contestant.returns.is_rate else contestant.lengths)
+    return float(values[0]) if is_full.all() and not np.ptp(values) else math.inf
 
 
 def _lead(leader: Contestant, rival: Contestant, at_each_look: IntervalRule, at_all_looks: IntervalRule) -> float:
@@ -112,4 +119,6 @@ def _lead(leader: Contestant, rival: Contestant, at_each_look: IntervalRule, at_
     if fit.refusal:
         return -math.inf
     central = at_each_look(fit.value, fit.deviations, fit.n_effective)
-    return fit.reached(central, at_all_looks).lower - (0 if math.isinf(ceiling) else ceiling)
+    lower = fit.reached(central, at_all_looks).lower - (0 if math.isinf(ceiling) else ceiling)
+    # The leader's later episodes may show a mishap that the few shared ones lack.
+    return lower if len(rival) >= FEWEST_TO_TRUST else min(lower, leader.mean - rival.mean)

@@ -23,7 +23,7 @@ from sb3_obi.sources.live import environments, single_env
 from sb3_obi.sources.live.environments import AnyEnv
 from sb3_obi.sources.live.raw import observation_space
 from sb3_obi.sources.live.rollout import longest_episode, longest_useful_episode, needs_masks, play_round, roll_out
-from sb3_obi.sources.live.rounds import Round, first_seed
+from sb3_obi.sources.live.rounds import Round, Rounds, first_seed
 from sb3_obi.sources.logs.base import Log
 
 Actor = tuple[str, Policy]
@@ -160,21 +160,21 @@ class EnvFeed:
             min(share / self.longest_episode(evaluator) / _EPISODES_PER_ENV, (self.n_episodes or math.inf) / 2)
         )
         masked = needs_masks(env, [*(policy for _, policy in actors), *(t.policy for t in evaluator.targets.values())])
-        n_left, longest = [share] * len(actors), longest_episode(env, settings)
-        for first in range(0, self.n_episodes or share, env.num_envs):
-            n_episodes = min(env.num_envs, (self.n_episodes or share) - first)
-            for index, (name, policy) in ((i, actor) for i, actor in enumerate(actors) if n_left[i] > 0):
-                round_ = Round(env, self.first_seed + first, n_episodes, longest)
-                evaluator.restart()
-                rounds = play_round(policy, round_, settings, scored=not name, masked=masked, n_steps=n_left[index])
-                with closing(rounds) as batches:
-                    for transitions in batches:
+        n_left = [share] * len(actors)
+        with Rounds(env, longest_episode(env, settings)) as rounds:
+            for first in range(0, self.n_episodes or share, env.num_envs):
+                last = min(first + env.num_envs, self.n_episodes or share)
+                for index, (name, policy) in ((i, actor) for i, actor in enumerate(actors) if n_left[i] > 0):
+                    round_ = Round(rounds, range(self.first_seed + first, self.first_seed + last))
+                    evaluator.restart()
+                    options = {"scored": not name, "masked": masked}
+                    for transitions in play_round(policy, round_, settings, n_steps=n_left[index], **options):
                         evaluator.update(transitions, on_policy=name)
                         n_left[index] -= len(transitions)
-                self.n_played[name] = first + n_episodes * (round_.is_over and n_left[index] > 0)
-            yield
-            if not any(n_left):
-                return
+                    self.n_played[name] = last if round_.is_over and n_left[index] > 0 else first
+                yield
+                if not any(n_left):
+                    return
 
 
 class LogFeed:

@@ -25,7 +25,7 @@ from sb3_obi.runs.contest import Contestant, looks, race
 from sb3_obi.runs.feeds import EnvFeed
 from sb3_obi.sources.live.environments import AnyEnv
 from sb3_obi.sources.live.rollout import longest_episode, needs_masks, play_round
-from sb3_obi.sources.live.rounds import MOST_EPISODES, Round
+from sb3_obi.sources.live.rounds import MOST_EPISODES, Rounds
 from sb3_obi.sources.logs.opening import is_log
 
 _N_ENVS = 8
@@ -149,15 +149,15 @@ def checkpoints_in(folder: AnyPath) -> list[Path]:
 def play(policy: Policy, env: VecEnv, settings: Settings, first_seed: int, episodes: range) -> tuple[Array, Array]:
     """The undiscounted sum of the metric in each of these episodes, and its number of steps."""
     sums, lengths = np.zeros((2, len(episodes)))
-    masked, longest = needs_masks(env, [policy]), longest_episode(env, settings)
-    for first in range(0, len(episodes), env.num_envs):
-        round_ = Round(env, first_seed + episodes[first], min(env.num_envs, len(episodes) - first), longest)
-        for batch in play_round(policy, round_, settings, scored=False, masked=masked):
-            places = first + np.asarray(batch.env_indices)
-            np.add.at(sums, places, measured(settings.metric, batch))
-            np.add.at(lengths, places, 1)
-        if len(round_.running) and settings.horizon is None:
-            raise ValueError(f"an episode has not ended after {round_.n_steps:,} steps; pass horizon= or --horizon")
+    seeds, masked = range(first_seed + episodes.start, first_seed + episodes.stop), needs_masks(env, [policy])
+    with Rounds(env, longest_episode(env, settings)) as rounds:
+        for round_ in rounds.over(seeds):
+            for batch in play_round(policy, round_, settings, scored=False, masked=masked):
+                places = round_.seeds.start - seeds.start + np.asarray(batch.env_indices)
+                np.add.at(sums, places, measured(settings.metric, batch))
+                np.add.at(lengths, places, 1)
+            if len(round_.running) and settings.horizon is None:
+                raise ValueError(f"an episode has not ended after {round_.n_steps:,} steps; pass horizon= or --horizon")
     if not np.isfinite(sums).all():
         raise ValueError("an episode's return is NaN or infinite; check the env's rewards")
     return sums, lengths

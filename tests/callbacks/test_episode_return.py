@@ -156,3 +156,25 @@ def test_another_metric_has_its_own_tags(tmp_path):
     model.learn(2048, callback=callback)
     assert_all_hold(20, [*callback.history, *callback.return_history, callback.estimate(gamma=1)])
     assert {"length/current/mean", "length/recent/mean"} <= set(events(tmp_path).Tags()["scalars"])
+
+
+class SometimesStuck(Drift):
+    """One episode in ten lasts 600 steps, and the rest 5, at a cost of 1 a step."""
+
+    def reset(self, *, seed=None, options=None):
+        observation, info = super().reset(seed=seed)
+        self.left = 600 if self.np_random.random() < 0.1 else 5
+        return observation, info
+
+    def step(self, action):
+        self.left -= 1
+        return self.show(0), -1.0, not self.left, False, {}
+
+
+def test_the_first_episodes_to_finish_stop_nothing_while_the_rest_run_on():
+    callback = PolicyEvaluationCallback(callback_after_eval=StopTrainingOnRewardThreshold(-10))
+    with pytest.warns(UserWarning, match="no band"):
+        quick_ppo(make_vec_env(SometimesStuck, 16, seed=0), n_steps=128).learn(2048, callback=callback)
+    assert callback.best_mean_reward == -np.inf
+    assert callback.return_history[-1].lower < -20
+    assert "outlasted" in callback.return_history[-1].note

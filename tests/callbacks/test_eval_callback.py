@@ -96,8 +96,8 @@ def test_sampled_actions_leave_training_alone():
     [
         ({"callback_on_new_best": callbacks.StopTrainingOnRewardThreshold(5)}, 50),
         ({"callback_after_eval": callbacks.StopTrainingOnNoModelImprovement(1)}, 150),
-        ({"callback_after_eval": StopTrainingOnLowerBound(1), "n_eval_episodes": 20}, 50),
-        ({"callback_after_eval": StopTrainingOnLowerBound(490)}, 256),
+        ({"callback_after_eval": StopTrainingOnLowerBound(1), "n_eval_episodes": 30.0}, 50),
+        ({"callback_after_eval": StopTrainingOnLowerBound(490), "n_eval_episodes": 30}, 256),
     ],
 )
 def test_stopping(children, n_steps):
@@ -184,3 +184,9 @@ def test_a_model_with_no_torch_actor_as_sbxs_is_asked_here_and_refused_elsewhere
     assert_same(callback.history[0], twin.history[0])
     with pytest.raises(ValueError, match="such as SBX's"):
         evaluate(model, "CartPole-v1")
+
+
+def test_a_lower_bound_from_five_episodes_stops_nothing():
+    callback = EvalCallback(make_vec_env("CartPole-v1"), callback_after_eval=StopTrainingOnLowerBound(1))
+    with pytest.raises(ValueError, match="at least 30"):
+        quick_ppo("CartPole-v1").learn(1, callback=callback)

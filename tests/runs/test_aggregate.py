@@ -102,6 +102,8 @@ def test_bad_arguments(trained, tmp_path):
     for runs, message in (
         ([run], "at least two seeds"),
         (history, "at least two seeds"),
+        (history[-2:], "at least two seeds"),
+        ([history + history], "at least two seeds"),
         ([run, replace(run, gamma=0.9)], "the same thing"),
         ({"a": {"x": [run, run]}, "b": {"y": [run, run]}}, "the same tasks"),
         ([tmp_path, tmp_path], "holds no evaluations"),

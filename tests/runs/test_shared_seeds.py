@@ -46,6 +46,27 @@ def test_an_episode_depends_only_on_its_seed(env):
     assert len(set(alone.returns.values)) > 3
 
 
+class Scenarios(Drift):
+    """Each reset moves on to the next, whatever the seed."""
+
+    number = 0
+
+    def reset(self, *, seed=None, options=None):
+        self.number += 1
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        return self.show(0), self.number, True, False, {}
+
+
+@pytest.mark.parametrize("options", [{}, {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}])
+def test_an_env_is_reset_once_for_each_episode_and_left_ready(options):
+    env = make_vec_env(Scenarios, 2, monitor_kwargs={"allow_early_resets": False}, **options)
+    assert evaluate(Coin(), env, n_episodes=5).returns.values.tolist() == [1, 1, 2, 2, 3]
+    assert env.step(np.zeros(2, int))[1].tolist() == [4, 3]
+    env.close()
+
+
 def test_the_budgets_are_kept():
     env = Monitor(gym.make("CartPole-v1"))
     evaluate_policies({"a": Balancer(0), "b": Coin()}, env, n_episodes=7)
@@ -104,11 +125,21 @@ def test_a_race_is_right_where_every_rival_is_just_too_bad():
     assert_mostly(result.leader == "2" for result in results)
 
 
+def test_a_policy_that_often_crashes_does_not_win_on_its_first_episodes():
+    def leader(rng):
+        returns = rng.normal([[260], [210]], 20, (2, 1000))
+        returns[0, rng.random(1000) < 0.2] = -100
+        players = {str(k): Contestant(lambda rows, k=k: (returns[k, rows], np.ones(len(rows))), 0) for k in range(2)}
+        return race(players, 0, 0.05, 200).leader
+
+    assert_mostly(leader(np.random.default_rng(seed)) == "1" for seed in range(RUNS))
+
+
 def test_losers_drop_out_early():
     fields = [field([0, -0.5, -30, -30], np.random.default_rng(seed)) for seed in range(10)]
     assert [race(each, 0, 0.05, 1000) for each in fields] == [("0", [], ["0"])] * 10
     n_near, n_far = (np.mean([len(each[name]) for each in fields]) for name in "12")
-    assert 4 * n_far < n_near < 1000
+    assert 9 == n_far < n_near / 4 < n_near < 1000
 
 
 def test_of_policies_that_never_fail_only_one_must_prove_it():

@@ -10,9 +10,9 @@ from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array
 from sb3_obi.common.sb3_internals import EnvStep
 from sb3_obi.policies.base import Context, Memory, Policy
-from sb3_obi.sources.live.monitored import RECORD
 from sb3_obi.sources.live.rollout import action_masks, needs_masks
-from sb3_obi.sources.live.rounds import Round
+from sb3_obi.sources.live.rounds import Rounds
+from sb3_obi.sources.live.single_env import RECORD
 
 
 def play_as_seen(
@@ -23,8 +23,8 @@ def play_as_seen(
     :param hook: Called for each env and step, as the ``callback`` of ``evaluate_policy`` is
     """
     results, masked = np.zeros((2, len(seeds))), needs_masks(env, [policy])
-    for first in range(0, len(seeds), env.num_envs):
-        with Round(env, seeds[first], min(env.num_envs, len(seeds) - first)) as round_:
+    with Rounds(env) as rounds:
+        for round_ in rounds.over(seeds):
             observations, rng = round_.reset(), round_.generator()
             sums, starts = np.zeros(env.num_envs), np.ones(env.num_envs, bool)
             memory: Memory = {}
@@ -37,8 +37,8 @@ def play_as_seen(
                 if hook is not None:
                     _show(hook, step, round_.running, {"env": env, "model": policy.model, "observations": observations})
                 for i in round_.follow(step):
-                    record = step.infos[i][RECORD] if round_.monitored else {"r": sums[i], "l": round_.n_steps}
-                    results[:, first + i] = record["r"], record["l"]
+                    record = step.infos[i][RECORD] if rounds.monitored else {"r": sums[i], "l": round_.n_steps}
+                    results[:, round_.seeds[i] - seeds.start] = record["r"], record["l"]
                 observations, starts = step.new_observations, step.dones
                 if render:
                     env.render()

@@ -14,9 +14,7 @@ from sb3_obi.common.arrays import Array
 from sb3_obi.core.transitions import Transitions
 from sb3_obi.sources.live import single_env
 from sb3_obi.sources.live.asking import ask
-
-RECORD = "episode"
-"""The entry of the last step's info, with the return as "r" and the length as "l"."""
+from sb3_obi.sources.live.single_env import RECORD
 
 
 def is_monitored(env: VecEnv) -> bool:

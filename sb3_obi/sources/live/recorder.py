@@ -14,8 +14,9 @@ from sb3_obi.common.spaces import Batch, map_batch
 from sb3_obi.core.metrics import reads_every_info
 from sb3_obi.core.settings import Settings
 from sb3_obi.core.transitions import Transitions
-from sb3_obi.sources.live.monitored import RECORD, is_monitored
+from sb3_obi.sources.live.monitored import is_monitored
 from sb3_obi.sources.live.raw import RawView
+from sb3_obi.sources.live.single_env import RECORD
 
 _BATCH_ROWS, _BATCH_BYTES = 4096, 2**23
 

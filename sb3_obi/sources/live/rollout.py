@@ -157,13 +157,12 @@ def play_round(
 ) -> Generator[Transitions, None, None]:
     """Its transitions, in batches; at most ``n_steps`` of them."""
     rng = round_.generator()
-    with round_:
-        acting = Acting(policy, round_.env, round_.reset(), settings, scored, masked)
-        n_held = 0
-        while not round_.is_over and n_steps > 0:
-            n_held += len(round_.running)
-            round_.follow(acting.step(rng, round_))
-            if round_.is_over or acting.recorder.full or n_held >= n_steps:
-                batch = acting.take(cut=round_.is_over)
-                yield batch if n_held <= n_steps else batch[: int(n_steps)]
-                n_steps, n_held = n_steps - n_held, 0
+    acting = Acting(policy, round_.env, round_.reset(), settings, scored, masked)
+    n_held = 0
+    while not round_.is_over and n_steps > 0:
+        n_held += len(round_.running)
+        round_.follow(acting.step(rng, round_))
+        if round_.is_over or acting.recorder.full or n_held >= n_steps:
+            batch = acting.take(cut=round_.is_over)
+            yield batch if n_held <= n_steps else batch[: int(n_steps)]
+            n_steps, n_held = n_steps - n_held, 0

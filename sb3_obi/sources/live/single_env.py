@@ -18,6 +18,8 @@ LIMIT = "_max_episode_steps"
 """TimeLimit's. Its spec would say too, but an env made without an id has none."""
 GAME_OVER = "was_real_done"
 """EpisodicLifeEnv's, and that of its many copies. Until it is set, ``reset`` only goes on with the game."""
+RECORD = "episode"
+"""Monitor's entry in the last step's info, with the return as "r" and the length as "l"."""
 _PLAIN = (Monitor, wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker)
 
 
