@@ -82,16 +82,19 @@ def parallel_envs(env_id, n):
     return arrays[env_id](n) if env_id in arrays else FirstEpisodes(env_id, n)
 
 
-def monte_carlo_values(envs, act, gamma, limit=0):
-    """The mean discounted return of each env's first episode, and the mean sum of its first ``limit`` rewards."""
+def monte_carlo_returns(envs, act, gamma, limit=0):
+    """The discounted return of each env's first episode, and the sum of its first ``limit`` rewards."""
     observations, _ = envs.reset(seed=0)
     running, discounted, plain, t = np.ones(len(observations), bool), 0.0, 0.0, 0
     while running.any() and (t < limit or gamma**t > 1e-3):
         observations, rewards, terminated, _, _ = envs.step(act(observations.astype(np.float32)))
-        rewards = rewards.astype(float)
-        reward = np.mean(rewards * running)
-        discounted += gamma**t * reward
-        plain += (t < limit) * reward
+        rewards = rewards.astype(float) * running
+        discounted += gamma**t * rewards
+        plain += (t < limit) * rewards
         running &= ~terminated
         t += 1
-    return discounted + gamma**t * np.mean(rewards * running) / (1 - gamma), plain
+    return discounted + gamma**t * rewards * running / (1 - gamma), plain
+
+
+def monte_carlo_values(envs, act, gamma, limit=0):
+    return tuple(returns.mean() for returns in monte_carlo_returns(envs, act, gamma, limit))

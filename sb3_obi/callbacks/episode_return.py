@@ -20,7 +20,17 @@ from sb3_obi.sources.live.monitored import EpisodeSums, MonitorView
 
 _AS_PLAYED = "The latest episodes as they were played, by policies that changed meanwhile and may have explored."
 _OUTLASTED = "Widened for episodes under way that have outlasted all the finished ones, which are thus the short ones."
-_SHARED = ("horizon", "interval", "alternative", "n_bootstrap", "confidence_level", "seed", "trained_on_data")
+_SHARED = (
+    "horizon",
+    "interval",
+    "alternative",
+    "n_bootstrap",
+    "confidence_level",
+    "seed",
+    "trained_on_data",
+    "estimator",
+    "device",
+)
 
 
 class EpisodeReturn:

@@ -118,6 +118,8 @@ class Watch:
         try:
             wanted = self.with_return and not self.value_is_return
             self.episodes.attach(evaluator, sb3_internals.n_recent_episodes(model), kept, wanted)
+            if self.episodes.evaluator and records_what_is_seen(env):
+                self.episodes.evaluator.storage.model = evaluator.storage.model
         except ValueError as error:
             self.warn_once(f"The targets' episode returns are not drawn: {error}")
         return kept
@@ -217,7 +219,7 @@ class Watch:
             return [estimate.restated(fit=estimate.fit.refusing(self.trouble)) for estimate in estimates]
         if self.rollouts is None:
             return estimates
-        return [self.rollouts.improve(evaluator.targets[e.target], e, evaluator.storage.n_forgotten) for e in estimates]
+        return [self.rollouts.improve(evaluator, estimate) for estimate in estimates]
 
     def _actor(self) -> str:
         """Without ratios, an on-policy rollout still speaks for "current", unless gSDE's noise lasts too long."""

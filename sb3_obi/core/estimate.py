@@ -175,7 +175,7 @@ class Estimate:
 
     @property
     def estimator(self) -> str:
-        """What made it: "scores", "counts", "episodes" or "fixed point". See ``docs/method.md``."""
+        """What made it: "scores", "counts", "model", "episodes" or "fixed point". See ``docs/method.md``."""
         return self.fit.estimator
 
     @property

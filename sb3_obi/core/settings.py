@@ -35,6 +35,7 @@ class Keywords(TypedDict, total=False):
     step_size: StepSize | None
     features: Features | Literal["network"] | None
     trace_decay: float
+    estimator: Literal["auto", "scores", "model"]
     estimand: Literal["value", "fixed_point"]
     interval: Literal["auto", "quantile", "se", "anytime", "plugin", "batch_means", "random_scaling"]
     alternative: Literal["two-sided", "greater", "less"]
@@ -59,6 +60,7 @@ class Settings:
     :param features: A function from a batch of observations to an (n, d) array
     :param trace_decay: The λ of TD(λ)
     :param estimand: "value", or "fixed_point" for TD's limit with these features, which may not be the value
+    :param estimator: On Box observations, "scores" or "model" forces that one
     :param interval: "quantile", "se", or "auto" for their union; "anytime" holds however often you look;
         "plugin", "batch_means" and "random_scaling" need no ensemble
     :param alternative: "greater" for a lower bound alone, "less" for an upper one
@@ -90,6 +92,7 @@ class Settings:
     history_bytes: int = 256 * 2**20
     time_limit: int | None = None
     metric: Metric = REWARD
+    estimator: str = "auto"
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any], **defaults: Any) -> "Settings":
@@ -113,6 +116,7 @@ class Settings:
             raise ValueError("metric='return' is not discounted; leave gamma out, or use metric='reward'")
         check_choice("method", self.method, METHODS)
         check_choice("estimand", self.estimand, ("value", "fixed_point"))
+        check_choice("estimator", self.estimator, ("auto", "scores", "model"))
         check_choice("weights", self.weights, ("episode", "step"))
         check_device(self.device)
         object.__setattr__(self, "device", str(self.device))

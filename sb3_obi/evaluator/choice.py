@@ -12,10 +12,13 @@ from sb3_obi.core.window import USUAL_STEPS
 from sb3_obi.estimators.base import Data, Solution, Start
 from sb3_obi.estimators.counts.estimator import CountsEstimator
 from sb3_obi.estimators.counts.evidence import Evidence
-from sb3_obi.estimators.scores.distance import SAME_POLICY
+from sb3_obi.estimators.model.sample import can_learn
+from sb3_obi.estimators.model.solution import MODEL
+from sb3_obi.estimators.scores.distance import FAR, SAME_POLICY
 from sb3_obi.evaluator.storage import SCALAR
 from sb3_obi.inference.intervals import IntervalRule
 from sb3_obi.inference.testing import SIGNIFICANT
+from sb3_obi.policies.stand_ins import StandIn
 
 MARKOV = "This assumes that the observations are Markov: that they hold all that matters of the past."
 HIDDEN = "The observations appear to hide part of the state"
@@ -58,6 +61,30 @@ def choose(counts: Fit, scores: Fit, evidence: Evidence, finding: str | None, la
         # Had they merely fallen back on the scores here, it would be just when those are unlucky.
         return counts if agree else counts.guarded(Cover(scores, _DOUBT))
     return replace(scores, runner_up=counts if agree and not counts.refusal else None)
+
+
+def may_use_model(target: Target) -> bool:
+    settings = target.settings
+    wanted = settings.estimator != "scores" and not (settings.scheme.is_path or settings.is_open_ended)
+    return wanted and can_learn(target) and not isinstance(target.policy, StandIn)
+
+
+def wants_model(scores: Fit, target: Target) -> bool:
+    """It costs far more than the scores, and can be clearly narrower only where they have lost most of the data."""
+    return bool(target.settings.estimator == MODEL or scores.refusal or scores.diagnostics["mismatch"] > FAR)
+
+
+def model_or_scores(modelled: Fit, scores: Fit, target: Target) -> Fit:
+    diagnostics = modelled.diagnostics | scores.diagnostics
+    if modelled.refusal and (scores.refusal or target.settings.estimator == MODEL):
+        return replace(scores, diagnostics=diagnostics).refusing(f"{scores.refusal or ''} {modelled.refusal}".strip())
+    if modelled.refusal:
+        return replace(scores, diagnostics=diagnostics)
+    if not scores.refusal and 0 not in modelled.less(scores).interval(_USUAL)[0]:
+        return modelled.guarded(
+            Cover(scores, "Widened to hold the real episodes' estimate, which the model's is far from.")
+        )
+    return modelled if target.settings.estimator == MODEL or clearly_narrower(modelled, scores) else scores
 
 
 def for_chosen_start(counts: Fit, finding: str | None) -> Fit:

@@ -28,7 +28,9 @@ from sb3_obi.estimators.counts.missing import Gaps
 from sb3_obi.estimators.counts.optimal import check_plannable
 from sb3_obi.estimators.features import user_features
 from sb3_obi.estimators.fixed_point.learner import check_sizes
+from sb3_obi.estimators.model.sample import MOST_INPUTS
 from sb3_obi.estimators.scores.tally import Tally
+from sb3_obi.evaluator.choice import may_use_model
 from sb3_obi.evaluator.saving import files
 from sb3_obi.evaluator.snapshot import Snapshot
 from sb3_obi.evaluator.storage import Storage
@@ -86,6 +88,11 @@ class Evaluator:
             for name, policy in policies.items()
         }
         check_sizes(self._target(None))
+        if self.settings.estimator == "model" and not all(map(may_use_model, self.targets.values())):
+            raise ValueError(
+                f"estimator='model' needs vectors of real numbers and Discrete or Box actions, {MOST_INPUTS} in all; "
+                "a target that can act; an interval that reads no path; and with gamma=1, a time limit"
+            )
         counts = None
         if can_count(observation_space, action_space):
             counts = CountsEstimator(int(spaces.size(observation_space)), int(spaces.size(action_space)), weights)
@@ -186,7 +193,14 @@ class Evaluator:
                 self.storage.keep_only(n_steps, list(self.targets.values()))
                 snapshot = Snapshot(self.storage)
             self.storage.hid_state = any(snapshot.is_counted(t) and snapshot.evidence(t).hides_state for t in wanted)
-        return Estimates((estimate.target, estimate) for estimate in self._estimates(snapshot, wanted, [None]))
+        with self.storage.model.learning():
+            return Estimates((estimate.target, estimate) for estimate in self._estimates(snapshot, wanted, [None]))
+
+    def estimate_from_sample(self, name: str, states: Batch) -> Estimate:
+        """From a sample of first observations, whose own noise the interval allows for."""
+        packed = spaces.pack("states", self.observation_space, states)
+        start = Start(packed, np.full(len(packed), 1 / len(packed)), np.arange(len(packed)))
+        return self._estimates(Snapshot(self.storage), [self._target(name)], [start])[0]
 
     def state_values(self, states: Batch, name: str | None = None) -> list[Estimate]:
         """The value of each state. The intervals hold one at a time, not all at once."""

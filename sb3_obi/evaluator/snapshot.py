@@ -11,12 +11,16 @@ from sb3_obi.estimators.counts.evidence import Evidence
 from sb3_obi.estimators.counts.tabular import COUNTS
 from sb3_obi.estimators.scores.estimator import recent_solution
 from sb3_obi.estimators.scores.solution import SCORES
+from sb3_obi.estimators.scores.stream import ScoreStream
 from sb3_obi.evaluator import choice
 from sb3_obi.evaluator.storage import OPTIMAL, Storage, new_estimator
 
 NEEDS_FIXED_TARGET = (
     "Batch means and random scaling read the path of one policy's estimate, so the target must not change; "
     "use interval='plugin' or the default."
+)
+_OTHER_STARTS = (
+    "A learned model could not stand in, as the stored episodes start elsewhere than the rest; shuffle them."
 )
 
 
@@ -42,6 +46,8 @@ class Snapshot:
 
     def _checked(self, kind: str, target: Target) -> Solution:
         """The counts and the optimum assume Markov observations, which the data must bear out."""
+        if self.storage.kinds(target) == [SCORES] and choice.may_use_model(target):
+            return self._with_model(target)
         if kind not in (COUNTS, OPTIMAL):
             return self._solve(kind, target)
         assert self.counts is not None
@@ -63,6 +69,25 @@ class Snapshot:
             return choice.choose(counted.fit(None), scored.fit(None), evidence, finding, lacks_probabilities)
 
         return replace(counted, fit=fit)
+
+    def _with_model(self, target: Target) -> Solution:
+        scored = self._solve(SCORES, target)
+
+        def fit(start: Start | None) -> Fit:
+            scores = scored.fit(start)
+            if not choice.wants_model(scores, target):
+                return scores
+            modelled = self.storage.model.fit(self.data.as_seen(target), self.data, start)
+            if start is None and not modelled.refusal and self._window_begins_apart(target):
+                modelled = modelled.refusing(_OTHER_STARTS)
+            return choice.model_or_scores(modelled, scores, target)
+
+        return replace(scored, fit=fit)
+
+    def _window_begins_apart(self, target: Target) -> bool:
+        """From the whole stream, as in a long log that is sorted."""
+        stream, window = self.storage.estimators[target.name].get(SCORES), self.data.window
+        return isinstance(stream, ScoreStream) and stream.begins_apart(target, window.last(len(window)))
 
     def _solve(self, kind: str, target: Target) -> Solution:
         def solve() -> Solution:

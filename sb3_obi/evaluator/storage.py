@@ -15,6 +15,7 @@ from sb3_obi.estimators.counts.estimator import CountsEstimator
 from sb3_obi.estimators.counts.evidence import Evidence
 from sb3_obi.estimators.counts.tabular import COUNTS
 from sb3_obi.estimators.fixed_point.learner import FIXED_POINT, FixedPointLearner
+from sb3_obi.estimators.model.estimator import LearnedModel
 from sb3_obi.estimators.scores.solution import SCORES
 from sb3_obi.estimators.scores.stream import ScoreStream
 from sb3_obi.estimators.scores.tally import Tally
@@ -57,6 +58,7 @@ class Storage:
 
     def __init__(self, targets: list[Target], counts: CountsEstimator | None) -> None:
         self.episodes, self.counts = Episodes(), counts
+        self.model = LearnedModel()
         # Chunks of dense features should fit in the cache.
         dense = counts is None or targets[0].settings.features is not None or targets[0].settings.trace_decay
         self.window = Window(4096 if dense else 16_384, targets[0].settings.history_bytes)
@@ -99,6 +101,7 @@ class Storage:
         steps, counts = self.window.last(n_steps), self.counts
         self.n_forgotten = self.episodes.n_steps - len(steps)
         self.episodes.forget_all_but(steps)
+        self.model.forget()
         self.counts = counts and CountsEstimator(counts.n_states, counts.n_actions, counts.weights)
         self.window = Window(self.window.chunk_length, self.window.max_bytes)
         self.estimators |= {target.name: self.new_estimators(target) for target in targets if self._unchanged(target)}

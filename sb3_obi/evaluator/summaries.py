@@ -8,6 +8,7 @@ from sb3_obi.core.settings import Settings
 from sb3_obi.core.target import Target
 from sb3_obi.core.window import Window
 from sb3_obi.estimators.counts.evidence import Evidence
+from sb3_obi.estimators.model.estimator import LearnedModel
 from sb3_obi.evaluator.probe import Probe
 from sb3_obi.evaluator.snapshot import Snapshot
 from sb3_obi.evaluator.storage import Storage, new_estimator
@@ -38,6 +39,7 @@ def summarize(storage: Storage, targets: list[Target], keep_groups: bool = False
     summary.episodes.detach(keep_groups)
     summary.merged = storage.merged + [storage.episodes.digest] * (len(storage.window) > 0)
     summary.evidence = {}
+    summary.model = LearnedModel()
     summary.trained_names = [target.name for target in targets if storage.trained(target)]
     summary.first_stamps = {target.name: target.stamp() for target in targets}
     summary.probes = {target.name: Probe.of(target) for target in targets}

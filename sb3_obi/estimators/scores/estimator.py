@@ -19,7 +19,7 @@ from sb3_obi.estimators.scores.solution import SCORES, TOO_FEW, Scored, ScoreSol
 from sb3_obi.inference.testing import change_point
 
 _CHOSEN_STATE = (
-    "A chosen state's value has an interval only on finite spaces. "
+    "A chosen state's value has an interval only on finite spaces, or from a learned model. "
     "estimand='fixed_point' gives one for TD's approximation."
 )
 

@@ -117,6 +117,12 @@ class ScoreStream(Estimator):
         self.strata.append(new)
         return len(self.strata) - 1
 
+    def begins_apart(self, target: Target, steps: Steps) -> bool:
+        """Whether these of its steps start in other states than it does as a whole."""
+        starts = steps.observations[steps.times == 0]
+        sample = _start_moments(target, starts[:: len(starts) // _SAMPLED_STARTS + 1])
+        return distance.begin_apart(sum((each.starts for each in self.strata), self.left_out), sample)
+
     def detach(self) -> None:
         self.running = RunningEpisodes()
         self.baseline = None

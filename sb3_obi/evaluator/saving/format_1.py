@@ -36,7 +36,8 @@ def upgraded(state: Any, kind: str, scope: Scope) -> Node:
     """:param scope: For reading what must be worked out, apart from the later pass over the result"""
     state = _untagged(state, scope)
     evaluator = state if kind == "Evaluator" else state["evaluator"]
-    evaluator["settings"] |= {"time_limit": None, "metric": "reward"}
+    evaluator["settings"] |= {"time_limit": None, "metric": "reward", "estimator": "auto"}
+    evaluator["memory"]["model"] = {"learned": None}
     if kind != "Evaluator":
         state |= {"returns": None, "recent": [], "return_history": [], "best_mean_reward": -math.inf}
         state["arguments"]["episode_return"] = True

@@ -42,7 +42,7 @@ from sb3_obi.evaluator.saving.schema import (
     Shared,
     require,
 )
-from sb3_obi.evaluator.saving.sums_2 import COUNTS, EVIDENCE, EXTRAS, LEARNER, integers, reals
+from sb3_obi.evaluator.saving.sums_2 import COUNTS, EVIDENCE, EXTRAS, LEARNER, MODEL, integers, reals
 from sb3_obi.evaluator.storage import Storage
 from sb3_obi.inference.intervals import MAX_BOOTSTRAP
 from sb3_obi.inference.spread import SCHEME_OF_KIND
@@ -110,7 +110,9 @@ _SETTINGS = Record(
     dict,
     {
         **dict.fromkeys(("gamma", "trace_decay", "confidence_level"), REAL),
-        **dict.fromkeys(("method", "estimand", "interval", "alternative", "weights", "device", "metric"), TEXT),
+        **dict.fromkeys(
+            ("method", "estimand", "interval", "alternative", "weights", "device", "metric", "estimator"), TEXT
+        ),
         **dict.fromkeys(("features", "trained_on_data"), FLAG),
         "horizon": Maybe(INTEGER),
         "time_limit": Maybe(INTEGER),
@@ -220,6 +222,7 @@ _MEMORY = Record(
         "episodes": _EPISODES,
         "counts": Maybe(COUNTS),
         "window": _WINDOW,
+        "model": MODEL,
         "learners": Keyed(Keyed(LEARNER)),
         "first_stamps": Keyed(COUNT),
         "lacks_probabilities": FLAG,

@@ -13,6 +13,10 @@ from sb3_obi.estimators.counts.table import Counts
 from sb3_obi.estimators.features import MAX_FEATURES, FeatureMap
 from sb3_obi.estimators.fixed_point.learner import FixedPointLearner
 from sb3_obi.estimators.fixed_point.starts import Starts
+from sb3_obi.estimators.model.dynamics import Learned
+from sb3_obi.estimators.model.estimator import LearnedModel
+from sb3_obi.estimators.model.networks import N_MEMBERS, WIDTH, Networks
+from sb3_obi.estimators.model.sample import MOST_INPUTS, Scale
 from sb3_obi.estimators.scores.baseline import Baseline
 from sb3_obi.estimators.scores.life_table import N_SIGNED, N_SUMS, LifeTable
 from sb3_obi.estimators.scores.order import Order
@@ -217,3 +221,28 @@ _FIXED_POINT = Record(
     },
 )
 LEARNER = OneOf({"scores": _SCORES, "fixed point": _FIXED_POINT})
+
+_SCALE = Record(Scale, {"mean": reals("dim", most=MOST_INPUTS + 1), "spread": reals("dim")})
+_LAYER = Numbers(np.float32, (N_MEMBERS, None, None), MOST_INPUTS + WIDTH + 1, tensor=True, budget=EXTRAS)
+
+
+def _finish_learned(learned: Learned) -> None:
+    like = Networks.random(len(learned.inputs.mean), len(learned.outputs.mean), np.random.default_rng(0))
+    require(
+        [each.shape for each in learned.networks.layers] == [each.shape for each in like.layers], "its model is broken"
+    )
+
+
+_LEARNED = Record(
+    Learned,
+    {
+        "networks": Record(Networks, {"layers": Items(_LAYER)}),
+        "inputs": _SCALE,
+        "outputs": _SCALE,
+        "n_steps": COUNT,
+        "error": REAL,
+        "is_trained": FLAG,
+    },
+    finish=_finish_learned,
+)
+MODEL = Record(LearnedModel, {"learned": Maybe(_LEARNED)}, construct=LearnedModel)

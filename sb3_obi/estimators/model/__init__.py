@@ -1,0 +1,1 @@
+"""Roll a target out in an ensemble of dynamics models, learned from the stored steps."""

@@ -1,0 +1,193 @@
+"""An ensemble of dynamics models. Each member is fitted to half of the episodes, and tested on the rest."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from scipy import spatial
+
+from sb3_obi.common.arrays import Array
+from sb3_obi.core.episodes import previous_rows
+from sb3_obi.core.target import Target
+from sb3_obi.estimators.model.networks import N_MEMBERS, Networks
+from sb3_obi.estimators.model.sample import Possible, Sample, Scale
+from sb3_obi.estimators.model.termination import Termination
+
+_TRAINING_ROWS, _SOLVED_ROWS, _TESTED_ROWS = 16_384, 4096, 2048
+_FIRST_UPDATES, _LATER_UPDATES = 1200, 600
+_N_REPLAYS, _REPLAYED_STEPS, _N_EXTREMES = 48, 20, 16
+_MARGIN = 0.05
+"""Of the data's range in each coordinate. A rollout further out than this is beyond the data."""
+
+
+@dataclass(frozen=True)
+class Learned:
+    """What is carried from one fit to the next.
+
+    :param n_steps: Of the stream, when the hidden layers were last trained or found not worth it
+    :param error: The typical held-out error then
+    """
+
+    networks: Networks
+    inputs: Scale
+    outputs: Scale
+    n_steps: int = 0
+    error: float = 0.0
+    is_trained: bool = False
+
+    @classmethod
+    def untrained(cls, sample: Sample, rng: np.random.Generator) -> "Learned":
+        networks = Networks.random(sample.inputs.shape[1], sample.outputs.shape[1], rng)
+        return cls(networks, Scale.of(sample.inputs), Scale.of(sample.outputs[sample.regular]))
+
+    def tensors(self, sample: Sample, rows: Array, device: str) -> tuple[torch.Tensor, torch.Tensor]:
+        inputs, outputs = self.inputs(sample.inputs[rows]), self.outputs(sample.outputs[rows])
+        return torch.from_numpy(inputs).to(device), torch.from_numpy(outputs).to(device)
+
+    def trained(self, sample: Sample, device: str, rng: np.random.Generator) -> "Learned":
+        data = self.tensors(sample, sample.rows(min(_TRAINING_ROWS, len(sample.ends)), rng), device)
+        networks = self.networks.to(device).trained(*data, _LATER_UPDATES if self.is_trained else _FIRST_UPDATES, rng)
+        return replace(self, networks=networks.to("cpu"), is_trained=True)
+
+
+class Dynamics:
+    """The networks with their last layers solved on the sample as it is now, and what their held-out steps show."""
+
+    def __init__(self, learned: Learned, sample: Sample, target: Target, rng: np.random.Generator) -> None:
+        self.learned = learned
+        self.sample = sample
+        self.device = target.settings.device
+        self.rng = rng
+        self.possible = Possible.of(sample.states, target)
+        n_rows = len(sample.ends)
+        data = learned.tensors(sample, sample.rows(min(_SOLVED_ROWS, n_rows), rng), self.device)
+        self.networks = learned.networks.to(self.device).solved(*data)
+        self.tested = sample.rows(min(_TESTED_ROWS, n_rows), rng, held_out=True)
+        self.spread = Scale.of(sample.outputs[sample.regular]).spread
+        self.residuals = (self.predict(sample.inputs[self.tested]) - sample.outputs[self.tested]) / self.spread
+        self.errors = np.sqrt(np.mean(self.residuals**2, axis=2))
+        self.error = float(np.median(self.errors))
+        low, high = sample.inputs.min(axis=0), sample.inputs.max(axis=0)
+        margin = _MARGIN * (high - low) + 1e-6 * np.abs(high)
+        self.box = low - margin, high + margin
+
+    def predict(self, inputs: Array) -> Array:
+        """:param inputs: (members, rows, n_inputs)"""
+        scaled = self.networks(torch.from_numpy(self.learned.inputs(inputs)).to(self.device)).cpu().numpy()
+        return np.asarray(scaled * self.learned.outputs.spread + self.learned.outputs.mean)
+
+    def predict_by_all(self, inputs: Array) -> Array:
+        return self.predict(np.broadcast_to(inputs, (N_MEMBERS, *inputs.shape)))
+
+    @cached_property
+    def _last_steps(self) -> tuple[Array, Array]:
+        """Every step's successor, with those that a log lacks filled in; and what each last reward adds."""
+        sample = self.sample
+        predicted = self.predict_by_all(sample.inputs[sample.ends]).mean(axis=0)
+        changes = sample.outputs[:, :-1].copy()
+        changes[sample.ends] = np.where(
+            changes[sample.ends].any(axis=1, keepdims=True), changes[sample.ends], predicted[:, :-1]
+        )
+        return sample.states + changes, sample.outputs[sample.ends, -1] - predicted[:, -1]
+
+    @cached_property
+    def _state_scale(self) -> Scale:
+        return Scale.of(self.sample.states)
+
+    @cached_property
+    def _terminations(self) -> list[Termination]:
+        states, known = self._state_scale(self._last_steps[0]).astype(float), ~self.sample.steps.next_unknown
+        return [
+            Termination.fitted(states[half & known], self.sample.ends[half & known], self.rng)
+            for half in self.sample.halves
+        ]
+
+    def step(self, states: Array, inputs: Array) -> tuple[Array, Array, Array]:
+        """The next states, the rewards and the ends, each (members, rows, ...)."""
+        predicted = self.predict(inputs)
+        states = self.possible(states + predicted[..., :-1])
+        if not self.sample.ends.any():
+            return states, predicted[..., -1], np.zeros(states.shape[:2], bool)
+        ends = np.array(
+            [ends_at(each) for ends_at, each in zip(self._terminations, self._state_scale(states), strict=True)]
+        )
+        return states, predicted[..., -1] + ends * self.last_bonus, ends
+
+    @cached_property
+    def last_bonus(self) -> float:
+        return float(self._last_steps[1].mean()) if self.sample.ends.any() else 0.0
+
+    def error_at(self, inputs: Array) -> float:
+        """The typical one-step error at these inputs, over the outputs' spread.
+
+        At each it is that of the nearest held-out step, or the members' disagreement if that is more.
+        """
+        known = self.learned.inputs(self.sample.inputs[self.tested[[0, -N_MEMBERS // 2]].ravel()])
+        nearest = spatial.KDTree(known).query(self.learned.inputs(inputs))[1]
+        disagreement = np.sqrt(np.mean((self.predict_by_all(inputs) / self.spread).var(axis=0, ddof=1), axis=1))
+        return float(np.median(np.maximum(self.errors[[0, -N_MEMBERS // 2]].ravel()[nearest], disagreement)))
+
+    @cached_property
+    def rare_error(self) -> float:
+        """The worst output's, over its spread. It is a root mean square, so that it sees a rare prize or jump."""
+        sample = self.sample
+        regular = np.flatnonzero(sample.regular)
+        ordered = np.argsort(sample.outputs[regular], axis=0)
+        extreme = regular[np.union1d(ordered[:_N_EXTREMES], ordered[-_N_EXTREMES:])]
+        missed = (self.predict_by_all(sample.inputs[extreme]) - sample.outputs[extreme]) / self.spread
+        squares = np.maximum((self.residuals**2).mean(axis=(0, 1)), (missed**2).mean(axis=0).sum(axis=0) / len(regular))
+        rewards = sample.steps.rewards
+        of_last = self._last_steps[1].var() / (rewards.var() + rewards.mean() ** 2 + 1e-300) if sample.ends.any() else 0
+        return float(np.sqrt(max(squares.max(), of_last)))
+
+    @cached_property
+    def _mistaken(self) -> Array:
+        """(members, rows): whether a member mistakes a step's ending."""
+        states, sample = self._state_scale(self._last_steps[0]), self.sample
+        mistaken = np.array([ends_at(states) != sample.ends for ends_at in self._terminations])
+        return np.asarray(mistaken & ~sample.steps.next_unknown)
+
+    @property
+    def ending_error(self) -> float:
+        """The held-out steps whose ending is mistaken, over those that end."""
+        sample = self.sample
+        return (
+            float((self._mistaken & ~sample.halves).sum() / (N_MEMBERS / 2 * sample.ends.sum()))
+            if sample.ends.any()
+            else 0.0
+        )
+
+    @cached_property
+    def hazard(self) -> float:
+        """The chance at each step of an end that the state does not explain, even to a member that has seen it."""
+        sample = self.sample
+        return (
+            float((self._mistaken & sample.halves & sample.ends).sum() / sample.halves.sum())
+            if sample.ends.any()
+            else 0.0
+        )
+
+    @cached_property
+    def replay_error(self) -> float:
+        """Members replay the actions of held-out stretches. This is their error in the stretch's rewards, step by step.
+
+        It is over the rewards' spread, or their size too where episodes can end.
+        """
+        sample, steps = self.sample, self.sample.steps
+        following, previous = np.full(len(steps), -1), previous_rows(steps.envs, steps.times)
+        following[previous[previous >= 0]] = np.flatnonzero(previous >= 0)
+        rows = self.tested[:, :_N_REPLAYS]
+        states, n_states = sample.states[rows], sample.states.shape[1]
+        real, simulated, counted = np.ones((3, *rows.shape), bool)
+        gaps, n_counted = np.zeros(rows.shape), 0
+        for _ in range(_REPLAYED_STEPS):
+            states, rewards, ends = self.step(states, np.concatenate([states, sample.inputs[rows, n_states:]], axis=2))
+            gaps += np.where(counted & simulated, rewards, 0) - counted * real * steps.rewards[rows]
+            n_counted += counted.sum()
+            real, simulated = real & ~sample.ends[rows], simulated & ~ends
+            # After a real end its last action goes on, to show how much later the model ends.
+            counted &= ~real | (following[rows] >= 0)
+            rows = np.where(following[rows] >= 0, following[rows], rows)
+        size = steps.rewards.std() + sample.ends.any() * np.abs(steps.rewards.mean())
+        return float(np.abs(gaps).sum() / n_counted / (size + 1e-300))
