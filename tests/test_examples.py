@@ -113,3 +113,11 @@ def test_recipes(run, name, monkeypatch):
         monkeypatch.setenv(variable, value)
     pytest.importorskip(name.split("_")[0])
     assert re.search(r"return (is at least )?\d+\.\d", run(f"recipes/{name}.py"))
+
+
+@pytest.mark.slow
+def test_dqn_from_a_log(run):
+    output = run("dqn_from_a_log.py", "--steps", "3000")
+    (low, high), real = intervals(output)
+    assert low <= np.mean(real) <= high
+    assert "learned model" in output

@@ -1,4 +1,4 @@
-"""Coverage and width for fixed policies on Box observations, near the behaviour and far from it."""
+"""The scores' coverage and width for fixed policies on Box observations, near the behaviour and far from it."""
 
 import argparse
 from dataclasses import dataclass
@@ -73,7 +73,7 @@ def true_value(policy, n_episodes=40_000):
 def run(target, behavior, n_episodes, n_runs):
     env, estimates = gym.make(target.env_id), []
     for seed in range(n_runs):
-        evaluator = Evaluator(env.observation_space, env.action_space, target, seed=seed)
+        evaluator = Evaluator(env.observation_space, env.action_space, target, seed=seed, estimator="scores")
         evaluator.update(episodes(behavior, n_episodes, seed))
         estimates.append(evaluator.estimate())
     return estimates

@@ -68,7 +68,7 @@ class Settings:
     :param n_bootstrap: The number of replicates
     :param confidence_level: The chance that the interval holds the truth
     :param seed: Seeds the bootstrap. No global generator is used
-    :param device: Where the matrix gain multiplies and solves dense features, and where ``ensemble()`` is put
+    :param device: Where dense features are solved, the learned model runs, and ``ensemble()`` is put
     :param trained_on_data: The targets were fitted to these very data. Assumed of any target that changes
     :param history_bytes: The most that stored transitions may take
     :param time_limit: The one that a live env states. Unlike ``horizon``, it gives way to the episodes that are seen

@@ -301,7 +301,7 @@ def test_without_ratios_it_says_so_once_and_invents_none():
 @pytest.mark.filterwarnings("ignore:This model's actions")
 @pytest.mark.parametrize(("sde_sample_freq", "bounded"), [(4, True), (-1, False)])
 def test_gsde_uses_its_own_rollout_if_the_noise_is_redrawn(sde_sample_freq, bounded):
-    callback = PolicyEvaluationCallback(log_freq=1024)
+    callback = PolicyEvaluationCallback(log_freq=1024, estimator="scores")
     quick_ppo("Pendulum-v1", n_steps=1024, use_sde=True, sde_sample_freq=sde_sample_freq).learn(2048, callback=callback)
     assert [estimate.bounded for estimate in callback.history] == [bounded, bounded]
     assert not callback.estimate().bounded

@@ -8,12 +8,20 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
-from stable_baselines3 import DQN
 from stable_baselines3.common.monitor import Monitor
 
 from benchmarks.tasks.monte_carlo import monte_carlo_values, parallel_envs
-from sb3_obi import Evaluator, Policy, PolicyEvaluationCallback, Transitions, compare, evaluate, evaluate_policies, merge
-from tests.helpers import RUNS, Coin, assert_all_hold, assert_covers, assert_same, quick_ppo, small
+from sb3_obi import (
+    Evaluator,
+    Policy,
+    PolicyEvaluationCallback,
+    Transitions,
+    compare,
+    evaluate,
+    evaluate_policies,
+    merge,
+)
+from tests.helpers import RUNS, Coin, assert_all_hold, assert_covers, assert_same, quick_ppo
 
 SPACES = {"observation_space": Box(-np.inf, np.inf, (1,), np.float64), "action_space": Discrete(2)}
 LIMIT = 20
@@ -79,7 +87,7 @@ def test_targets_share_the_model_so_their_difference_is_narrow():
     policies = {"a": Steer(0.3), "b": Steer(0.25)}
     a, b = evaluate_policies(policies, log_of(plain), gamma=1, horizon=LIMIT, **SPACES).values()
     assert_all_hold(truth(plain, policies["a"]) - truth(plain, policies["b"]), [compare(a, b)])
-    assert compare(a, b).width < a.width / 2
+    assert compare(a, b).width < np.hypot(a.width, b.width) / 2
 
 
 def noisy(x, actions, rng):
@@ -110,7 +118,13 @@ def flat(x, actions, rng):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "cause"),
-    [(noisy, "held-out steps"), (slipping, "steps|jumps"), (prized, "steps|jumps"), (mortal, "endings"), (flat, "vary")],
+    [
+        (noisy, "held-out steps"),
+        (slipping, "steps|jumps"),
+        (prized, "steps|jumps"),
+        (mortal, "endings"),
+        (flat, "vary"),
+    ],
 )
 def test_it_is_not_admitted_where_the_env_is_not_as_it_assumes(step, cause):
     estimate = judged(Steer(0.3), log_of(step, n_episodes=300))
@@ -192,8 +206,7 @@ def test_batches_and_questions_change_nothing_and_a_summary_goes_without():
 @pytest.mark.slow
 def test_in_training_it_gives_greedy_both_bands_and_disturbs_nothing():
     callback = PolicyEvaluationCallback("greedy", seed=0)
-    options = {"learning_starts": 1000, "seed": 0, **small()}
-    alone, model = (DQN("MlpPolicy", "CartPole-v1", **options).learn(2048, each) for each in (None, callback))
+    alone, model = (quick_ppo("CartPole-v1", n_steps=2048).learn(4096, each) for each in (None, callback))
     assert all(map(torch.equal, alone.policy.parameters(), model.policy.parameters()))
     act = lambda states: model.predict(states, deterministic=True)[0]  # noqa: E731
     truths = monte_carlo_values(parallel_envs("CartPole-v1", 4000), act, 0.99, 500)

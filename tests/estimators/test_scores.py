@@ -169,7 +169,10 @@ def test_guard_weight_lost_late_matters_as_much_as_the_rewards_to_come():
 
 
 def test_guard_a_far_target_may_earn_more_than_any_episode_seen():
-    estimates = [fed(drift_evaluator(Coin(0.8), seed=s), drift_data(100, 0.5, s)).estimate() for s in range(RUNS)]
+    estimates = [
+        fed(drift_evaluator(Coin(0.8), seed=s, estimator="scores"), drift_data(100, 0.5, s)).estimate()
+        for s in range(RUNS)
+    ]
     assert_covers(Drift.value(0.8, 0.99), estimates, widest=70)
 
 
@@ -204,7 +207,9 @@ def test_a_sorted_log(key, space):
 
 
 def test_guard_too_few_episodes_for_the_distance_give_no_interval():
-    estimates = (fed(drift_evaluator(Coin(0.9)), drift_data(100, 0.3, seed)).estimate() for seed in range(20))
+    estimates = (
+        fed(drift_evaluator(Coin(0.9), estimator="scores"), drift_data(100, 0.3, seed)).estimate() for seed in range(20)
+    )
     assert all("too far" in estimate.note and not estimate.bounded for estimate in estimates)
 
 
