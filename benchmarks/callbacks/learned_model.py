@@ -62,7 +62,7 @@ def measure(name, seeds, cache, verbose):
             truth, error = cache[key][estimate.gamma == 1]
             covers = estimate.lower - 2 * error <= truth <= estimate.upper + 2 * error
             if verbose:
-                errors = {k: round(v, 3) for k, v in estimate.diagnostics.items() if "error" in k or "unseen" in k}
+                errors = {k: round(v, 3) for k, v in estimate.diagnostics.items() if k.endswith(("error", "share"))}
                 print(" " if covers else "!", repr(estimate), f"{truth:.1f}", errors)
             return covers
 

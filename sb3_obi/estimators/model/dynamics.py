@@ -17,6 +17,8 @@ from sb3_obi.estimators.model.termination import Termination
 _TRAINING_ROWS, _SOLVED_ROWS, _TESTED_ROWS = 16_384, 4096, 2048
 _FIRST_UPDATES, _LATER_UPDATES = 1200, 600
 _N_REPLAYS, _REPLAYED_STEPS, _N_EXTREMES = 48, 20, 16
+_N_NEIGHBORS, _NOVEL = 32, 1.5
+_LARGEST_NOISE, _NOISE_SIZES = 4, (0.75, 1.25)
 _MARGIN = 0.05
 """Of the data's range in each coordinate. A rollout further out than this is beyond the data."""
 
@@ -103,30 +105,51 @@ class Dynamics:
             for half in self.sample.halves
         ]
 
-    def step(self, states: Array, inputs: Array) -> tuple[Array, Array, Array]:
-        """The next states, the rewards and the ends, each (members, rows, ...)."""
+    def step(self, states: Array, inputs: Array, rng: np.random.Generator | None = None) -> tuple[Array, Array, Array]:
+        """The next states, the rewards and the ends, each (members, rows, ...).
+
+        :param rng: For adding held-out residuals, which may be the env's own noise
+        """
         predicted = self.predict(inputs)
-        states = self.possible(states + predicted[..., :-1])
+        states, rewards = states + predicted[..., :-1], predicted[..., -1]
+        if rng is not None:
+            states += self._noise[:, rng.integers(self._noise.shape[1], size=states.shape[1])]
+        states = self.possible(states)
         if not self.sample.ends.any():
-            return states, predicted[..., -1], np.zeros(states.shape[:2], bool)
-        ends = np.array(
-            [ends_at(each) for ends_at, each in zip(self._terminations, self._state_scale(states), strict=True)]
-        )
-        return states, predicted[..., -1] + ends * self.last_bonus, ends
+            return states, rewards, np.zeros(states.shape[:2], bool)
+        scaled = self._state_scale(states)
+        ends = np.array([ends_at(each) for ends_at, each in zip(self._terminations, scaled, strict=True)])
+        if ends.any() and np.ptp(bonuses := self._last_steps[1]) > 1e-3 * self.spread[-1]:
+            rewards[ends] += bonuses[self._known_ends.query(np.nan_to_num(scaled[ends]))[1]]
+        else:
+            rewards += ends * self._last_steps[1][0]
+        return states, rewards, ends
 
     @cached_property
-    def last_bonus(self) -> float:
-        return float(self._last_steps[1].mean()) if self.sample.ends.any() else 0.0
+    def _known_ends(self) -> spatial.KDTree:
+        return spatial.KDTree(self._state_scale(self._last_steps[0][self.sample.ends]))
 
-    def error_at(self, inputs: Array) -> float:
-        """The typical one-step error at these inputs, over the outputs' spread.
-
-        At each it is that of the nearest held-out step, or the members' disagreement if that is more.
+    @cached_property
+    def _noise(self) -> Array:
+        """The largest residuals are misfit at the data's edge, so they are cut down. A pair's members get less and more
+        than the rest suggest, so that their gap shows how much it matters.
         """
-        known = self.learned.inputs(self.sample.inputs[self.tested[[0, -N_MEMBERS // 2]].ravel()])
-        nearest = spatial.KDTree(known).query(self.learned.inputs(inputs))[1]
+        shrinkage = np.minimum(1, _LARGEST_NOISE * self.error / (self.errors + 1e-30))
+        sizes = np.repeat(_NOISE_SIZES, N_MEMBERS // 2)[:, None] * shrinkage
+        return np.asarray(-(self.residuals * self.spread)[..., :-1] * sizes[..., None])
+
+    def error_and_novelty_at(self, inputs: Array) -> tuple[float, float]:
+        """The typical one-step error at these inputs, over the outputs' spread; and the share that are like no step.
+
+        The error at each is that of the nearest held-out step, or the members' disagreement if that is more. An input
+        is novel if that step is further than those of other episodes almost ever are.
+        """
+        known, others = self.learned.inputs(self.sample.inputs[self.tested[[0, N_MEMBERS // 2]]])
+        tree = spatial.KDTree(known)
+        distances, nearest = tree.query(self.learned.inputs(inputs))
+        furthest = _NOVEL * np.quantile(tree.query(others[:512])[0], 0.99) + 1e-6
         disagreement = np.sqrt(np.mean((self.predict_by_all(inputs) / self.spread).var(axis=0, ddof=1), axis=1))
-        return float(np.median(np.maximum(self.errors[[0, -N_MEMBERS // 2]].ravel()[nearest], disagreement)))
+        return float(np.median(np.maximum(self.errors[0, nearest], disagreement))), float(np.mean(distances > furthest))
 
     @cached_property
     def rare_error(self) -> float:
@@ -137,6 +160,10 @@ class Dynamics:
         extreme = regular[np.union1d(ordered[:_N_EXTREMES], ordered[-_N_EXTREMES:])]
         missed = (self.predict_by_all(sample.inputs[extreme]) - sample.outputs[extreme]) / self.spread
         squares = np.maximum((self.residuals**2).mean(axis=(0, 1)), (missed**2).mean(axis=0).sum(axis=0) / len(regular))
+        # Steps with no known successor are learnt from nowhere, and a last one may pay a prize.
+        if (unknown := sample.steps.next_unknown).any():
+            gaps = self.predict_by_all(sample.inputs[unknown])[..., -1].mean(axis=0) - sample.outputs[unknown, -1]
+            squares[-1] += gaps @ gaps / self.spread[-1] ** 2 / len(regular)
         rewards = sample.steps.rewards
         of_last = self._last_steps[1].var() / (rewards.var() + rewards.mean() ** 2 + 1e-300) if sample.ends.any() else 0
         return float(np.sqrt(max(squares.max(), of_last)))
@@ -158,15 +185,20 @@ class Dynamics:
             else 0.0
         )
 
-    @cached_property
-    def hazard(self) -> float:
-        """The chance at each step of an end that the state does not explain, even to a member that has seen it."""
+    def hazard_at(self, inputs: Array) -> float:
+        """The chance at each step of an end that the state does not explain, even to a member that has seen it.
+
+        It is that of the data, or of the steps nearest to these inputs if that is more.
+        """
         sample = self.sample
-        return (
-            float((self._mistaken & sample.halves & sample.ends).sum() / sample.halves.sum())
-            if sample.ends.any()
-            else 0.0
+        unexplained = (
+            (self._mistaken & sample.halves & sample.ends).sum(axis=0) / (N_MEMBERS / 2) if sample.ends.any() else None
         )
+        if unexplained is None or not unexplained.any():
+            return 0.0
+        tree = spatial.KDTree(self.learned.inputs(sample.inputs), balanced_tree=False)
+        nearest = tree.query(self.learned.inputs(inputs), _N_NEIGHBORS)[1]
+        return float(max(unexplained.mean(), unexplained[nearest].mean()))
 
     @cached_property
     def replay_error(self) -> float:

@@ -19,13 +19,14 @@ MOST_STARTS = N_PAIRS * STARTS_PER_MEMBER
 _FEWEST_STEPS, _FEWEST_STARTS = 1000, 5
 _HOPELESS, _AMPLE = 0.3, 0.003
 """The held-out errors above which, and below which, the hidden layers are not worth training."""
-MOST_ERRORS = {"model_error": 0.03, "rare_error": 0.25, "ending_error": 0.95, "replay_error": 0.1}
+MOST_ERRORS = {"model_error": 0.03, "rare_error": 0.25, "ending_error": 0.95, "replay_error": 0.1, "novel_share": 0.2}
 _FAR_OFF = 2 * MOST_ERRORS["model_error"]
 """Such a model is left alone until the stream has grown eightfold."""
 _FAILURES = {
     "model_error": "its predictions of held-out steps are off by {:.1%} of their spread",
     "rare_error": "it misses rare jumps in the states or the rewards, by {:.0%} of their spread",
     "ending_error": "it mistakes the endings of {:.0%} as many held-out steps as there are ends",
+    "novel_share": "{:.0%} of its steps are like none in the data",
     "replay_error": "its returns on held-out episodes are off by {:.0%}",
 }
 

@@ -34,7 +34,7 @@ class Simulation:
         self.was_running: list[Array] = []
         self.visited: list[Array] = []
         # Every target draws the same numbers.
-        self.rng, self.picks = (np.random.default_rng([target.weights.seed, stream]) for stream in (5, 6))
+        self.rng, self.picks, self.noise = (np.random.default_rng([target.weights.seed, k]) for k in (5, 6, 7))
         self.memory: Memory = {}
 
     def run(self, n_steps: int) -> None:
@@ -51,6 +51,8 @@ class Simulation:
             beyond = rows[~((inputs >= low) & (inputs <= high)).all(axis=1)]
             self.left_at.flat[beyond], self.running.flat[beyond] = age, False
             self.was_running.append(self.running.copy())
-            self.states, rewards, ends = self.dynamics.step(self.inputs[..., : states.shape[1]], self.inputs)
+            self.states, rewards, ends = self.dynamics.step(
+                self.inputs[..., : states.shape[1]], self.inputs, self.noise
+            )
             self.rewards.append(np.where(self.running, rewards, 0))
             self.running &= ~ends

@@ -55,8 +55,16 @@ def simulated_fit(simulation: Simulation, target: Target, start: Start) -> Fit:
         n_unknown += 2 * float(unknown.std()) / math.sqrt(n_starts)
     note = f"Widened because {unseen:.1%} of the simulated steps go beyond the data."
     guards.append(Pad(n_unknown * (pace - lowest), n_unknown * (highest - pace), note))
-    if hazard := simulation.dynamics.hazard:
-        lost = float((decay * (1 - (1 - 2 * hazard) ** np.arange(len(decay)))) @ rewards.mean(axis=(1, 2)))
+    # The inputs are drawn as often as they count towards the value.
+    visited = np.concatenate(simulation.visited[: len(decay)])
+    weights = np.cumsum(np.repeat(decay * running.sum(axis=(1, 2)) + 1e-9, len(visited) // len(decay)))
+    visited = visited[np.searchsorted(weights, np.linspace(0, 0.999, 256) * weights[-1])]
+    error, novelty = simulation.dynamics.error_and_novelty_at(visited)
+    n_novel = novelty * float(decay @ running.mean(axis=(1, 2)))
+    note = f"Widened because {novelty:.1%} of the simulated steps are like none in the data."
+    guards.append(Pad(n_novel * (pace - lowest), n_novel * (highest - pace), note))
+    if hazard := simulation.dynamics.hazard_at(visited):
+        lost = float((decay * (1 - max(1 - 2 * hazard, 0) ** np.arange(len(decay)))) @ rewards.mean(axis=(1, 2)))
         guards.append(Pad(lost, -lost, "Widened for ends that the learned model cannot explain."))
     if sample.ends.any():
         # As for the scores, an episode that has shown no end might meet one at any step.
@@ -65,11 +73,7 @@ def simulated_fit(simulation: Simulation, target: Target, start: Start) -> Fit:
 
     variances = np.array([of_members.var(), of_starts.var()]) + 1e-100
     freedom = variances.sum() ** 2 / (variances**2 @ [1 / N_PAIRS, 1 / max(n_starts - 1, 1)])
-    # The inputs are drawn as often as they count towards the value.
-    visited = np.concatenate(simulation.visited[: len(decay)])
-    weights = np.cumsum(np.repeat(decay * running.sum(axis=(1, 2)) + 1e-9, len(visited) // len(decay)))
-    error = simulation.dynamics.error_at(visited[np.searchsorted(weights, np.linspace(0, 0.999, 128) * weights[-1])])
-    diagnostics = {"model_error": error, "unseen_mass": unseen}
+    diagnostics = {"model_error": error, "novel_share": novelty, "unseen_mass": unseen}
     return Fit(
         value, of_members + of_starts, freedom + 1, tuple(guards), diagnostics, estimator=MODEL, assumption=SMOOTH
     )
