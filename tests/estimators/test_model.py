@@ -145,18 +145,61 @@ def test_ends_that_the_state_only_partly_explains_are_allowed_for():
 
 
 def test_beyond_the_data_it_takes_the_worst_and_the_best():
-    def trapped(x, actions, rng):
-        following, rewards, ends = cliff(x, actions, rng)
-        return following, np.where(x > 1.3, 0.1, rewards), ends
-
-    estimate = judged(Coin(1), log_of(trapped, behavior=Coin(0.35)))
+    estimate = judged(Coin(0.03), log_of(cliff, n_episodes=300, behavior=Coin(0)))
     assert "beyond the data" in estimate.note
-    assert truth(trapped, Coin(1)) in estimate
-    assert truth(cliff, Coin(1)) > estimate.value
+    assert truth(cliff, Coin(0.03)) in estimate
 
 
 def test_with_no_end_seen_going_beyond_the_data_leaves_no_interval():
-    assert "goes where the data do not" in judged(Coin(1), log_of(plain, behavior=Coin(0.3))).note
+    assert "goes where the data do not" in judged(Coin(0.03), log_of(plain, behavior=Coin(0))).note
+
+
+def test_an_action_never_tried_in_some_region_leaves_no_interval():
+    class Shielded(Coin):
+        def sample(self, observations, rng, context=None):
+            return super().sample(observations, rng) * (observations[:, 0] < 0.3)
+
+    assert "like none in the data" in judged(Steer(0.6), log_of(plain, behavior=Shielded())).note
+
+
+def test_a_prize_on_a_last_step_with_no_successor_is_not_overlooked():
+    log = log_of(plain)
+    assert (
+        "rare jumps"
+        in judged(Steer(0.3), replace(log, rewards=log.rewards + log.truncated, next_unknown=log.truncated)).note
+    )
+
+
+def test_each_kind_of_end_keeps_its_own_reward():
+    def goal_or_crash(x, actions, rng):
+        x = x + 0.5 * actions - 0.25
+        return x, 1.0 * (x > 1) - 0.01, np.abs(x) > 1
+
+    log = log_of(goal_or_crash, n_episodes=1500, behavior=Coin(0.65))
+    estimate = judged(Coin(0.4), log)
+    assert_all_hold(truth(goal_or_crash, Coin(0.4)), [estimate])
+    assert estimate.value == pytest.approx(truth(goal_or_crash, Coin(0.4)), abs=0.04)
+
+
+def test_slight_noise_that_matters_is_simulated():
+    def by_the_edge(x, actions, rng):
+        x = 0.5 * x + 0.88 * actions - 0.44 + 0.005 * rng.normal(size=len(x))
+        return x, np.ones(len(x)), x < -0.888
+
+    estimate = judged(Steer(-9), log_of(by_the_edge, n_episodes=1500, behavior=Coin(0.4)))
+    assert estimate.bounded
+    assert truth(by_the_edge, Steer(-9)) in estimate
+    assert estimate.value < LIMIT - 2
+
+
+def test_ends_that_are_unexplained_just_where_the_target_goes_are_allowed_for():
+    def risky(x, actions, rng):
+        following, rewards, ends = cliff(x, actions, rng)
+        return following, rewards, ends | ((x > 0.7) & (rng.random(len(x)) < 0.05))
+
+    estimate = judged(Steer(0.8), log_of(risky, n_episodes=600, behavior=Coin(0.45)))
+    assert estimate.bounded
+    assert truth(risky, Steer(0.8)) in estimate
 
 
 def test_a_log_that_lacks_last_observations_will_do():

@@ -164,8 +164,11 @@ class Dynamics:
         if (unknown := sample.steps.next_unknown).any():
             gaps = self.predict_by_all(sample.inputs[unknown])[..., -1].mean(axis=0) - sample.outputs[unknown, -1]
             squares[-1] += gaps @ gaps / self.spread[-1] ** 2 / len(regular)
-        rewards = sample.steps.rewards
-        of_last = self._last_steps[1].var() / (rewards.var() + rewards.mean() ** 2 + 1e-300) if sample.ends.any() else 0
+        rewards, of_last = sample.steps.rewards, 0.0
+        if sample.ends.sum() > 1:
+            bonuses = self._last_steps[1]
+            nearest = self._known_ends.query(self._known_ends.data, [2])[1][:, 0]
+            of_last = np.mean((bonuses - bonuses[nearest]) ** 2) / 2 / (rewards.var() + rewards.mean() ** 2 + 1e-300)
         return float(np.sqrt(max(squares.max(), of_last)))
 
     @cached_property

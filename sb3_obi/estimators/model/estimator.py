@@ -19,7 +19,7 @@ MOST_STARTS = N_PAIRS * STARTS_PER_MEMBER
 _FEWEST_STEPS, _FEWEST_STARTS = 1000, 5
 _HOPELESS, _AMPLE = 0.3, 0.003
 """The held-out errors above which, and below which, the hidden layers are not worth training."""
-MOST_ERRORS = {"model_error": 0.03, "rare_error": 0.25, "ending_error": 0.95, "replay_error": 0.1, "novel_share": 0.2}
+MOST_ERRORS = {"model_error": 0.03, "rare_error": 0.25, "ending_error": 0.95, "replay_error": 0.1, "novel_share": 0.1}
 _FAR_OFF = 2 * MOST_ERRORS["model_error"]
 """Such a model is left alone until the stream has grown eightfold."""
 _FAILURES = {
