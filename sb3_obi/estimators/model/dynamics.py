@@ -142,14 +142,16 @@ class Dynamics:
         """The typical one-step error at these inputs, over the outputs' spread; and the share that are like no step.
 
         The error at each is that of the nearest held-out step, or the members' disagreement if that is more. An input
-        is novel if that step is further than those of other episodes almost ever are.
+        is novel if it is further from half of the episodes than the other half's steps almost ever are.
         """
-        known, others = self.learned.inputs(self.sample.inputs[self.tested[[0, N_MEMBERS // 2]]])
+        sample, scaled = self.sample, self.learned.inputs(inputs)
+        nearest = spatial.KDTree(self.learned.inputs(sample.inputs[self.tested[0]])).query(scaled)[1]
+        halves = (np.flatnonzero(sample.halves[m]) for m in (0, N_MEMBERS // 2))
+        known, others = (self.learned.inputs(sample.inputs[_evenly(rows)]) for rows in halves)
         tree = spatial.KDTree(known)
-        distances, nearest = tree.query(self.learned.inputs(inputs))
-        furthest = _NOVEL * np.quantile(tree.query(others[:512])[0], 0.99) + 1e-6
+        is_novel = tree.query(scaled)[0] > _NOVEL * np.quantile(tree.query(others[::3])[0], 0.99) + 1e-6
         disagreement = np.sqrt(np.mean((self.predict_by_all(inputs) / self.spread).var(axis=0, ddof=1), axis=1))
-        return float(np.median(np.maximum(self.errors[0, nearest], disagreement))), float(np.mean(distances > furthest))
+        return float(np.median(np.maximum(self.errors[0, nearest], disagreement))), float(is_novel.mean())
 
     @cached_property
     def rare_error(self) -> float:
@@ -226,3 +228,8 @@ class Dynamics:
             rows = np.where(following[rows] >= 0, following[rows], rows)
         size = steps.rewards.std() + sample.ends.any() * np.abs(steps.rewards.mean())
         return float(np.abs(gaps).sum() / n_counted / (size + 1e-300))
+
+
+def _evenly(rows: Array) -> Array:
+    """A stride could keep in step with episodes of one length."""
+    return np.random.default_rng(0).permutation(rows)[:_TESTED_ROWS]

@@ -47,7 +47,7 @@ class Simulation:
                 self.target, states, self.target.policy.sample(states.astype(space.dtype), self.rng, context)
             )
             self.inputs[self.running] = inputs
-            self.visited.append(inputs[self.picks.integers(len(inputs), size=4)])
+            self.visited.append(inputs[self.picks.integers(len(inputs), size=32)])
             beyond = rows[~((inputs >= low) & (inputs <= high)).all(axis=1)]
             self.left_at.flat[beyond], self.running.flat[beyond] = age, False
             self.was_running.append(self.running.copy())

@@ -58,7 +58,7 @@ def simulated_fit(simulation: Simulation, target: Target, start: Start) -> Fit:
     # The inputs are drawn as often as they count towards the value.
     visited = np.concatenate(simulation.visited[: len(decay)])
     weights = np.cumsum(np.repeat(decay * running.sum(axis=(1, 2)) + 1e-9, len(visited) // len(decay)))
-    visited = visited[np.searchsorted(weights, np.linspace(0, 0.999, 256) * weights[-1])]
+    visited = visited[np.searchsorted(weights, (np.arange(256) + 0.5) / 256 * weights[-1])]
     error, novelty = simulation.dynamics.error_and_novelty_at(visited)
     n_novel = novelty * float(decay @ running.mean(axis=(1, 2)))
     note = f"Widened because {novelty:.1%} of the simulated steps are like none in the data."
