@@ -77,7 +77,7 @@ def judged(policy, log, **keywords):
 
 @pytest.mark.slow
 def test_it_covers_without_probabilities():
-    estimates = [judged(Steer(-0.6), log_of(cliff, seed, 200), seed=seed) for seed in range(RUNS)]
+    estimates = [judged(Steer(-0.6), log_of(cliff, seed), seed=seed) for seed in range(RUNS)]
     assert_covers(truth(cliff, Steer(-0.6)), estimates, 2)
     assert {estimate.estimator for estimate in estimates} == {"model"}
     assert "learned model" in estimates[0].caveat

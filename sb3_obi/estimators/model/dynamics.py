@@ -18,6 +18,8 @@ _TRAINING_ROWS, _SOLVED_ROWS, _TESTED_ROWS = 16_384, 4096, 2048
 _FIRST_UPDATES, _LATER_UPDATES = 1200, 600
 _N_REPLAYS, _REPLAYED_STEPS, _N_EXTREMES = 48, 20, 16
 _N_NEIGHBORS = 32
+_SMALL_GAP = 0.05
+"""In standard deviations. Smooth dynamics hold no surprise within it, however dense the data are elsewhere."""
 _LARGEST_NOISE, _NOISE_SIZES = 4, (0.75, 1.25)
 _MARGIN = 0.05
 """Of the data's range in each coordinate. A rollout further out than this is beyond the data."""
@@ -149,7 +151,7 @@ class Dynamics:
         halves = (np.flatnonzero(sample.halves[m]) for m in (0, N_MEMBERS // 2))
         known, others = (self.learned.inputs(sample.inputs[_evenly(rows)]) for rows in halves)
         tree = spatial.KDTree(known)
-        is_novel = tree.query(scaled)[0] > np.quantile(tree.query(others[::3])[0], 0.99) + 1e-6
+        is_novel = tree.query(scaled)[0] > max(np.quantile(tree.query(others[::3])[0], 0.99), _SMALL_GAP)
         disagreement = np.sqrt(np.mean((self.predict_by_all(inputs) / self.spread).var(axis=0, ddof=1), axis=1))
         return float(np.median(np.maximum(self.errors[0, nearest], disagreement))), float(is_novel.mean())
 
