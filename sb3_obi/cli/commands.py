@@ -137,9 +137,11 @@ def _policy(path: str, stochastic: bool, vec_normalize: str | None) -> Any:
         raise click.UsageError("--stochastic and --vec-normalize apply only to SB3 models")
     import numpy as np
 
+    from sb3_obi.policies.conversion import greedy
+
     with open(path, "rb") as file:
         try:
-            return sb3_obi.EpsilonGreedy(np.lib.format.read_array(file), 0)
+            return greedy("it", np.lib.format.read_array(file))
         except (ValueError, TypeError) as error:
             raise ValueError(f"{path} is not a Q-table saved by numpy.save: {error}") from error
 

@@ -53,8 +53,20 @@ def as_policy(argument: str, given: PolicyLike, env_statistics: VecNormalize | N
     if isinstance(given, BaseAlgorithm | str | os.PathLike):
         return ModelPolicy(given, deterministic=True, fallback=env_statistics)
     if isinstance(given, np.ndarray | torch.Tensor | list):
-        return EpsilonGreedy(given, 0.0)
+        return greedy(argument, given)
     raise TypeError(f"{argument} must be a Policy, an SB3 model or its path, or a Q-table, got {type(given).__name__}")
+
+
+def greedy(argument: str, table: Array | torch.Tensor | list[list[float]]) -> EpsilonGreedy:
+    """A bare table is a Q-table, unless it could as well be one of probabilities that would act otherwise."""
+    policy = EpsilonGreedy(table, 0.0)
+    rows = policy.q_table[policy.q_table.any(axis=1)]
+    if (rows >= 0).all() and np.allclose(rows.sum(axis=1), 1, atol=0.011) and (rows.max(axis=1) < 0.999).any():
+        raise ValueError(
+            f"{argument} is a table whose rows sum to 1, so it could hold probabilities or Q-values; "
+            "pass TabularPolicy(table) to sample from it, or EpsilonGreedy(table, 0) to take its best actions"
+        )
+    return policy
 
 
 def zoo_run(policies: Iterable[Policy]) -> ZooRun | None:

@@ -31,7 +31,7 @@ from sb3_obi.runs.tasks import EnvTasks, LogTasks
 from sb3_obi.runs.workers import Workers
 from sb3_obi.sources.live.environments import AnyEnv
 from sb3_obi.sources.live.rounds import MOST_EPISODES
-from sb3_obi.sources.logs.opening import AnyLog, open_log, with_metric
+from sb3_obi.sources.logs.opening import AnyLog, open_as_one, open_log, with_metric
 
 Source: TypeAlias = "AnyEnv | AnyLog | list[AnyLog] | tuple[AnyLog, ...]"
 _DEFAULT_STEPS = 100_000
@@ -196,7 +196,9 @@ def _feed(
     if n_steps is not None:
         raise ValueError("n_steps applies to an env or a single log; a list of logs is read whole")
     parts = cast(Sequence[AnyLog], env)
-    return LogTasks(parts, with_metric(columns, metric, *parts), given_spaces, workers)
+    columns = with_metric(columns, metric, *parts)
+    tasks, log = LogTasks(parts, columns, given_spaces, workers), open_as_one(parts, columns)
+    return tasks if log is None else LogFeed(log, None, given_spaces)
 
 
 def _run(

@@ -203,7 +203,7 @@ class LogFeed:
 
     def caveat_for(self, evaluator: Evaluator) -> str | None:
         ends = evaluator.storage.episodes.endings.caveat(evaluator.storage.counts, evaluator.settings)
-        return " ".join(filter(None, (self.caveat, ends))) or None
+        return " ".join(filter(None, (self.caveat, *sorted(self.log.remarks), ends))) or None
 
     def returns(self, evaluator: Evaluator, name: str) -> Returns | None:
         return _tallied(evaluator, name, None, None)
@@ -216,6 +216,16 @@ class LogFeed:
         for transitions in self.log.batches(evaluator.observation_space, evaluator.action_space):
             room = self.limit - evaluator.n_transitions
             evaluator.update(transitions if len(transitions) <= room else transitions[: int(room)])
+            settings, longest = evaluator.settings, evaluator.storage.episodes.endings.oldest
+            if (
+                settings.gamma == 1
+                and settings.horizon == self.log.time_limit
+                and longest > (settings.horizon or math.inf)
+            ):
+                raise ValueError(
+                    f"the log states a time limit of {settings.horizon:,} steps, but an episode has {longest:,}; "
+                    "pass the real limit as horizon= or --horizon"
+                )
             yield
             if evaluator.n_transitions >= self.limit:
                 if self.limit != self.log.n_rows:

@@ -103,14 +103,22 @@ class LogTasks(LogFeed):
             runs[-1].append(part)
             n_bytes += size
         job = packed((evaluator, self.columns))
-        return _add_up(evaluator, self.workers.in_order(read, ((job, run) for run in runs)))
+        return _add_up(evaluator, self._noted(self.workers.in_order(read, ((job, run) for run in runs))))
+
+    def _noted(self, results: Generator[tuple[Storage, set[str]], None, None]) -> Generator[Storage, None, None]:
+        with closing(results):
+            for summary, remarks in results:
+                self.log.remarks.update(remarks)
+                yield summary
 
 
-def read(job: bytes, parts: list[Any]) -> Storage:
+def read(job: bytes, parts: list[Any]) -> tuple[Storage, set[str]]:
     evaluator, columns = pickle.loads(job)
+    remarks: set[str] = set()
     for before, part in pairwise(parts):
         log = open_part(part, before, columns)
         evaluator.restart(log.mid_episode)
         for transitions in log.batches(evaluator.observation_space, evaluator.action_space):
             evaluator.update(transitions)
-    return summarize(evaluator.storage, list(evaluator.targets.values()), keep_groups=True)
+        remarks |= log.remarks
+    return summarize(evaluator.storage, list(evaluator.targets.values()), keep_groups=True), remarks

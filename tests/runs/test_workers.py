@@ -231,12 +231,12 @@ def test_a_group_keeps_its_weight_across_files():
     assert twice.std_error == pytest.approx(once.std_error, rel=0.05)
 
 
-def test_interleaved_episodes_that_span_files_are_refused(tmp_path):
+def test_interleaved_episodes_that_span_files_are_read_whole(tmp_path):
     envs = [
         as_frame(lake_data(1000, seed=seed)).assign(episode=lambda f, s=seed: f.episode * 4 + s) for seed in range(4)
     ]
-    with pytest.raises(ValueError, match=r"1\.csv, row \d+: this episode began in .*0\.csv"):
-        evaluate(Q, in_files(pd.concat(envs).sort_index(kind="stable"), tmp_path, 2))
+    log = pd.concat(envs).sort_index(kind="stable")
+    assert_same(evaluate(Q, in_files(log, tmp_path, 2)), evaluate(Q, log))
 
 
 def test_the_command_line_takes_several_logs(tmp_path, capsys):

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from benchmarks.tasks.simulate import Simulator, as_frame
 from sb3_obi import EpsilonGreedy, evaluate, exact_value, optimal_q_table, read_log
-from sb3_obi.sources.logs import table, table_files
+from sb3_obi.sources.logs import table_files, table_order
 from tests.helpers import (
     LAKE,
     RUNS,
@@ -46,7 +46,7 @@ def from_text(tmp_path, text, **options):
 
 @pytest.fixture(params=[500, 2**16])
 def batch_rows(request, monkeypatch):
-    for module in (table, table_files):
+    for module in (table_order, table_files):
         monkeypatch.setattr(module, "BATCH_ROWS", request.param)
 
 
@@ -290,3 +290,6 @@ def test_minari(name, from_reset, tmp_path, monkeypatch):
         evaluate(EpsilonGreedy(Q, 0.3), dataset, gamma=1),
         evaluate(EpsilonGreedy(Q, 0.3), expected, gamma=1, horizon=100),
     )
+    outrun = minari.create_dataset_from_buffers("lake/short-v0", episodes, env=gym.make(LAKE, max_episode_steps=5))
+    with pytest.raises(ValueError, match="states a time limit of 5 steps, but an episode has"):
+        evaluate(Q, outrun, gamma=1)

@@ -1,7 +1,7 @@
 """Transitions that were recorded earlier."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sb3_obi.common.spaces import Space
 from sb3_obi.core.transitions import Transitions
@@ -16,6 +16,7 @@ class Log:
     :param spaces: Those spaces, if the log knows them
     :param n_rows: If known without reading it all
     :param mid_episode: Whether its first rows may be from the middle of an episode
+    :param remarks: More caveats, which are added as it is read
     """
 
     batches: Callable[[Space, Space], Iterator[Transitions]]
@@ -24,3 +25,4 @@ class Log:
     time_limit: int | None = None
     mid_episode: bool = False
     caveat: str | None = None
+    remarks: set[str] = field(default_factory=set)

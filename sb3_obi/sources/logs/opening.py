@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -46,6 +46,18 @@ def with_metric(columns: "ColumnNames | None", metric: Metric, *sources: object)
     if key is None or not all(is_log(source) and _is_table(source) for source in sources):
         return columns
     return {**(columns or {}), "metric": key}
+
+
+def open_as_one(sources: Sequence[Any], columns: "ColumnNames | None") -> Log | None:
+    """Tables that share episodes cannot be read apart. None for any other list of logs."""
+    if len(sources) < 2 or not all(map(_is_table, sources)):
+        return None
+    from sb3_obi.sources.logs.table import table_log
+    from sb3_obi.sources.logs.table_files import joined, open_table
+    from sb3_obi.sources.logs.table_seams import share_episodes
+
+    tables = list(map(open_table, sources))
+    return table_log(joined(tables), columns) if share_episodes(tables, columns or {}) else None
 
 
 def open_part(source: Any, before: Any, columns: "ColumnNames | None") -> Log:

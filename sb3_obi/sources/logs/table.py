@@ -1,4 +1,4 @@
-"""A table as a log: one row for each step, each episode's rows in time order."""
+"""A table as a log: one row for each step."""
 
 import bisect
 import math
@@ -12,55 +12,24 @@ from sb3_obi.common.arrays import Array
 from sb3_obi.common.spaces import Space
 from sb3_obi.core.metrics import SUCCESS_KEY
 from sb3_obi.core.transitions import Transitions, log_of_probabilities
-from sb3_obi.sources.logs.base import BATCH_ROWS, Log
-from sb3_obi.sources.logs.table_columns import LABELS, METRIC, ColumnNames, Columns
+from sb3_obi.sources.logs.base import Log
+from sb3_obi.sources.logs.reset_rows import without_reset_rows
+from sb3_obi.sources.logs.table_columns import METRIC, ColumnNames, Columns
 from sb3_obi.sources.logs.table_files import TableSource, open_table
+from sb3_obi.sources.logs.table_order import episode_by_episode, episode_keys
 
 Rows = dict[str, Array]
 
 
 def table_log(source: TableSource, renamed: ColumnNames | None, is_part: bool = False) -> Log:
     """:param is_part: Of a log in several tables. It may be empty, and its groups keep their own names"""
-    columns = Columns(open_table(source), renamed or {})
-    return Log(partial(_batches, columns, is_part), n_rows=columns.table.n_rows)
-
-
-def filled_pieces(columns: Columns) -> Iterator[pd.DataFrame]:
-    for piece in columns.table.pieces(columns.label_positions):
-        if piece[columns.positions["reward"][0]].isna().any():
-            piece = piece.dropna(how="all")
-        if len(piece):
-            yield piece
-
-
-def _episode_keys(columns: Columns, piece: pd.DataFrame) -> Array:
-    """Episodes may be numbered afresh in each group."""
-    labels = {name: columns.labels(piece, name) for name in LABELS if name in columns.positions}
-    if not labels:
-        return np.zeros(len(piece), np.uint64)
-    return pd.util.hash_pandas_object(pd.DataFrame(labels), index=False).to_numpy()
-
-
-def _episode_by_episode(columns: Columns) -> Iterator[pd.DataFrame]:
-    """Stream the table if each episode's rows are together. Otherwise it has to be sorted, in memory."""
-    runs = [np.zeros(0, np.uint64)]
-    for piece in filled_pieces(columns) if columns.label_positions else ():
-        keys = _episode_keys(columns, piece)
-        runs.append(keys[np.append(not len(runs[-1]) or keys[0] != runs[-1][-1], keys[1:] != keys[:-1])])
-        runs = [run for run in runs if len(run)]
-    if pd.Index(np.concatenate(runs)).is_unique:
-        yield from filled_pieces(columns)
-        return
-    used = sorted({position for positions in columns.positions.values() for position in positions})
-    whole = pd.concat(piece[used] for piece in filled_pieces(columns))
-    order = np.argsort(pd.factorize(_episode_keys(columns, whole))[0], kind="stable")
-    for first in range(0, len(order), BATCH_ROWS):
-        yield whole.iloc[order[first : first + BATCH_ROWS]]
+    columns, remarks = Columns(open_table(source), renamed or {}), set[str]()
+    return Log(partial(_batches, columns, is_part, remarks), n_rows=columns.table.n_rows, remarks=remarks)
 
 
 def read_rows(columns: Columns, piece: pd.DataFrame, groups: dict[str, int] | None) -> Rows:
     """:param groups: The numbers given so far; None to keep their names"""
-    rows = {"row": piece.index.to_numpy(), "key": _episode_keys(columns, piece)}
+    rows = {"row": piece.index.to_numpy(), "key": episode_keys(columns, piece)}
     for name in ("observation", "action", "reward", "terminated", "truncated"):
         rows[name] = columns.numbers(piece, name) if name in columns.positions else np.zeros(len(piece))
     if "next_observation" in columns.positions:
@@ -79,9 +48,12 @@ def read_rows(columns: Columns, piece: pd.DataFrame, groups: dict[str, int] | No
     return rows
 
 
-def _batches(columns: Columns, is_part: bool, observation_space: Space, action_space: Space) -> Iterator[Transitions]:
+def _batches(
+    columns: Columns, is_part: bool, remarks: set[str], observation_space: Space, action_space: Space
+) -> Iterator[Transitions]:
     groups: dict[str, int] | None = None if is_part else {}
-    pieces = (read_rows(columns, piece, groups) for piece in _episode_by_episode(columns))
+    ordered = without_reset_rows(columns, episode_by_episode(columns, remarks), remarks)
+    pieces = (read_rows(columns, piece, groups) for piece in ordered)
     rows = next(pieces, None)
     if rows is None and not is_part:
         raise ValueError(f"{columns.table.name} has no rows")

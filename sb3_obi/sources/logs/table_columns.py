@@ -1,6 +1,7 @@
 """Find a log's columns in a table, and read their cells."""
 
 import re
+import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -15,9 +16,10 @@ ColumnNames = Mapping[str, str | Sequence[str]]
 
 VECTORS = ("observation", "action", "next_observation")
 LABELS = ("group", "episode")
-COLUMNS = (*VECTORS, "reward", "terminated", "truncated", "action_prob", *LABELS)
+COLUMNS = (*VECTORS, "reward", "terminated", "truncated", "action_prob", "step", *LABELS)
 METRIC = "metric"
 """For a column that stands in for an entry of ``info``. It is named by its key."""
+_GROUPED = r"[+-]?[1-9]\d{{0,2}}{}\d{{3}}"
 
 
 def _plain(name: str) -> str:
@@ -73,6 +75,14 @@ class Columns:
         return self.positions.get("truncated") in (None, self.positions["terminated"])
 
     @property
+    def has_steps(self) -> bool:
+        return {"step", "episode"} <= self.positions.keys()
+
+    def ends(self, piece: pd.DataFrame) -> Array:
+        flags = [self.numbers(piece, name) == 1 for name in ("terminated", "truncated") if name in self.positions]
+        return np.asarray(np.any(flags, axis=0))
+
+    @property
     def label_positions(self) -> list[int]:
         return [self.positions[name][0] for name in LABELS if name in self.positions]
 
@@ -111,17 +121,20 @@ class Columns:
             return vectors
         codes, distinct = pd.factorize(cells.fillna("").astype(str) if cells.dtype == object else cells)
         values = np.full(len(distinct) + 1, np.nan)
+        has_decimal_commas = self.table.delimiter != "," and any("," in str(cell) for cell in distinct)
         for code, cell in enumerate(distinct):
             try:
+                if has_decimal_commas and re.fullmatch(_GROUPED.format(r"\."), str(cell).strip()):
+                    raise ValueError("whose point could mark decimals or thousands, as other cells have decimal commas")
                 values[code] = self._number(str(cell).strip().casefold())
             except ValueError as error:
-                self.refuse(cells.index[codes == code][0], f"{name} is {cell!r}, {error}")
+                self.refuse(cells.index[codes == code][0], f"{name} is {reprlib.repr(cell)}, {error}")
         return values[codes]
 
     def _number(self, text: str) -> float:
         if text in ("true", "false", "", "na"):
             return {"true": 1.0, "false": 0.0}.get(text, np.nan)
-        if self.table.delimiter != ";" and re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
+        if self.table.delimiter != ";" and re.fullmatch(_GROUPED.format(","), text):
             raise ValueError("whose comma could mark decimals or thousands; write numbers like 1234.5")
         try:
             return float(text.replace(",", ".") if self.table.delimiter != "," else text)

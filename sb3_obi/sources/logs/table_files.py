@@ -13,8 +13,6 @@ import pandas as pd
 from sb3_obi.common import extras
 from sb3_obi.sources.logs.base import BATCH_ROWS
 
-TableSource = pd.DataFrame | str | os.PathLike[str]
-
 # Bytes that are not UTF-8 can only be in names, which need only be told apart.
 _TEXT = {"encoding": "utf-8-sig", "errors": "backslashreplace"}
 
@@ -33,7 +31,26 @@ class Table:
     delimiter: str = ","
 
 
+TableSource = pd.DataFrame | str | os.PathLike[str] | Table
+
+
+def joined(tables: list[Table]) -> Table:
+    first = tables[0]
+    for table in tables:
+        if table.header != first.header:
+            raise ValueError(
+                f"episodes run on from one table to another, so {table.name} needs the columns of {first.name}"
+            )
+    n_rows = None if any(table.n_rows is None for table in tables) else sum(table.n_rows or 0 for table in tables)
+    name = f"one of {first.name} and the {len(tables) - 1} after it"
+    return Table(
+        name, first.header, lambda names: (p for t in tables for p in t.pieces(names)), n_rows, first.delimiter
+    )
+
+
 def open_table(source: TableSource) -> Table:
+    if isinstance(source, Table):
+        return source
     if isinstance(source, pd.DataFrame):
         return _frame(source)
     path = Path(source)

@@ -1,13 +1,57 @@
 """Where one table of a log ends and the next begins. The rest of an episode must not be taken for a start."""
 
 from collections import deque
+from collections.abc import Sequence
 from itertools import islice
 
 import numpy as np
+import pandas as pd
 
-from sb3_obi.sources.logs.table import filled_pieces, read_rows
+from sb3_obi.common.arrays import Array
+from sb3_obi.sources.logs.table import read_rows
 from sb3_obi.sources.logs.table_columns import ColumnNames, Columns
 from sb3_obi.sources.logs.table_files import TableSource, open_table
+from sb3_obi.sources.logs.table_order import episode_keys, filled_pieces, steps_of
+
+_SPAN = {"first": "min", "last": "max", "ended": "any", "entry": "first", "exit": "last"}
+
+
+def share_episodes(sources: Sequence[TableSource], renamed: ColumnNames) -> bool:
+    """Whether episodes go on from one table in another, as when a log is split by date.
+
+    Tables may also number their episodes afresh. Then an id's steps come twice, or it comes again after it has ended.
+    """
+    tables = [Columns(open_table(source), renamed) for source in sources]
+    if not all("episode" in columns.positions for columns in tables):
+        return False
+    spans = [
+        _spans(columns, piece, number) for number, columns in enumerate(tables) for piece in filled_pieces(columns)
+    ]
+    if not spans:
+        return False
+    parts = pd.concat(spans).groupby(["key", "table"]).agg(_SPAN).reset_index().sort_values(["key", "first", "table"])
+    earlier, later = parts[parts.duplicated("key", keep="last")], parts[parts.duplicated("key")]
+    if earlier.empty or earlier.ended.any():
+        return False
+    if all(columns.has_steps for columns in tables):
+        return bool((later["first"].to_numpy() > earlier["last"].to_numpy()).all())
+    if all("next_observation" in columns.positions for columns in tables):
+        return bool((later.entry.to_numpy() == earlier.exit.to_numpy()).all())
+    # Where no episode ever ends, nothing shows that the ids are the same episodes'.
+    return bool(parts.ended.any())
+
+
+def _spans(columns: Columns, piece: pd.DataFrame, table: int) -> pd.DataFrame:
+    def hashed(name: str) -> Array | int:
+        if "next_observation" not in columns.positions:
+            return 0
+        values = columns.numbers(piece, name, may_be_blank=True).reshape(len(piece), -1)
+        return pd.util.hash_pandas_object(pd.DataFrame(values), index=False).to_numpy()
+
+    steps = steps_of(columns, piece)
+    rows = {"key": episode_keys(columns, piece), "table": table, "first": steps, "last": steps}
+    rows |= {"ended": columns.ends(piece), "entry": hashed("observation"), "exit": hashed("next_observation")}
+    return pd.DataFrame(rows).groupby(["key", "table"]).agg(_SPAN).reset_index()
 
 
 def runs_on(earlier: TableSource, later: TableSource, renamed: ColumnNames) -> bool:
