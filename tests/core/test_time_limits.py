@@ -90,7 +90,10 @@ def test_files_cut_in_mid_episode():
     estimate = evaluate(Q, parts(100), horizon=100, confidence_level=0.999)
     assert exact_value(MDP, Q) in estimate
     assert estimate.width < 4
-    assert "terminated at unknown steps" in evaluate(Q, parts(1000)).note
+    assert "terminated at step 1,000" in evaluate(Q, parts(1000)).note
+    # Without ids, the files are read apart.
+    unnamed = [part.drop(columns="episode") for part in parts(1000)]
+    assert "terminated at unknown steps" in evaluate(Q, unnamed, columns={"terminated": "terminated"}).note
 
 
 @pytest.mark.parametrize("gamma", [0.99, 1])
