@@ -159,7 +159,20 @@ def test_an_action_never_tried_in_some_region_leaves_no_interval():
         def sample(self, observations, rng, context=None):
             return super().sample(observations, rng) * (observations[:, 0] < 0.3)
 
-    assert "like none in the data" in judged(Steer(0.6), log_of(plain, behavior=Shielded())).note
+    estimate = judged(Steer(0.6), log_of(plain, behavior=Shielded()))
+    assert "like none in the data" in estimate.note
+    assert not estimate.bounded
+
+
+@pytest.mark.slow
+def test_a_model_that_fails_to_replay_real_episodes_is_not_admitted():
+    def by_the_edge(x, actions, rng):
+        x = 0.5 * x + 0.88 * actions - 0.44 + 0.015 * rng.normal(size=len(x))
+        return x, np.ones(len(x)), x < -0.895
+
+    estimate = judged(Steer(-9), log_of(by_the_edge, n_episodes=1500, behavior=Coin(0.2)))
+    assert "returns on held-out episodes" in estimate.note
+    assert not estimate.bounded
 
 
 def test_a_prize_on_a_last_step_with_no_successor_is_not_overlooked():
