@@ -13,6 +13,7 @@ from .federated.td import evaluate_federated as evaluate_federated
 from .inference.solver import LinearSolver as LinearSolver
 from .lsa.step_sizes import Constant as Constant
 from .lsa.step_sizes import Polynomial as Polynomial
+from .policies.advice import Column as Column
 from .policies.base import Policy as Policy
 from .policies.epsilon_greedy import EpsilonGreedy as EpsilonGreedy
 from .policies.sb3.model import ModelPolicy as ModelPolicy
@@ -28,6 +29,7 @@ from .runs.evaluate import evaluate_policies as evaluate_policies
 from .runs.exact import exact_value as exact_value
 from .runs.exact import optimal_q_table as optimal_q_table
 from .runs.exact import q_learning as q_learning
+from .runs.learner import evaluate_learner as evaluate_learner
 from .runs.optimal_value import optimal_value as optimal_value
 from .runs.select_best import select_best as select_best
 from .sources.logs.opening import read_log as read_log

@@ -33,7 +33,11 @@ _OPTIONS = (
     click.option("--horizon", type=int, help="The time limit, for --gamma 1 or a done column. Default: the env's."),
     click.option("--confidence-level", type=float, default=0.95, show_default=True),
     click.option("--seed", type=int, default=0, show_default=True),
-    click.option("--column", multiple=True, metavar="OURS=YOURS", help="Rename a column; list a vector's with commas."),
+    click.option("--column", multiple=True, metavar="OURS=YOURS", help="Rename a column; list several with commas."),
+    click.option(
+        "--ends", type=click.Choice(["real", "cut"]), help="What a log's last rows are, if it has no end flag."
+    ),
+    click.option("--return-range", type=(float, float), metavar="LOW HIGH", help="The returns that are possible."),
     click.option("--json", "as_json", is_flag=True, help="Print only JSON, with null for infinities."),
 )
 
@@ -59,7 +63,7 @@ def cli(context: click.Context) -> None:
 def evaluate(policy: str, as_json: bool, **options: Any) -> None:
     """Estimate a policy's value, with an interval.
 
-    POLICY is an SB3 zip, or a Q-table as .npy, which is run greedily.
+    POLICY is an SB3 zip, a Q-table or an action for each state as .npy, or column:NAME for a log's own advice.
     """
     (estimate,) = _estimates([policy], **options).values()
     click.echo(_json(estimate) if as_json else estimate)
@@ -71,7 +75,7 @@ def evaluate(policy: str, as_json: bool, **options: Any) -> None:
 def compare(policies: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Compare two or more policies on the same data.
 
-    Each is an SB3 zip or a .npy Q-table; with --log, also the word "behavior", for what was really done. For two,
+    Each is as for evaluate; with --log, also the word "behavior", for what was really done. For two,
     --json prints the first less the second; for more, a list of every difference, which all hold at once.
     """
     if len(set(policies)) != len(policies) or len(policies) < 2:
@@ -131,19 +135,21 @@ def _json(value: object) -> str:
 def _policy(path: str, stochastic: bool, vec_normalize: str | None) -> Any:
     if path == "behavior":
         return path
+    if path.startswith("column:"):
+        return sb3_obi.Column(path.removeprefix("column:").split(","))
     if not path.lower().endswith(".npy"):
         return sb3_obi.ModelPolicy(path, not stochastic, vec_normalize)
     if stochastic or vec_normalize:
         raise click.UsageError("--stochastic and --vec-normalize apply only to SB3 models")
     import numpy as np
 
-    from sb3_obi.policies.conversion import greedy
+    from sb3_obi.policies.conversion import as_policy
 
     with open(path, "rb") as file:
         try:
-            return greedy("it", np.lib.format.read_array(file))
+            return as_policy("it", np.lib.format.read_array(file))
         except (ValueError, TypeError) as error:
-            raise ValueError(f"{path} is not a Q-table saved by numpy.save: {error}") from error
+            raise ValueError(f"{path} is not a Q-table or an array of actions saved by numpy.save: {error}") from error
 
 
 def _log(name: str) -> Any:

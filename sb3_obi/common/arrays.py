@@ -76,12 +76,13 @@ def whole_numbers(name: str, value: object, low: int | Array, high: int | Array)
     return array.astype(np.int64, copy=False)
 
 
-def distributions(name: str, value: object) -> Array:
-    """Return probabilities whose last axis sums to one."""
+def distributions(name: str, value: object, may_be_zero: bool = False) -> Array:
+    """Return probabilities whose last axis sums to one, or where allowed, is all zeros."""
     array = finite(name, value).astype(np.float64)
     if (array < 0).any():
         raise ValueError(f"{name} must not be negative; pass probabilities, not their logarithms")
     totals = array.sum(axis=-1, keepdims=True)
+    totals = totals + (may_be_zero & (totals == 0))
     wrong = np.flatnonzero(np.abs(totals - 1) > 1e-5)
     if wrong.size:
         where = f"row {wrong[0]}" if array.ndim > 1 else "it"

@@ -9,9 +9,11 @@ import numpy as np
 
 from sb3_obi.core.display import html_table
 from sb3_obi.core.estimate import MEAN, QUANTILE, Estimate, table_of
-from sb3_obi.core.guards import Fit, clearly_narrower
+from sb3_obi.core.footprint import COUNTS, Footprint
+from sb3_obi.core.guards import Fit, Remark, clearly_narrower
 from sb3_obi.inference.spread import SCHEME_OF_KIND
-from sb3_obi.lsa.weights import Weights
+
+_COPIES = "The two policies act alike."
 
 
 def compare(
@@ -21,7 +23,7 @@ def compare(
 
     Replicates are subtracted one by one. Those from the same data and seed share their weights, so the noise that they
     have in common cancels, as it does for episodes that were played from the same seeds. Those from other data are
-    independent, so their variances add.
+    independent, so their variances add. On the same data, worst cases cancel as far as the policies act alike.
 
     >>> best, noisy = (evaluate(EpsilonGreedy(q_table, epsilon), LAKE, n_steps=5000) for epsilon in (0, 0.5))
     >>> compare(best, noisy).lower > 0
@@ -50,15 +52,16 @@ def compare(
             "a and b must have like kinds of interval, and paths must have equal lengths; "
             f"got {a.interval!r} on {a.n_transitions:,} transitions and {b.interval!r} on {b.n_transitions:,}"
         )
-    names = (f"{a.target}: ", f"{b.target}: ")
     with np.errstate(all="ignore"):
-        fit = _difference(a.fit, b.fit, names, scheme)
-        if a.fit.runner_up or b.fit.runner_up:
-            # An assumption that does little for either value may do much for their difference.
-            other = _difference(a.fit.runner_up or a.fit, b.fit.runner_up or b.fit, names, scheme)
+        fit = _difference(a, b, a.fit, b.fit)
+        # An estimator that does little for either value may do much for their difference.
+        for estimator in dict.fromkeys(each.fit.runner_up.estimator for each in (a, b) if each.fit.runner_up):
+            other = _difference(a, b, _fit_by(estimator, a.fit), _fit_by(estimator, b.fit))
             fit = other if clearly_narrower(other, fit) else fit
         if (paired := _by_episode(a, b)) and not (_knows_more(a, b) and clearly_narrower(fit, paired)):
             fit = paired
+        if _are_copies(a, b):
+            fit = Fit(0.0, np.zeros(len(fit.deviations)), math.inf, (Remark(_COPIES),), estimator=fit.estimator)
     difference = replace(
         a,
         target=f"{a.target} - {b.target}",
@@ -68,6 +71,7 @@ def compare(
         missing_pairs=(),
         is_difference=True,
         returns=None,
+        footprint=None,
     )
     unsaid = fit.assumption not in (a.fit.assumption, b.fit.assumption)
     return difference.remarking(fit.assumption if unsaid else None).restated(confidence_level, alternative, fit=fit)
@@ -91,7 +95,27 @@ def _by_episode(a: Estimate, b: Estimate) -> Fit | None:
     return a.returns.less(b.returns, a.weights) if plain else None
 
 
-def _difference(a: Fit, b: Fit, names: tuple[str, str], scheme: type[Weights]) -> Fit:
+def _fit_by(estimator: str, fit: Fit) -> Fit:
+    return fit.runner_up if fit.runner_up and fit.runner_up.estimator == estimator else fit
+
+
+def _are_copies(a: Estimate, b: Estimate) -> bool:
+    """They act alike on a sample of the steps and on made-up ones, and all the steps give them the same value."""
+    alike = a.footprint and b.footprint and a.footprint.equals(b.footprint)
+    return bool(alike and a.value == b.value)
+
+
+def _uncancelled(fit: Fit, other: Fit, ours: Footprint | None, theirs: Footprint | None) -> Fit:
+    if ours is None or theirs is None:
+        return fit
+    return fit.only(
+        ours.unshared(theirs, fit.diagnostics.get("unseen_mass", 0), fit.estimator == other.estimator == COUNTS)
+    )
+
+
+def _difference(of_a: Estimate, of_b: Estimate, a: Fit, b: Fit) -> Fit:
+    names, scheme = (f"{of_a.target}: ", f"{of_b.target}: "), SCHEME_OF_KIND[of_a.interval]
+    a, b = _uncancelled(a, b, of_a.footprint, of_b.footprint), _uncancelled(b, a, of_b.footprint, of_a.footprint)
     n_replicates = min(len(a.deviations), len(b.deviations))
     first, second = a.deviations[:n_replicates], b.deviations[:n_replicates]
     (data, weights), (other_data, other_weights) = a.origin, b.origin

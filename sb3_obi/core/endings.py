@@ -1,6 +1,6 @@
 """Allow for time limits that were logged as real ends, as an old ``done`` flag logs them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Protocol
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from sb3_obi.common.arrays import Array
 from sb3_obi.core.balance import LengthsByEnv
+from sb3_obi.core.reset_rows import NOT_DROPPED
 from sb3_obi.core.settings import LEAST_OPEN_HORIZON, MAX_HORIZON, Settings
 from sb3_obi.core.transitions import Steps
 
@@ -15,6 +16,8 @@ CUT, KNOWN, DOUBTFUL, TIMED_OUT = range(4)
 _MANY_EPISODES, _FEWEST_EPISODES, _NEARBY, _CLEARLY = 10, 3, 4, 4
 _NEGLIGIBLE_TAIL = 1e-4
 _OPEN_MARGIN = 4
+_MARK = "mark those rows only as truncated."
+_IF_REAL = "If those ends are real, pass ends='real' or --ends real."
 
 
 class Explanation(Protocol):
@@ -32,6 +35,12 @@ class Endings:
         self.by_kind = np.zeros((4, 1), np.int64)
         self.n_taken_for_limit = self.n_left_out = self.oldest = 0
         self.by_env = LengthsByEnv()
+        self.from_a_file = self.has_reset_rows = False
+        self.remarks: list[str] = []
+
+    def note(self, from_a_file: bool, remarks: Iterable[str]) -> None:
+        self.from_a_file |= from_a_file
+        self.remarks = sorted({*self.remarks, *remarks})
 
     def settle(self, steps: Steps, settings: Settings) -> Steps:
         """Count the ends. Where the limit is known, one flag cannot say whether the step that met it also ended."""
@@ -67,6 +76,8 @@ class Endings:
         self.n_taken_for_limit += other.n_taken_for_limit
         self.n_left_out += other.n_left_out
         self.oldest = max(self.oldest, other.oldest)
+        self.has_reset_rows |= other.has_reset_rows
+        self.note(other.from_a_file, other.remarks)
 
     def as_seen(self, settings: Settings) -> Settings:
         """With ``gamma=1``, under the limit that the episodes show, whatever the env states."""
@@ -92,21 +103,27 @@ class Endings:
 
     def refusal(self, counts: Explanation | None, settings: Settings) -> str | None:
         """Such data are also those of a task of fixed length, whose value may be quite another."""
+        if self.has_reset_rows:
+            return NOT_DROPPED
         finding = self._suspected_limit(DOUBTFUL, counts, settings)
         n_unplaced = self.by_kind[DOUBTFUL, 0]
         if n_unplaced >= _FEWEST_EPISODES and 2 * n_unplaced > self.by_kind[DOUBTFUL].sum():
             finding = f"{n_unplaced:,} episodes are marked terminated at unknown steps"
-        return finding and (
-            f"{finding}, and one flag cannot tell a time limit from a real end. If there is a limit, pass it as "
-            "horizon= or --horizon. If those ends are real, give the log a truncated column too."
-        )
+        if finding:
+            return (
+                f"{finding}, and one flag cannot tell a time limit from a real end. If there is a limit, pass it as "
+                f"horizon= or --horizon. {_IF_REAL} In Transitions, leave out one_flag."
+            )
+        # With gamma=1, a time limit ends the return too.
+        finding = self._suspected_limit(KNOWN, counts, settings) if self.from_a_file and settings.gamma < 1 else None
+        return finding and f"{finding}, as at a time limit. If there is one, {_MARK} {_IF_REAL}"
 
-    def caveat(self, counts: Explanation | None, settings: Settings) -> str | None:
-        """Where the flags say that the ends are real, they are believed."""
-        finding = self._suspected_limit(KNOWN, counts, settings)
-        return (
-            finding
-            and f"{finding}, so nothing later counts. If that is a time limit, mark those rows only as truncated."
+    def caveats(self, counts: Explanation | None, settings: Settings) -> list[str]:
+        """Flags that the caller's own code gives are believed. A live env's say what its task is."""
+        believed = not (self.from_a_file and settings.gamma < 1) and settings.time_limit is None
+        finding = self._suspected_limit(KNOWN, counts, settings) if believed else None
+        return self.remarks + (
+            [f"{finding}, so nothing later counts. If that is a time limit, {_MARK}"] if finding else []
         )
 
     @property

@@ -9,6 +9,7 @@ import torch
 
 from sb3_obi.common.arrays import check_real
 from sb3_obi.core.display import digits_for, html_table
+from sb3_obi.core.footprint import Footprint
 from sb3_obi.core.guards import Fit
 from sb3_obi.core.metrics import REWARD, name_of
 from sb3_obi.core.returns import Returns
@@ -56,6 +57,7 @@ class Estimate:
     :param statistic: "mean", or what else is taken over the episodes or runs
     :param share: Of a quantile or CVaR
     :param returns: Those of the whole episodes that the policy itself played, where they are a fair sample
+    :param footprint: What ``compare`` needs for worst cases to cancel. Reports in training have none
     """
 
     value: float
@@ -85,6 +87,7 @@ class Estimate:
     statistic: str = MEAN
     share: float | None = None
     returns: Returns | None = field(default=None, repr=False)
+    footprint: Footprint | None = field(default=None, repr=False)
 
     @classmethod
     def of(

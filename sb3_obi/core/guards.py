@@ -8,7 +8,7 @@ out, and a *pad* bounds a bias:
 
 import math
 import operator
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property, reduce
 
 import numpy as np
@@ -25,7 +25,8 @@ OWN_EPISODES = (
 )
 NO_RATIO = (
     "No step can be reweighted for this policy: the chances of the actions taken (action_prob, in a log) are missing, "
-    f"or one of the two policies has continuous actions with no noise. {OWN_EPISODES}"
+    "or one of the two policies has continuous actions with no noise. For a log with discrete actions, "
+    f"propensity_model= estimates those chances. {OWN_EPISODES}"
 )
 _TOO_FEW_BLOCKS = "Too few independent episodes, or groups of like size, to measure the spread; add more."
 SELECTION = (
@@ -70,11 +71,15 @@ class Within:
 
 @dataclass(frozen=True)
 class Pad:
-    """Allow for a bias of up to ``below`` or ``above``. A negative one counts as none."""
+    """Allow for a bias of up to ``below`` or ``above``. A negative one counts as none.
+
+    :param for_unseen: It is the worst case for what the target does and the data lack
+    """
 
     below: float
     above: float
     note: str
+    for_unseen: bool = False
 
     def added_to(self, interval: Interval) -> Interval:
         return Interval(interval.lower - max(self.below, 0), interval.upper + max(self.above, 0))
@@ -86,6 +91,7 @@ class Include:
 
     values: Interval
     note: str
+    for_unseen: bool = False
 
     def reach(self, rule: IntervalRule) -> Interval:
         return self.values
@@ -151,7 +157,7 @@ class Fit:
     :param origin: A checksum of the data, and the seed of the weights
     :param estimator: The name of what made it
     :param assumption: What that estimator has taken on trust, where the user should know
-    :param runner_up: A fit that assumes more, which the data bore out but was not clearly narrower
+    :param runner_up: Another estimator's fit, which the data bore out too
     """
 
     value: float
@@ -185,10 +191,26 @@ class Fit:
             return _TOO_FEW_BLOCKS
         return next(filter(None, (guard.other.refusal for guard in self.guards if isinstance(guard, Cover))), None)
 
+    @property
+    def possible(self) -> Interval | None:
+        return next((guard.values for guard in self.guards if isinstance(guard, Within)), None)
+
     @cached_property
     def width(self) -> float:
         """At the usual level, so that no choice of estimator depends on the level or kind of interval asked for."""
         return self.interval(IntervalRule("se"))[0].width
+
+    def only(self, share: float) -> "Fit":
+        """With this share of its worst cases for the unseen."""
+        guards: list[Guard] = []
+        for guard in self.guards:
+            if isinstance(guard, Pad) and guard.for_unseen:
+                guard = replace(guard, below=share * guard.below, above=share * guard.above)
+            elif isinstance(guard, Include) and guard.for_unseen:
+                ends = (self.value + share * (end - self.value) for end in astuple(guard.values))
+                guard = replace(guard, values=Interval(*ends))
+            guards.append(guard)
+        return replace(self, guards=tuple(guards))
 
     def less(self, other: "Fit", pads_named: tuple[str, str] = ("", "")) -> "Fit":
         """Replicate by replicate. Pads are added, since pairing cannot be trusted to cancel a bias.
@@ -203,6 +225,8 @@ class Fit:
                     guards.append(Pad(below, above, name + guard.note))
                 elif isinstance(guard, Remark | Unbounded):
                     guards.append(replace(guard, note=name + guard.note))
+        if (ours := self.possible) and (theirs := other.possible):
+            guards.append(Within(Interval(ours.lower - theirs.upper, ours.upper - theirs.lower)))
         n_effective = min(self.n_effective, other.n_effective)
         return Fit(self.value - other.value, self.deviations - other.deviations, n_effective, tuple(guards))
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
@@ -9,7 +10,7 @@ from typing import Any, Literal, TypedDict
 import torch
 from numpy.typing import ArrayLike
 
-from sb3_obi.common.arrays import check_choice, check_count, check_device, check_real
+from sb3_obi.common.arrays import check_choice, check_count, check_device, check_real, numeric
 from sb3_obi.common.spaces import Batch
 from sb3_obi.core.methods import METHODS
 from sb3_obi.core.metrics import RETURN, REWARD, Metric, check_metric
@@ -31,6 +32,7 @@ class Keywords(TypedDict, total=False):
     gamma: float | None
     metric: Metric
     horizon: int | None
+    return_range: tuple[float, float] | None
     method: Literal["td", "tdc", "gtd1", "gtd2"]
     step_size: StepSize | None
     features: Features | Literal["network"] | None
@@ -55,6 +57,7 @@ class Settings:
         or a function of a step's observation, action, reward, next observation and info. Any but the first makes
         ``gamma`` 1 by default
     :param horizon: The time limit. A log needs it for ``gamma=1``, or if it has one flag for both kinds of end
+    :param return_range: The least and the greatest return that an episode can have, discounted as the value is
     :param method: "td", "tdc", "gtd1" or "gtd2". Under the matrix gain they are the same estimator
     :param step_size: None for the matrix gain, or a ``Polynomial`` or ``Constant`` scalar step
     :param features: A function from a batch of observations to an (n, d) array
@@ -93,6 +96,7 @@ class Settings:
     time_limit: int | None = None
     metric: Metric = REWARD
     estimator: str = "auto"
+    return_range: tuple[float, float] | None = None
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any], **defaults: Any) -> "Settings":
@@ -130,6 +134,11 @@ class Settings:
                 check_count(name, getattr(self, name), least)
         if not isinstance(self.trained_on_data, bool):
             raise TypeError(f"trained_on_data must be True or False, got {self.trained_on_data!r}")
+        if self.return_range is not None:
+            ends = numeric("return_range", self.return_range).astype(float)
+            if ends.shape != (2,) or not ends[0] < ends[1]:
+                raise ValueError(f"return_range must be (lowest, highest), got {self.return_range!r}")
+            object.__setattr__(self, "return_range", tuple(ends.tolist()))
         check_step_size(self.step_size)
         if self.features is not None and not callable(self.features):
             raise TypeError(f"features must be None or a function of observations, got {self.features!r}")
@@ -151,6 +160,10 @@ class Settings:
     @property
     def scheme(self) -> type[Weights]:
         return SCHEME_OF_KIND[self.interval]
+
+    @property
+    def finite_range(self) -> tuple[float, float] | None:
+        return self.return_range if self.return_range and all(map(math.isfinite, self.return_range)) else None
 
     @property
     def return_horizon(self) -> int | None:

@@ -16,6 +16,8 @@ from sb3_obi.common.spaces import Batch, Space
 MAX_ENVS = 2**20
 GROUPED = 2**62
 """Blocks from this number up are the user's groups."""
+WHOLE = ("one_flag", "from_a_file", "remarks")
+"""The fields of ``Transitions`` that are no columns."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Transitions:
     :param action_masks: The actions that were allowed, laid out as for MaskablePPO
     :param timed_out: With ``gamma=1``, marks the truncated rows at which the env itself ended the episode
     :param infos: For a ``metric``: an array of each step's info, or a dict of columns by key
+    :param from_a_file: Nobody has vouched for the flags, so ends that look like a time limit are not believed
+    :param remarks: Caveats from whatever read the log
     """
 
     observations: Batch
@@ -52,13 +56,32 @@ class Transitions:
     one_flag: bool = False
     timed_out: ArrayLike | None = None
     infos: Batch = None
+    from_a_file: bool = False
+    remarks: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(np.asarray(self.rewards))
 
     def __getitem__(self, rows: Array | slice) -> "Transitions":
-        given = {name: column for name, column in vars(self).items() if column is not None and name != "one_flag"}
-        return replace(self, **{name: spaces.take(c, rows) for name, c in given.items()})
+        return replace(
+            self, **{name: spaces.map_batch(lambda c: np.asanyarray(c)[rows], c) for name, c in self._columns.items()}
+        )
+
+    @property
+    def _columns(self) -> dict[str, Any]:
+        return {name: column for name, column in vars(self).items() if column is not None and name not in WHOLE}
+
+    @staticmethod
+    def join(parts: Sequence["Transitions"]) -> "Transitions":
+        """Of batches from one log, whose last has all the remarks."""
+
+        def joined(*arrays: Array) -> Any:
+            return (np.ma.concatenate if any(map(np.ma.isMaskedArray, arrays)) else np.concatenate)(arrays)
+
+        names = parts[-1]._columns
+        return replace(
+            parts[-1], **{name: spaces.map_batch(joined, *(getattr(p, name) for p in parts)) for name in names}
+        )
 
     def checked(self, observation_space: Space, action_space: Space) -> "Steps":
         """Raises ValueError or TypeError, naming the column at fault. The result shares memory with this."""

@@ -1,12 +1,16 @@
 """The rules by which estimators' answers become one. One that assumes more is used only when it earns it."""
 
 import math
-from dataclasses import replace
+from dataclasses import astuple, replace
 
+import numpy as np
 from scipy import special
 
-from sb3_obi.core.episodes import OUT_OF_ORDER
-from sb3_obi.core.guards import Cover, Fit, Remark, Unbounded, clearly_narrower
+from sb3_obi.core.episodes import OUT_OF_ORDER, Episodes
+from sb3_obi.core.guards import Cover, Fit, Include, Remark, Unbounded, Within, clearly_narrower
+from sb3_obi.core.metrics import SUCCESS
+from sb3_obi.core.returns import RATE
+from sb3_obi.core.settings import Settings
 from sb3_obi.core.target import Target
 from sb3_obi.core.window import USUAL_STEPS
 from sb3_obi.estimators.base import Data, Solution, Start
@@ -16,7 +20,7 @@ from sb3_obi.estimators.model.sample import can_learn
 from sb3_obi.estimators.model.solution import MODEL
 from sb3_obi.estimators.scores.distance import FAR, SAME_POLICY
 from sb3_obi.evaluator.storage import SCALAR
-from sb3_obi.inference.intervals import IntervalRule
+from sb3_obi.inference.intervals import Interval, IntervalRule
 from sb3_obi.inference.testing import SIGNIFICANT
 from sb3_obi.policies.stand_ins import StandIn
 
@@ -59,7 +63,11 @@ def choose(counts: Fit, scores: Fit, evidence: Evidence, finding: str | None, la
     agree = 0 in gap.interval(_USUAL)[0] and (scores.refusal or evidence.z.max() < _SUSPICIOUS)
     if scores.refusal or clearly_narrower(counts, scores, evidence.propensity_cost):
         # Had they merely fallen back on the scores here, it would be just when those are unlucky.
-        return counts if agree else counts.guarded(Cover(scores, _DOUBT))
+        return (
+            replace(counts, runner_up=None if scores.refusal else scores)
+            if agree
+            else counts.guarded(Cover(scores, _DOUBT))
+        )
     return replace(scores, runner_up=counts if agree and not counts.refusal else None)
 
 
@@ -129,3 +137,25 @@ def for_these_episodes(
     if ambiguity := episodes.endings.refusal(counts, target.settings):
         return fit.refusing(ambiguity)
     return fit.refusing(OUT_OF_ORDER) if start is None and episodes.out_of_order else fit
+
+
+def within_range(fit: Fit, settings: Settings, episodes: Episodes) -> Fit:
+    """Where the data cannot tell, a range that the user has stated is the interval."""
+    possible = settings.return_range or (astuple(RATE.values) if settings.metric == SUCCESS else None)
+    if possible is None:
+        return fit
+    low, high = possible
+    endings = episodes.endings
+    are_whole = not endings.by_kind[:, 0].any() and endings.oldest <= (settings.return_horizon or math.inf)
+    for seen in (episodes.lowest_return, episodes.highest_return) if are_whole and settings.return_range else ():
+        if math.isfinite(seen) and not math.isclose(seen, min(max(seen, low), high), rel_tol=1e-6, abs_tol=1e-9):
+            return replace(fit, runner_up=None).refusing(
+                f"An episode's return is {seen:.6g} at gamma={settings.gamma:g}, which is outside return_range."
+            )
+    if fit.refusal and settings.finite_range and not math.isnan(fit.value):
+        guards = (Include(Interval(low, high), f"Only return_range bounds it. {fit.refusal}"),)
+        fit = replace(fit, deviations=np.zeros(len(fit.deviations)), n_effective=math.inf, guards=guards)
+    runner_up = fit.runner_up and within_range(fit.runner_up, settings, episodes)
+    return replace(fit, value=float(np.clip(fit.value, low, high)), runner_up=runner_up).guarded(
+        Within(Interval(low, high))
+    )

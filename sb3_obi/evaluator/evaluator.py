@@ -18,7 +18,6 @@ from sb3_obi.core.comparison import Estimates
 from sb3_obi.core.estimate import Estimate
 from sb3_obi.core.guards import Fit
 from sb3_obi.core.metrics import Metric
-from sb3_obi.core.returns import RATE
 from sb3_obi.core.settings import Features, Keywords, Settings
 from sb3_obi.core.target import Target, can_count
 from sb3_obi.core.transitions import Transitions
@@ -30,10 +29,12 @@ from sb3_obi.estimators.features import user_features
 from sb3_obi.estimators.fixed_point.learner import check_sizes
 from sb3_obi.estimators.model.sample import MOST_INPUTS
 from sb3_obi.estimators.scores.tally import Tally
-from sb3_obi.evaluator.choice import may_use_model
+from sb3_obi.evaluator.choice import may_use_model, within_range
+from sb3_obi.evaluator.footprints import footprint
 from sb3_obi.evaluator.saving import files
 from sb3_obi.evaluator.snapshot import Snapshot
 from sb3_obi.evaluator.storage import Storage
+from sb3_obi.evaluator.stream_start import look_for_reset_rows
 from sb3_obi.evaluator.summaries import summarize
 from sb3_obi.inference.intervals import IntervalRule
 from sb3_obi.policies import conversion
@@ -138,7 +139,10 @@ class Evaluator:
                     raise ValueError(f"on_policy: {actor.name!r} would never take some of these actions")
                 steps = replace(steps, log_probs=log_probs)
         with np.errstate(all="ignore"):
+            if self.settings.time_limit is None and not transitions.from_a_file:
+                look_for_reset_rows(steps, self.storage.window, self.storage.episodes)
             self.storage.add(steps, list(self.targets.values()), self.tally)
+        self.storage.episodes.endings.note(transitions.from_a_file, transitions.remarks)
 
     def restart(self, mid_episode: bool = False) -> None:
         """Cut every running episode short. The next rows begin new ones, unless ``mid_episode``."""
@@ -161,9 +165,10 @@ class Evaluator:
         :param start_states: Observations to start from, in place of the data's own starts
         :param start_distribution: The chance of each of those; without them, of every state of a finite space
         """
-        return self._estimates(
-            Snapshot(self.storage), [self._target(name)], [self.start(start_states, start_distribution)]
-        )[0]
+        target, start = self._target(name), self.start(start_states, start_distribution)
+        if start is None:
+            return self.estimates([target.name])[target.name]
+        return self._estimates(Snapshot(self.storage), [target], [start])[0]
 
     def estimates(self, names: Iterable[str] | None = None, *, with_gaps: bool = False) -> Estimates:
         """The values of these targets, or of all.
@@ -173,15 +178,16 @@ class Evaluator:
         wanted = [self._target(name) for name in (self.targets if names is None else names)]
         snapshot = Snapshot(self.storage)
         estimates = Estimates((estimate.target, estimate) for estimate in self._estimates(snapshot, wanted, [None]))
-        for target in wanted if with_gaps else ():
+        for target in wanted:
             with np.errstate(all="ignore"):
-                values = (
-                    snapshot.counts and snapshot.is_counted(target) and snapshot.counts.values(target, snapshot.data)
-                )
+                counted = with_gaps and snapshot.is_counted(target) and snapshot.counts
+                values = counted and counted.values(target, snapshot.data)
                 gaps = Gaps.of(values) if values else Gaps()
-            estimates[target.name] = replace(
-                estimates[target.name].remarking(str(gaps)), missing_pairs=gaps.missing_pairs
-            )
+                estimates[target.name] = replace(
+                    estimates[target.name].remarking(str(gaps)),
+                    missing_pairs=gaps.missing_pairs,
+                    footprint=footprint(snapshot, target),
+                )
         return estimates
 
     def estimates_since_change(self, names: Iterable[str]) -> Estimates:
@@ -256,8 +262,8 @@ class Evaluator:
             caveats.append(f"The env appears to have changed, so the first {n_forgotten:,} transitions are left out.")
         if n_cut := self.storage.episodes.endings.n_taken_for_limit:
             caveats.append(f"The {n_cut:,} ends at the horizon were taken for the time limit.")
-        if self.settings.metric == metrics.SUCCESS:
-            fit = replace(fit, value=float(np.clip(fit.value, 0, 1))).guarded(RATE)
+        caveats += self.storage.episodes.endings.caveats(counts, self.settings)
+        fit = within_range(fit, self.settings, self.storage.episodes)
         return Estimate.of(fit, name, self.settings, self.n_transitions, " ".join(caveats) or None)
 
     def summary(self) -> "Evaluator":

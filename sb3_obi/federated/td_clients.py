@@ -21,7 +21,8 @@ from sb3_obi.lsa.scalar_gain import take_steps
 from sb3_obi.policies.base import Policy
 from sb3_obi.sources.live.copying import EnvMaker, made_apart
 from sb3_obi.sources.live.rollout import needs_masks, roll_out
-from sb3_obi.sources.logs.opening import open_part
+from sb3_obi.sources.logs.base import Layout
+from sb3_obi.sources.logs.opening import open_part, with_vocabulary
 
 # A report holds the sum of the start states' values under each run, then these. The shortfall is ``γ^t (1 − ρ)``.
 N_STARTS, SHORTFALL, SQUARED_SHORTFALL, LARGEST_REWARD = range(3, 7)
@@ -117,7 +118,9 @@ class LogClient(TDClient):
         self.source, self.columns = source, columns
 
     def _batch_at(self, step: int) -> _Batch:
-        log = open_part(self.source, None, self.columns)
+        layout = with_vocabulary([self.source], Layout(self.columns or {}))
+        layout.vocabulary.check_numbered("evaluate_federated")
+        log = open_part(self.source, None, layout)
         target = self.target
         steps = self._followed(log.batches(target.observation_space, target.action_space), log.mid_episode)
         if step >= len(steps):

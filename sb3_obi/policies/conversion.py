@@ -1,27 +1,38 @@
 """Turn what users pass as a policy, such as a bare model or a Q-table, into one."""
 
 import os
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_obi.common import spaces
-from sb3_obi.common.arrays import Array
+from sb3_obi.common.arrays import Array, numeric
 from sb3_obi.common.spaces import Space
 from sb3_obi.policies import stand_ins
+from sb3_obi.policies.advice import Column
 from sb3_obi.policies.base import Context, Policy
 from sb3_obi.policies.epsilon_greedy import EpsilonGreedy
+from sb3_obi.policies.functions import FunctionPolicy, looked_up
 from sb3_obi.policies.sb3.loading import AnyPath
 from sb3_obi.policies.sb3.model import ModelPolicy
 from sb3_obi.policies.sb3.network_features import NetworkFeatures
 from sb3_obi.policies.sb3.zoo import ZooRun
+from sb3_obi.policies.tabular import ActionTable, TabularPolicy
+from sb3_obi.policies.vocabulary import NUMBERS, Vocabulary
 
-PolicyLike = Policy | BaseAlgorithm | AnyPath | Array | torch.Tensor | list[list[float]]
-"""A Policy, an SB3 model or its path (run deterministically), or a Q-table (run greedily)."""
+
+class Predictor(Protocol):
+    def predict(self, observations: Any, /) -> Any: ...
+
+
+PolicyLike = Policy | BaseAlgorithm | AnyPath | ArrayLike | torch.Tensor | Callable[[Any], Any] | Predictor | Column
+"""A Policy; an SB3 model or its path (run deterministically); a Q-table (run greedily); an action for each state; a
+function, or a fitted classifier; or a column of a log."""
 Targets = PolicyLike | Mapping[str, PolicyLike]
 
 OWN_POLICIES = ("current", "greedy")
@@ -31,12 +42,15 @@ def named(target: Targets) -> dict[str, PolicyLike]:
     if isinstance(target, list | tuple) and any(isinstance(item, str | Policy | BaseAlgorithm) for item in target):
         raise TypeError("give several targets as a dict of policies by name, not as a list")
     if not isinstance(target, Mapping):
-        return {os.fspath(target) if isinstance(target, str | os.PathLike) else "target": target}
+        name = target.name if isinstance(target, Column) else target
+        return {os.fspath(name) if isinstance(name, str | os.PathLike) else "target": target}
     if not target:
         raise ValueError("target must name at least one policy")
     for name in target:
         if not (isinstance(name, str) and name and name.isprintable()):
-            raise ValueError(f"the names in target must be printable text, got {name!r}")
+            raise ValueError(
+                f"the names in target must be printable text, got {name!r}; for a policy by state, use a pandas Series"
+            )
     return dict(target)
 
 
@@ -52,9 +66,42 @@ def as_policy(argument: str, given: PolicyLike, env_statistics: VecNormalize | N
         raise ValueError(f"{argument} {given!r} is no saved model; the callback also takes 'current' and 'greedy'")
     if isinstance(given, BaseAlgorithm | str | os.PathLike):
         return ModelPolicy(given, deterministic=True, fallback=env_statistics)
+    if isinstance(given, Column):
+        raise ValueError(f"{argument} is a Column, which only evaluate and evaluate_policies take, with a table")
+    if hasattr(given, "reindex"):
+        return _by_label(argument, given, NUMBERS)
     if isinstance(given, np.ndarray | torch.Tensor | list):
-        return greedy(argument, given)
-    raise TypeError(f"{argument} must be a Policy, an SB3 model or its path, or a Q-table, got {type(given).__name__}")
+        is_flat = numeric(argument, given).ndim == 1
+        return ActionTable(given) if is_flat else greedy(argument, given)
+    if callable(function := getattr(given, "predict", given)):
+        return FunctionPolicy(function)
+    raise TypeError(
+        f"{argument} must be a Policy, an SB3 model or its path, a Q-table, an array of actions, a function or a "
+        f"classifier, got {type(given).__name__}"
+    )
+
+
+def for_log(argument: str, given: PolicyLike, vocabulary: Vocabulary) -> Policy:
+    """As ``as_policy``, for a table with these names and words."""
+    if hasattr(given, "reindex"):
+        return _by_label(argument, given, vocabulary)
+    policy = as_policy(argument, given)
+    if isinstance(policy, FunctionPolicy):
+        return FunctionPolicy(policy.function, vocabulary)
+    if isinstance(policy, TabularPolicy) and policy.frame is not None:
+        return looked_up(policy.frame, vocabulary)
+    if not isinstance(policy, stand_ins.StandIn):
+        vocabulary.check_numbered(f"{argument}, as {type(given).__name__},")
+    return policy
+
+
+def _by_label(argument: str, table: Any, vocabulary: Vocabulary) -> Policy:
+    """A pandas series of actions, or frame of Q-values, in which a blank is an action that was not rated."""
+    if table.ndim == 2:
+        table = table.dropna(how="all")
+        greedy(argument, table.fillna(0).to_numpy())
+        table = table.idxmax(axis=1)
+    return looked_up(table, vocabulary)
 
 
 def greedy(argument: str, table: Array | torch.Tensor | list[list[float]]) -> EpsilonGreedy:

@@ -8,7 +8,7 @@ from gymnasium.spaces import Discrete
 from numpy.typing import ArrayLike
 
 from sb3_obi.common import spaces
-from sb3_obi.common.arrays import Array, distributions
+from sb3_obi.common.arrays import Array, distributions, whole_numbers
 from sb3_obi.common.spaces import Batch, Space
 from sb3_obi.policies.base import NO_CONTEXT, Context, Policy
 from sb3_obi.policies.distributions import Categorical
@@ -16,12 +16,14 @@ from sb3_obi.policies.distributions import Categorical
 
 class TabularPolicy(Policy):
     """
-    :param probabilities: (n_states, n_actions), each row summing to one. The elements of product spaces
-        are numbered in row-major order
+    :param probabilities: (n_states, n_actions), each row summing to one, or all zeros for a state in
+        which no action is taken. The elements of product spaces are numbered in row-major order. A pandas frame is
+        read by its labels, in a log
     """
 
     def __init__(self, probabilities: ArrayLike) -> None:
-        self.probabilities = distributions("probabilities", probabilities)
+        self.probabilities = distributions("probabilities", probabilities, may_be_zero=True)
+        self.frame = probabilities if hasattr(probabilities, "columns") else None
         if self.probabilities.ndim != 2:
             raise ValueError(f"probabilities must have shape (n_states, n_actions), got {self.probabilities.shape}")
         self.probabilities.flags.writeable = False
@@ -51,7 +53,9 @@ class TabularPolicy(Policy):
         return spaces.to_indices(space, spaces.pack("observations", space, observations))
 
     def sample(self, observations: Batch, rng: np.random.Generator, context: Context = NO_CONTEXT) -> Array:
-        chosen = Categorical([self._rows(observations, context)]).sample(rng)[:, 0]
+        rows = self._rows(observations, context)
+        check_acts(rows)
+        chosen = Categorical([rows]).sample(rng)[:, 0]
         return spaces.from_indices(self._action_space, chosen)
 
     def log_prob(self, observations: Batch, actions: Array, context: Context = NO_CONTEXT) -> Array:
@@ -62,12 +66,42 @@ class TabularPolicy(Policy):
         return np.asarray(self._log_probabilities.take(pairs))
 
     def _rows(self, observations: Batch, context: Context) -> Array:
-        rows = self.probabilities[self.states(observations)]
-        if context.action_masks is None:
-            return np.asarray(rows)
-        # Where the mask forbids all that the table would do, every allowed action is as likely.
-        allowed = (rows + 1e-300) * context.action_masks
-        return np.asarray(allowed / allowed.sum(axis=1, keepdims=True))
+        return allowed(self.probabilities[self.states(observations)], context.action_masks)
 
     def fingerprint(self) -> int:
         return self._fingerprint
+
+
+class ActionTable(Policy):
+    """An action for each state. It does not show how many actions there are, so it is a table only once bound."""
+
+    def __init__(self, actions: ArrayLike) -> None:
+        self.actions = whole_numbers("the array of actions", actions, 0, 2**31)
+
+    def bind(self, observation_space: Space, action_space: Space) -> TabularPolicy:
+        n_states, n_actions = spaces.size(observation_space), spaces.size(action_space)
+        if len(self.actions) != n_states or not self.actions.max() < n_actions < np.inf:
+            raise ValueError(
+                f"an array of actions needs one of {action_space} for each state of {observation_space}, but it has "
+                f"{len(self.actions):,}, up to {self.actions.max()}. For one for each row of a log, use Column"
+            )
+        return TabularPolicy(self.actions[:, None] == np.arange(n_actions)).bind(observation_space, action_space)
+
+    def sample(self, observations: Batch, rng: np.random.Generator, context: Context = NO_CONTEXT) -> Array:
+        return np.asarray(self.actions[observations])
+
+    def log_prob(self, observations: Batch, actions: Array, context: Context = NO_CONTEXT) -> Array:
+        return np.where(self.actions[observations] == actions, 0.0, -np.inf)
+
+
+def allowed(rows: Array, masks: Array | None) -> Array:
+    """Where the mask forbids all that a row would do, every allowed action is as likely."""
+    if masks is None:
+        return rows
+    rows = (rows + 1e-300) * masks
+    return np.asarray(rows / rows.sum(axis=1, keepdims=True))
+
+
+def check_acts(rows: Array) -> None:
+    if not rows.any(axis=1).all():
+        raise ValueError("the policy has no action for a state that it has reached: its probabilities there are all 0")

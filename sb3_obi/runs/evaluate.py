@@ -1,13 +1,15 @@
 """Evaluate policies in one call, from an env or a log."""
 
 import math
+import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import Any, NoReturn, TypeAlias, Unpack, cast
+from typing import Any, Literal, NoReturn, TypeAlias, Unpack, cast
 
+import numpy as np
 from tqdm.auto import tqdm
 
 from sb3_obi.common.arrays import check_count, check_real
@@ -20,20 +22,28 @@ from sb3_obi.core.settings import Keywords
 from sb3_obi.core.target import can_count
 from sb3_obi.estimators.scores.solution import SCORES
 from sb3_obi.estimators.scores.tally import Tally
+from sb3_obi.evaluator.choice import within_range
 from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.policies import conversion
+from sb3_obi.policies.advice import Column
+from sb3_obi.policies.base import Policy
 from sb3_obi.policies.conversion import PolicyLike, Targets
 from sb3_obi.policies.sb3.loading import AnyPath
 from sb3_obi.policies.stand_ins import LoggedBehavior
 from sb3_obi.reporting.tensorboard import TensorBoardFolder
-from sb3_obi.runs.feeds import EnvFeed, LogFeed
+from sb3_obi.runs.advice import followed, for_first_parts
+from sb3_obi.runs.cross_fitting import estimated_log_probs
+from sb3_obi.runs.feeds import EnvFeed
+from sb3_obi.runs.log_feed import GivenSpaces, LogFeed, layout_for
 from sb3_obi.runs.tasks import EnvTasks, LogTasks
 from sb3_obi.runs.workers import Workers
 from sb3_obi.sources.live.environments import AnyEnv
 from sb3_obi.sources.live.rounds import MOST_EPISODES
-from sb3_obi.sources.logs.opening import AnyLog, open_as_one, open_log, with_metric
+from sb3_obi.sources.logs.base import ColumnNames, Layout, Log
+from sb3_obi.sources.logs.opening import AnyLog, as_one_table, is_log, is_path
 
-Source: TypeAlias = "AnyEnv | AnyLog | list[AnyLog] | tuple[AnyLog, ...]"
+Source: TypeAlias = "AnyEnv | AnyLog | Log | list[AnyLog] | tuple[AnyLog, ...]"
+Job = tuple[EnvFeed | LogFeed, Evaluator]
 _DEFAULT_STEPS = 100_000
 FEWEST_TO_STOP = math.ceil(math.log(0.025) / math.log(0.99))
 """Episodes. An interval that lacks a rare outcome is narrow for that very reason, so ``precision`` waits until one that
@@ -48,7 +58,9 @@ class EvaluateKeywords(Keywords, total=False):
     progress_bar: bool | None
     tensorboard_log: AnyPath | None
     log_freq: int
-    columns: Mapping[str, str | Sequence[str]] | None
+    columns: ColumnNames | None
+    ends: Literal["real", "cut"] | None
+    propensity_model: Any
     observation_space: Space | None
     action_space: Space | None
 
@@ -66,7 +78,8 @@ def evaluate(
     >>> print(evaluate(q_table, LAKE, n_steps=5000))
     target: value 0.5..., 95% interval [0..., 0...] (gamma=0.99, 5,000 transitions)
 
-    :param target: A policy, SB3 model, saved model or Q-table. ``{name: policy}`` gives it a name
+    :param target: A policy, SB3 model, saved model, Q-table, array of actions, function, classifier or ``Column``.
+        ``{name: policy}`` gives it a name
     """
     if isinstance(target, Mapping) and len(target) > 1:
         raise ValueError("target must be one policy; evaluate_policies takes several")
@@ -88,7 +101,9 @@ def evaluate_policies(
     progress_bar: bool | None = None,
     tensorboard_log: AnyPath | None = None,
     log_freq: int = 2048,
-    columns: Mapping[str, str | Sequence[str]] | None = None,
+    columns: ColumnNames | None = None,
+    ends: Literal["real", "cut"] | None = None,
+    propensity_model: Any = None,
     observation_space: Space | None = None,
     action_space: Space | None = None,
     **keywords: Unpack[Keywords],
@@ -113,7 +128,11 @@ def evaluate_policies(
     :param progress_bar: By default, shown on a terminal
     :param tensorboard_log: A folder for estimates, about every ``log_freq`` steps
     :param columns: A table's own names for its columns, such as ``{"observation": ["x", "y"], "episode": "stay"}``
-    :param observation_space: With ``action_space``, for a table whose targets do not give them
+    :param ends: For a table with no end flag: "real" if each episode really ended at its last row, or "cut". For any
+        other log, "real" vouches that no end marked as terminated is a time limit
+    :param propensity_model: A classifier that estimates the chances of a log's actions, where it has none. Copies of
+        it are fitted, each to four fifths of the episodes
+    :param observation_space: With ``action_space``, for a log. By default the targets', or the least that hold it
     :param keywords: Those of ``Settings``
     """
     if not isinstance(policies, Mapping):
@@ -127,78 +146,115 @@ def evaluate_policies(
     workers = Workers(n_jobs, executor)
     metric = keywords.get("metric") or REWARD
     check_metric(metric)
-    feed = _feed(
-        env, behavior, n_steps, n_episodes, seed, log_freq, columns, (observation_space, action_space), workers, metric
-    )
+    advice = tuple(policy.names for policy in policies.values() if isinstance(policy, Column))
+    layout, given_spaces = Layout(columns or {}, ends, advice), (observation_space, action_space)
+    feed: EnvFeed | LogFeed
+    if isinstance(env, list | tuple) or is_log(env):
+        if behavior is not None:
+            raise ValueError("behavior applies only to an env; a log gives its own, as action_prob")
+        if n_episodes is not None:
+            raise ValueError("n_episodes applies only to an env; for part of a log, give n_steps")
+        as_one = bool(advice) or propensity_model is not None
+        feed = _log_feed(env, layout, metric, n_steps, given_spaces, workers, as_one)
+    elif layout != Layout() or given_spaces != (None, None) or propensity_model is not None:
+        raise ValueError(
+            "a Column, columns, ends, propensity_model, observation_space and action_space apply only to a log"
+        )
+    else:
+        feed = _env_feed(cast(AnyEnv, env), behavior, n_steps, n_episodes, seed, log_freq, workers)
 
     with ExitStack() as cleanup:
         cleanup.callback(feed.close)
         cleanup.callback(workers.close)
-        named = feed.open(conversion.named(policies))
+        targets = conversion.named(policies)
+        named = feed.open({name: policy for name, policy in targets.items() if not isinstance(policy, Column)})
         given = {name: value for name, value in keywords.items() if value is not None}
         settings: dict[str, Any] = {**feed.limits, **given, "seed": seed}
         if any(getattr(policy.model, "replay_buffer", None) is env for policy in named.values()):
             settings = {"trained_on_data": True} | settings
-        evaluators = [Evaluator(*feed.spaces(named), named, **settings)]
-        pooled = can_count(*feed.spaces(named)) and all(policy.markov for policy in named.values())
-        if isinstance(feed, EnvFeed) and behavior is None and not pooled and len(named) > 1:
-            # Features cannot carry one policy's steps over to another, so each is judged on its own share.
-            feed.n_rows = max(feed.n_rows // len(named), 1)
-            feed.is_seeded = True
-            settings["gamma"] = evaluators[0].settings.gamma
-            evaluators = [Evaluator(*feed.spaces(named), {name: named[name]}, **settings) for name in named]
+        if isinstance(feed, EnvFeed):
+            jobs = _env_jobs(feed, named, settings)
+        else:
+            if propensity_model is not None:
+                feed.log_probs = estimated_log_probs(propensity_model, feed, feed.spaces(named), seed)
+            jobs = _log_jobs(feed, named, {k: v for k, v in targets.items() if isinstance(v, Column)}, settings)
         plays = isinstance(feed, EnvFeed) and behavior is None
-        if not workers.elsewhere and (plays or any(isinstance(policy, LoggedBehavior) for policy in named.values())):
-            for evaluator in evaluators:
+        for _, evaluator in jobs if not workers.elsewhere else ():
+            if plays or any(isinstance(target.policy, LoggedBehavior) for target in evaluator.targets.values()):
                 evaluator.tally = Tally(evaluator.settings)
 
         report = None
         if tensorboard_log is not None:
             report = cleanup.enter_context(closing(TensorBoardFolder(str(tensorboard_log))))
-        total = None if feed.n_rows is None or n_episodes else feed.n_rows * len(evaluators)
+        total = None if feed.n_rows is None or n_episodes else feed.n_rows * len(jobs)
         hidden = None if progress_bar is None else not progress_bar
         progress = cleanup.enter_context(tqdm(total=total, unit="step", disable=hidden))
-        results = Estimates()
-        for evaluator in evaluators:
-            results |= _run(feed, evaluator, progress, report, log_freq, precision)
-        return results
+        results: dict[str, Estimate] = {}
+        for job in jobs:
+            results |= _run(*job, progress, report, log_freq, precision)
+        return Estimates((name, results[name]) for name in targets)
 
 
-def _feed(
-    env: Source,
+def _env_feed(
+    env: AnyEnv,
     behavior: Targets | None,
     n_steps: int | None,
     n_episodes: int | None,
     seed: int | None,
     log_freq: int,
-    columns: Mapping[str, str | Sequence[str]] | None,
-    given_spaces: tuple[Space | None, Space | None],
     workers: Workers,
-    metric: Metric,
-) -> EnvFeed | LogFeed:
-    in_parts = isinstance(env, list | tuple)
-    log = None if in_parts else open_log(env, with_metric(columns, metric, env))
-    if log is None and not in_parts:
-        if given_spaces != (None, None):
-            raise ValueError("observation_space and action_space apply only to a log; an env has its own")
-        if n_episodes is not None:
-            check_count("n_episodes", n_episodes, 1, MOST_EPISODES)
-            if workers.elsewhere:
-                raise ValueError("n_episodes plays in this process; with n_jobs or executor, give n_steps instead")
-        job = (cast(AnyEnv, env), behavior, n_steps or (sys.maxsize if n_episodes else _DEFAULT_STEPS), seed)
-        return EnvTasks(*job, workers) if workers.elsewhere else EnvFeed(*job, log_freq, n_episodes)
-    if behavior is not None:
-        raise ValueError("behavior applies only to an env; a log gives its own, as action_prob")
+) -> EnvFeed:
     if n_episodes is not None:
-        raise ValueError("n_episodes applies only to an env; for part of a log, give n_steps")
-    if log is not None:
-        return LogFeed(log, n_steps, given_spaces)
+        check_count("n_episodes", n_episodes, 1, MOST_EPISODES)
+        if workers.elsewhere:
+            raise ValueError("n_episodes plays in this process; with n_jobs or executor, give n_steps instead")
+    job = (env, behavior, n_steps or (sys.maxsize if n_episodes else _DEFAULT_STEPS), seed)
+    return EnvTasks(*job, workers) if workers.elsewhere else EnvFeed(*job, log_freq, n_episodes)
+
+
+def _log_feed(
+    log: Any, layout: Layout, metric: Metric, n_steps: int | None, spaces: GivenSpaces, workers: Workers, as_one: bool
+) -> LogFeed:
+    if not isinstance(log, list | tuple):
+        return LogFeed([log], layout_for([log], layout, metric), n_steps, spaces)
     if n_steps is not None:
         raise ValueError("n_steps applies to an env or a single log; a list of logs is read whole")
-    parts = cast(Sequence[AnyLog], env)
-    columns = with_metric(columns, metric, *parts)
-    tasks, log = LogTasks(parts, columns, given_spaces, workers), open_as_one(parts, columns)
-    return tasks if log is None else LogFeed(log, None, given_spaces)
+    if not log or len({os.path.abspath(part) if is_path(part) else id(part) for part in log}) < len(log):
+        raise ValueError("a list of logs must hold at least one, and none twice")
+    layout = layout_for(log, layout, metric)
+    table = as_one_table(log, layout, always=as_one)
+    return LogTasks(log, layout, spaces, workers) if table is None else LogFeed([table], layout, None, spaces)
+
+
+def _env_jobs(feed: EnvFeed, named: dict[str, Policy], settings: dict[str, Any]) -> list[Job]:
+    both = feed.spaces(named)
+    evaluator = Evaluator(*both, named, **settings)
+    pooled = can_count(*both) and all(policy.markov for policy in named.values())
+    if pooled or feed.behavior is not None or len(named) == 1:
+        return [(feed, evaluator)]
+    # Features cannot carry one policy's steps over to another, so each is judged on its own share.
+    feed.n_rows, feed.is_seeded = max(feed.n_rows // len(named), 1), True
+    settings = settings | {"gamma": evaluator.settings.gamma}
+    return [(feed, Evaluator(*both, {name: policy}, **settings)) for name, policy in named.items()]
+
+
+def _log_jobs(
+    feed: LogFeed, named: dict[str, Policy], columns: dict[str, Column], settings: dict[str, Any]
+) -> list[Job]:
+    """Advice that joins the observation needs an evaluator of its own. The same seed keeps all of them paired."""
+    both = feed.spaces(named)
+    advised = {name: followed(column, feed, *both) for name, column in columns.items()}
+    named = named | {name: advised.pop(name)[0] for name in columns if advised[name][1] is feed}
+    settings = (
+        settings | {"seed": np.random.default_rng().integers(2**31)}
+        if settings["seed"] is None and advised
+        else settings
+    )
+    jobs: list[Job] = [(feed, Evaluator(*both, named, **settings))] if named else []
+    settings = for_first_parts(settings) | ({"gamma": jobs[0][1].settings.gamma} if jobs else {})
+    return jobs + [
+        (own, Evaluator(joint, both[1], {name: policy}, **settings)) for name, (policy, own, joint) in advised.items()
+    ]
 
 
 def _run(
@@ -228,17 +284,23 @@ def _run(
                 if all(estimate.width <= 2 * precision for estimate in estimates().values()):
                     break
     results = estimates(with_gaps=isinstance(feed, LogFeed))
-    results = {name: _with_returns(e, feed.returns(evaluator, name), feed.n_episodes) for name, e in results.items()}
+    results = {
+        name: _with_returns(e, feed.returns(evaluator, name), feed.n_episodes, evaluator) for name, e in results.items()
+    }
     if report is not None and reported_at != n_done:
         report.write(results)
     short = f"The data ran out before the interval was within ±{precision}."
     return {name: e.remarking(short if precision and e.width > 2 * precision else None) for name, e in results.items()}
 
 
-def _with_returns(estimate: Estimate, returns: Returns | None, n_episodes: int | None) -> Estimate:
+def _with_returns(
+    estimate: Estimate, returns: Returns | None, n_episodes: int | None, evaluator: Evaluator
+) -> Estimate:
     """On just these episodes, the scores are their mean. Taken so, it has no bootstrap noise. A rate has a range."""
     if returns is not None and len(estimate.replicates) and estimate.gain == "matrix":
         plain = len(returns) == n_episodes and estimate.estimator == SCORES and estimate.fit.runner_up is None
         if plain or (returns.is_rate and not estimate.bounded):
-            estimate = estimate.restated(fit=returns.mean(estimate.weights))
+            fit = returns.mean(estimate.weights)
+            if not (fit.refusal and evaluator.settings.finite_range):
+                estimate = estimate.restated(fit=within_range(fit, evaluator.settings, evaluator.storage.episodes))
     return replace(estimate, returns=returns)

@@ -1,4 +1,4 @@
-"""Feed an evaluator from an env or from a log."""
+"""Feed an evaluator from an env."""
 
 import math
 from collections.abc import Callable, Generator, Mapping
@@ -24,7 +24,6 @@ from sb3_obi.sources.live.environments import AnyEnv
 from sb3_obi.sources.live.raw import observation_space
 from sb3_obi.sources.live.rollout import longest_episode, longest_useful_episode, needs_masks, play_round, roll_out
 from sb3_obi.sources.live.rounds import Round, Rounds, first_seed
-from sb3_obi.sources.logs.base import Log
 
 Actor = tuple[str, Policy]
 """With the name of the target that it is, if any."""
@@ -47,7 +46,7 @@ def act(
             yield
 
 
-def _tallied(evaluator: Evaluator, name: str, n_seeded: int | None, seed: int | None) -> Returns | None:
+def tallied(evaluator: Evaluator, name: str, n_seeded: int | None, seed: int | None) -> Returns | None:
     target = evaluator.targets[name]
     actor = None if isinstance(target.policy, LoggedBehavior) else target.stamp()
     values = evaluator.tally.returns(actor, n_seeded) if evaluator.tally else None
@@ -110,8 +109,8 @@ class EnvFeed:
         assert self.env is not None
         in_lives = evaluator.settings.metric != RETURN and environments.has_attribute(self.env, single_env.GAME_OVER)
         if in_lives or name not in self.n_played:
-            return _tallied(evaluator, name, None, None)
-        return _tallied(evaluator, name, self.n_played[name], self.first_seed)
+            return tallied(evaluator, name, None, None)
+        return tallied(evaluator, name, self.n_played[name], self.first_seed)
 
     def spaces(self, policies: Mapping[str, Policy]) -> tuple[Space, Space]:
         assert self.env is not None
@@ -175,59 +174,3 @@ class EnvFeed:
                 yield
                 if not any(n_left):
                     return
-
-
-class LogFeed:
-    def __init__(self, log: Log, n_steps: int | None, spaces: tuple[Space | None, Space | None]) -> None:
-        self.log = log
-        self.n_episodes = None
-        self.limit = n_steps or math.inf
-        self.given_spaces = spaces
-        self.n_rows = log.n_rows if n_steps is None else min(n_steps, log.n_rows or n_steps)
-        self.limits, self.caveat = {"horizon": log.time_limit}, log.caveat
-
-    def open(self, given: Mapping[str, PolicyLike]) -> dict[str, Policy]:
-        return {name: conversion.as_policy("target", policy) for name, policy in given.items()}
-
-    def spaces(self, policies: Mapping[str, Policy]) -> tuple[Space, Space]:
-        known = self.log.spaces or next(filter(None, (policy.spaces for policy in policies.values())), (None, None))
-        observation_space, action_space = (
-            own if given is None else given for given, own in zip(self.given_spaces, known, strict=True)
-        )
-        if observation_space is None or action_space is None:
-            raise ValueError(
-                "neither the log nor the targets give the spaces; add a model or Q-table to the policies, "
-                "or in Python pass observation_space= and action_space="
-            )
-        return observation_space, action_space
-
-    def caveat_for(self, evaluator: Evaluator) -> str | None:
-        ends = evaluator.storage.episodes.endings.caveat(evaluator.storage.counts, evaluator.settings)
-        return " ".join(filter(None, (self.caveat, *sorted(self.log.remarks), ends))) or None
-
-    def returns(self, evaluator: Evaluator, name: str) -> Returns | None:
-        return _tallied(evaluator, name, None, None)
-
-    def close(self) -> None:
-        pass
-
-    def run(self, evaluator: Evaluator) -> Generator[None, None, None]:
-        evaluator.restart(self.log.mid_episode)
-        for transitions in self.log.batches(evaluator.observation_space, evaluator.action_space):
-            room = self.limit - evaluator.n_transitions
-            evaluator.update(transitions if len(transitions) <= room else transitions[: int(room)])
-            settings, longest = evaluator.settings, evaluator.storage.episodes.endings.oldest
-            if (
-                settings.gamma == 1
-                and settings.horizon == self.log.time_limit
-                and longest > (settings.horizon or math.inf)
-            ):
-                raise ValueError(
-                    f"the log states a time limit of {settings.horizon:,} steps, but an episode has {longest:,}; "
-                    "pass the real limit as horizon= or --horizon"
-                )
-            yield
-            if evaluator.n_transitions >= self.limit:
-                if self.limit != self.log.n_rows:
-                    self.caveat = f"{self.log.caveat or ''} Only the log's first rows were used.".strip()
-                return

@@ -19,10 +19,12 @@ from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.evaluator.storage import Storage
 from sb3_obi.evaluator.summaries import absorb, check_mergeable, summarize
 from sb3_obi.policies.conversion import Targets
-from sb3_obi.runs.feeds import EnvFeed, LogFeed, act
+from sb3_obi.runs.feeds import EnvFeed, act
+from sb3_obi.runs.log_feed import GivenSpaces, LogFeed
 from sb3_obi.runs.workers import Workers, packed
 from sb3_obi.sources.live import copying
 from sb3_obi.sources.live.environments import AnyEnv
+from sb3_obi.sources.logs.base import Layout
 from sb3_obi.sources.logs.opening import is_path, open_part
 
 _FEWEST_STEPS, _MOST_STEPS, _FEWEST_EPISODES, _AMPLE_TASKS = 2048, 65_536, 8, 256
@@ -77,15 +79,12 @@ def collect(job: bytes, index: int, n_steps: int) -> Storage:
 class LogTasks(LogFeed):
     """A log in several parts. Each task reads one, or a run of small ones."""
 
-    def __init__(self, parts: Sequence[Any], columns: Any, spaces: tuple[Any, Any], workers: Workers) -> None:
+    def __init__(self, parts: Sequence[Any], layout: Layout, spaces: GivenSpaces, workers: Workers) -> None:
         self.parts = [os.path.abspath(part) if is_path(part) else part for part in parts]
-        if not parts or len({part if is_path(part) else id(part) for part in self.parts}) < len(parts):
-            raise ValueError("a list of logs must hold at least one, and none twice")
-        logs = [open_part(part, None, columns) for part in self.parts]
-        super().__init__(logs[0], None, spaces)
+        logs = [open_part(part, None, layout) for part in self.parts]
+        super().__init__(self.parts, layout, None, spaces)
         self.n_rows = None if any(log.n_rows is None for log in logs) else sum(log.n_rows or 0 for log in logs)
-        self.caveat = " ".join(dict.fromkeys(log.caveat for log in logs if log.caveat)) or None
-        self.columns, self.workers = columns, workers
+        self.workers = workers
         self.sizes = [
             os.path.getsize(part) if is_path(part) else _ROW_BYTES * (log.n_rows or math.inf)
             for part, log in zip(self.parts, logs, strict=True)
@@ -102,23 +101,15 @@ class LogTasks(LogFeed):
                 n_bytes = 0
             runs[-1].append(part)
             n_bytes += size
-        job = packed((evaluator, self.columns))
-        return _add_up(evaluator, self._noted(self.workers.in_order(read, ((job, run) for run in runs))))
-
-    def _noted(self, results: Generator[tuple[Storage, set[str]], None, None]) -> Generator[Storage, None, None]:
-        with closing(results):
-            for summary, remarks in results:
-                self.log.remarks.update(remarks)
-                yield summary
+        job = packed((evaluator, self.layout))
+        return _add_up(evaluator, self.workers.in_order(read, ((job, run) for run in runs)))
 
 
-def read(job: bytes, parts: list[Any]) -> tuple[Storage, set[str]]:
-    evaluator, columns = pickle.loads(job)
-    remarks: set[str] = set()
+def read(job: bytes, parts: list[Any]) -> Storage:
+    evaluator, layout = pickle.loads(job)
     for before, part in pairwise(parts):
-        log = open_part(part, before, columns)
+        log = open_part(part, before, layout)
         evaluator.restart(log.mid_episode)
         for transitions in log.batches(evaluator.observation_space, evaluator.action_space):
             evaluator.update(transitions)
-        remarks |= log.remarks
-    return summarize(evaluator.storage, list(evaluator.targets.values()), keep_groups=True), remarks
+    return summarize(evaluator.storage, list(evaluator.targets.values()), keep_groups=True)

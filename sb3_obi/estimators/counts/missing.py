@@ -12,10 +12,12 @@ from sb3_obi.policies.epsilon_greedy import EpsilonGreedy
 
 @dataclass(frozen=True)
 class Gaps:
-    """``tied_states`` are those that the target reaches and where its Q-table's choice is only a tie."""
+    """``tied_states`` are those that the target reaches and where its Q-table's choice is only a tie. In
+    ``blank_states`` it has no action at all."""
 
     missing_pairs: tuple[MissingPair, ...] = ()
     tied_states: tuple[int, ...] = ()
+    blank_states: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, solution: TabularSolution) -> "Gaps":
@@ -29,6 +31,7 @@ class Gaps:
         pairs = np.repeat(states, n_actions), np.tile(np.arange(n_actions), len(states))
         weights = np.zeros((len(model.states), n_actions))
         weights[reached] = target_probabilities(model, solution.target, *pairs).reshape(-1, n_actions)
+        blank = states[~weights[reached].any(axis=1) & (model.visits[reached] > 0)]
         weights[model.pair_state, model.pair_action] = 0
         weights = (weights * visits[:, None])[reached]
 
@@ -41,7 +44,7 @@ class Gaps:
             MissingPair(int(states[row]), int(action), float(weights[row, action]), bool(tied[row, action]))
             for row, action in zip(*np.divmod(order, n_actions), strict=True)
         )
-        return cls(tuple(missing), tuple(states[tied.any(axis=1)].tolist()))
+        return cls(tuple(missing), tuple(states[tied.any(axis=1)].tolist()), tuple(blank.tolist()))
 
     def __str__(self) -> str:
         sentences = []
@@ -53,6 +56,11 @@ class Gaps:
             count = len(self.tied_states)
             listed = _few([str(state) for state in self.tied_states[:4]])
             sentences.append(f"The Q-table's choice is only a tie in {count:,} of the states it reaches: {listed}.")
+        if self.blank_states:
+            listed = _few([str(state) for state in self.blank_states[:4]])
+            sentences.append(
+                f"The target has no action in {len(self.blank_states):,} of the states it reaches: {listed}."
+            )
         return " ".join(sentences)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array
 from sb3_obi.core.episodes import Episodes
+from sb3_obi.core.footprint import COUNTS as COUNTS
 from sb3_obi.core.guards import (
     MOST_UNENDED,
     MOSTLY_UNSEEN,
@@ -29,7 +30,6 @@ from sb3_obi.inference.intervals import Interval
 from sb3_obi.lsa.ensemble import Ensemble
 from sb3_obi.policies.base import Context
 
-COUNTS = "counts"
 _LARGEST_STAND_IN_RATIO = 3.0
 """Beyond this ratio of target to behaviour, a tried action is no fair sample of the untried ones."""
 _HARMLESS_BIAS = 0.5
@@ -102,6 +102,9 @@ class TabularSolution:
         returns = np.concatenate([self.outcomes(self.next_values), self.values[0, self.tried > 0]])
         self.lowest = min(float(returns.min()), episodes.lowest_return)
         self.highest = max(float(returns.max()), episodes.highest_return)
+        self.varies = model.reward.any() and self.highest - self.lowest > 1e-9 * np.abs(returns).max()
+        if not self.varies and target.settings.finite_range:
+            (self.lowest, self.highest), self.varies = target.settings.finite_range, True
 
     def outcomes(self, next_values: Array) -> Array:
         """``r + γV(s′)`` for each triple."""
@@ -207,7 +210,7 @@ class TabularSolution:
         stranded = float(c @ self.chain.leaked[0] + never_met)
         if stranded > MOSTLY_UNSEEN:
             return [Unbounded(f"The target soon meets states where the data hold none of its actions. {OWN_EPISODES}")]
-        if high - low <= 1e-9 * max(abs(low), abs(high)) or not self.model.reward.any():
+        if not self.varies:
             return [Unbounded(NO_VARIATION)]
         if self.may_end:
             low, high = min(low, 0), max(high, 0)
@@ -222,7 +225,7 @@ class TabularSolution:
         below, above = stranded * (self.fallback - low), stranded * (high - self.fallback)
         # The worst and best cases hold the dead ends already, so the reach leaves room for their pad.
         reach = Interval(value + part * worst + below, value + part * best - above)
-        return [Pad(below, above, dead_end), Include(reach, gaps)]
+        return [Pad(below, above, dead_end, for_unseen=True), Include(reach, gaps, for_unseen=True)]
 
     def _loops(self, c: Array, std_error: float) -> Guard:
         """``pad = Σ_pairs chance of a surprise · |extreme outcome − the state's value|``, less a harmless part."""
@@ -231,7 +234,7 @@ class TabularSolution:
         values = self.values[0, self.model.pair_state]
         loss, gain = chances @ (values - outcomes.min()), chances @ (outcomes.max() - values)
         note = f"Widened for a {chances.sum():.2%} chance of looping through actions that were seldom tried."
-        return Pad(loss - _HARMLESS_BIAS * std_error, gain - _HARMLESS_BIAS * std_error, note)
+        return Pad(loss - _HARMLESS_BIAS * std_error, gain - _HARMLESS_BIAS * std_error, note, for_unseen=True)
 
     def _rare_outcome(self, value: float, length: float) -> Guard:
         """The n samples of the target's actions make ``n / length`` of its episodes, and one more may hold a surprise.

@@ -70,7 +70,7 @@ class ScoreSolution:
     @cached_property
     def _returns_vary(self) -> bool:
         """By their extremes, which rounding spoils less than it does their squares."""
-        return sum(self._distances_to_extremes) > 1e-12 * abs(self.value) * len(self.sums)
+        return sum(self._distances_to_those_seen) > 1e-12 * abs(self.value) * len(self.sums)
 
     @cached_property
     def reward_variances(self) -> Array:
@@ -131,6 +131,15 @@ class ScoreSolution:
 
     @cached_property
     def _distances_to_extremes(self) -> tuple[float, float]:
+        """A stated range caps them, and stands in for them until returns vary."""
+        loss, gain = self._distances_to_those_seen
+        if self.settings.finite_range and not self._returns_vary:
+            loss = gain = math.inf
+        low, high = self.settings.return_range or (-math.inf, math.inf)
+        return min(loss, self.value - low), min(gain, high - self.value)
+
+    @cached_property
+    def _distances_to_those_seen(self) -> tuple[float, float]:
         """The returns seen are the behaviour's, so the target's may lie further out by the shift."""
         extremes = self.table.extremes[: len(self.sums)]
         completed = extremes[:, 0] + (self.decay * self.target.values)[1:, None]
@@ -146,7 +155,7 @@ class ScoreSolution:
             return TOO_FEW
         if self.settings.is_open_ended and self.target.alive[-1] * self.target.tail.outlasting > MOST_UNENDED:
             return UNENDED
-        if not self.sums[:, lt.SQUARED_REWARDS].any():
+        if not (self.sums[:, lt.SQUARED_REWARDS].any() or self.settings.finite_range):
             return NO_VARIATION
         if self.shortfall > MOSTLY_UNSEEN:
             return f"The target takes actions that the data never do. {TOO_FAR}"
@@ -173,7 +182,7 @@ class ScoreSolution:
         missing = shortfall - min(shortfall * n / (n + _AMPLE_EPISODES), 2 * noise)
         loss, gain = self._distances_to_extremes
         note = f"Widened because {shortfall:.1%} of the target's episodes are of kinds that the data lack."
-        return Pad(missing * loss, missing * gain, note)
+        return Pad(missing * loss, missing * gain, note, for_unseen=True)
 
     def _tail(self) -> Guard:
         target = self.target

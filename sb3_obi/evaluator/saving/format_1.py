@@ -36,7 +36,7 @@ def upgraded(state: Any, kind: str, scope: Scope) -> Node:
     """:param scope: For reading what must be worked out, apart from the later pass over the result"""
     state = _untagged(state, scope)
     evaluator = state if kind == "Evaluator" else state["evaluator"]
-    evaluator["settings"] |= {"time_limit": None, "metric": "reward", "estimator": "auto"}
+    evaluator["settings"] |= {"time_limit": None, "metric": "reward", "estimator": "auto", "return_range": None}
     evaluator["memory"]["model"] = {"learned": None}
     if kind != "Evaluator":
         state |= {"returns": None, "recent": [], "return_history": [], "best_mean_reward": -math.inf}
@@ -111,6 +111,9 @@ class _Upgrade:
         episodes["n_blocks_forgotten"] = 0
         by_kind = self.read(integers(3, None, most=MAX_HORIZON + 1), episodes["endings"]["by_kind"])
         episodes["endings"] |= {
+            "from_a_file": False,
+            "has_reset_rows": False,
+            "remarks": [],
             "by_kind": {"array": np.pad(by_kind, ((0, 1), (0, 0)))},
             "oldest": by_kind.shape[1] - 1,
             "by_env": {"sums": _held(np.zeros((0, 3)))},

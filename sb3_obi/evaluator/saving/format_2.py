@@ -117,6 +117,7 @@ _SETTINGS = Record(
         "horizon": Maybe(INTEGER),
         "time_limit": Maybe(INTEGER),
         "seed": Maybe(INTEGER),
+        "return_range": Maybe(Items(REAL, tuple)),
         "n_bootstrap": COUNT,
         "history_bytes": INTEGER,
         "step_size": Maybe(
@@ -200,6 +201,9 @@ _EPISODES = Record(
             {
                 "by_kind": integers(4, None, most=MAX_HORIZON + 1),
                 **dict.fromkeys(("n_taken_for_limit", "n_left_out", "oldest"), COUNT),
+                "from_a_file": FLAG,
+                "has_reset_rows": FLAG,
+                "remarks": Items(TEXT),
                 "by_env": Record(LengthsByEnv, {"sums": reals(None, 3, most=MAX_ENVS)}),
             },
         ),

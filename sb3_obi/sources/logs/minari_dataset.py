@@ -27,6 +27,7 @@ def minari_log(dataset: Any) -> Log:
                     truncated=np.append(episode.truncations[:-1], True),
                     behavior_log_probs=_log_probs(episode, action_space),
                     infos=_infos(episode),
+                    from_a_file=True,
                 )
                 transitions.checked(observation_space, action_space)
             except ValueError as error:

@@ -1,4 +1,4 @@
-"""Tell a log from an env, and open it."""
+"""Tell a log from an env, and open it. Importing pandas takes a while, so only a table does."""
 
 import os
 import sys
@@ -7,13 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_obi.common.spaces import Space
-from sb3_obi.core.metrics import Metric, key_of
+from sb3_obi.core.reset_rows import DROPPED, reset_steps
 from sb3_obi.core.transitions import Transitions
 from sb3_obi.policies.sb3.loading import AnyPath
-from sb3_obi.sources.logs.base import Log
+from sb3_obi.sources.logs.base import CUT, REAL, ColumnNames, Layout, Log
 from sb3_obi.sources.logs.minari_dataset import minari_log
 from sb3_obi.sources.logs.replay_buffer import replay_buffer_log
 
@@ -21,10 +22,8 @@ if TYPE_CHECKING:
     import pandas as pd
     from minari import MinariDataset
 
-    from sb3_obi.sources.logs.table_columns import ColumnNames
-
 AnyLog: TypeAlias = "pd.DataFrame | AnyPath | ReplayBuffer | MinariDataset | Transitions"
-_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq")
+_SUFFIXES = {".csv", ".tsv", ".txt", ".parquet", ".pq"}
 
 
 def _is_a(value: object, module: str, name: str) -> bool:
@@ -36,80 +35,128 @@ def is_path(source: object) -> bool:
     return isinstance(source, str | os.PathLike)
 
 
-def _is_table(source: object) -> bool:
-    return is_path(source) or _is_a(source, "pandas", "DataFrame")
-
-
-def with_metric(columns: "ColumnNames | None", metric: Metric, *sources: object) -> "ColumnNames | None":
-    """In a table, a metric's key names a column."""
-    key = key_of(metric)
-    if key is None or not all(is_log(source) and _is_table(source) for source in sources):
-        return columns
-    return {**(columns or {}), "metric": key}
-
-
-def open_as_one(sources: Sequence[Any], columns: "ColumnNames | None") -> Log | None:
-    """Tables that share episodes cannot be read apart. None for any other list of logs."""
-    if len(sources) < 2 or not all(map(_is_table, sources)):
-        return None
-    from sb3_obi.sources.logs.table import table_log
-    from sb3_obi.sources.logs.table_files import joined, open_table
-    from sb3_obi.sources.logs.table_seams import share_episodes
-
-    tables = list(map(open_table, sources))
-    return table_log(joined(tables), columns) if share_episodes(tables, columns or {}) else None
-
-
-def open_part(source: Any, before: Any, columns: "ColumnNames | None") -> Log:
-    """One of several logs, which share their groups. An episode may run on from the table ``before``."""
-    if not _is_table(source):
-        return _required(open_log(source, columns), source)
-    from sb3_obi.sources.logs.table import table_log
-    from sb3_obi.sources.logs.table_seams import runs_on
-
-    log = table_log(source, columns, is_part=True)
-    return replace(log, mid_episode=_is_table(before) and runs_on(before, source, columns or {}))
-
-
-def _required(log: Log | None, source: object) -> Log:
-    if log is None:
-        raise TypeError(
-            f"a log must be a frame, a path, a replay buffer or a Minari dataset, got {type(source).__name__}"
-        )
-    return log
+def is_table(source: object) -> bool:
+    return (
+        is_path(source) or _is_a(source, "pandas", "DataFrame") or _is_a(source, f"{__package__}.table_files", "Table")
+    )
 
 
 def is_log(source: object) -> bool:
     """Without opening it."""
     if isinstance(source, str):
-        return Path(source).suffix.lower() in _SUFFIXES or os.path.isfile(source)
+        return bool(_SUFFIXES.intersection(Path(source.lower()).suffixes)) or os.path.isfile(source)
     return (
-        _is_table(source) or isinstance(source, ReplayBuffer | Transitions) or _is_a(source, "minari", "MinariDataset")
+        is_table(source)
+        or isinstance(source, ReplayBuffer | Transitions | Log)
+        or _is_a(source, "minari", "MinariDataset")
     )
 
 
-def open_log(source: Any, columns: "ColumnNames | None" = None) -> Log | None:
-    """None if ``source`` is no log."""
-    if is_log(source) and _is_table(source):
-        # Importing pandas takes a while, and training has no use for it.
+def with_vocabulary(sources: Sequence[Any], layout: Layout) -> Layout:
+    if not any(map(is_table, sources)):
+        return layout
+    from sb3_obi.sources.logs.survey import vocabulary_of
+    from sb3_obi.sources.logs.table_columns import Columns
+    from sb3_obi.sources.logs.table_files import open_table
+
+    return replace(
+        layout, vocabulary=vocabulary_of([Columns(open_table(s), layout) for s in filter(is_table, sources)])
+    )
+
+
+def inferred_spaces(sources: Sequence[Any], layout: Layout) -> tuple[Space, Space, int]:
+    """The least spaces that hold what these tables or transitions do, and the number of their rows."""
+    from sb3_obi.sources.logs.survey import spaces_of, values_in
+    from sb3_obi.sources.logs.table_columns import Columns
+    from sb3_obi.sources.logs.table_files import open_table
+
+    def values(source: Any) -> Any:
+        if is_table(source):
+            return values_in(Columns(open_table(source), layout))
+        if not isinstance(source, Transitions) or isinstance(source.observations, dict | tuple):
+            raise ValueError(
+                "neither the log nor the targets give the spaces; pass observation_space= and action_space="
+            )
+        return [([np.asarray(source.observations), np.asarray(source.next_observations)], [np.asarray(source.actions)])]
+
+    return spaces_of((batch for source in sources for batch in values(source)), layout.vocabulary)
+
+
+def advice_shape(source: Any, layout: Layout) -> tuple[int, ...]:
+    from sb3_obi.sources.logs.table_columns import ADVICE, Columns
+    from sb3_obi.sources.logs.table_files import open_table
+
+    columns = Columns(open_table(source), layout)
+    return columns.numbers(columns.head, ADVICE, may_be_blank=True).shape[1:]
+
+
+def as_one_table(sources: Sequence[Any], layout: Layout, always: bool) -> Any:
+    """Tables that share episodes cannot be read apart. None for any other list of logs, unless ``always``."""
+    if not all(map(is_table, sources)):
+        if always:
+            raise ValueError("a Column, propensity_model and evaluate_learner need one log, or a list of tables")
+        return None
+    from sb3_obi.sources.logs.table_files import joined, open_table
+    from sb3_obi.sources.logs.table_seams import share_episodes
+
+    tables = list(map(open_table, sources))
+    shared = len(tables) > 1 and share_episodes(tables, layout)
+    return joined(tables, apart=not shared) if shared or always else None
+
+
+def open_part(source: Any, before: Any, layout: Layout) -> Log:
+    """One of several logs, which share their groups. An episode may run on from the table ``before``."""
+    if not is_table(source):
+        return open_log(source, layout)
+    from sb3_obi.sources.logs.table import table_log
+    from sb3_obi.sources.logs.table_seams import runs_on
+
+    return replace(
+        table_log(source, layout, is_part=True), mid_episode=is_table(before) and runs_on(before, source, layout)
+    )
+
+
+def open_log(source: Any, layout: Layout) -> Log:
+    if is_table(source):
         from sb3_obi.sources.logs.table import table_log
 
-        return table_log(source, columns)
-    if columns is not None:
-        raise ValueError("columns applies only to a frame, or a CSV or Parquet file")
-    if isinstance(source, ReplayBuffer):
-        return replay_buffer_log(source)
+        return table_log(source, layout)
+    if not is_log(source):
+        raise TypeError(
+            f"a log must be a frame, a path, a replay buffer or a Minari dataset, got {type(source).__name__}"
+        )
+    if layout.renamed or layout.advice or layout.ends == CUT:
+        raise ValueError("columns, a Column and ends='cut' apply only to a frame, or a CSV or Parquet file")
     if isinstance(source, Transitions):
-        return Log(lambda observation_space, action_space: iter([source]), n_rows=len(source))
-    return minari_log(source) if _is_a(source, "minari", "MinariDataset") else None
+        log = Log(lambda *both: iter([_without_reset_rows(source, *both)]), n_rows=len(source))
+    elif isinstance(source, ReplayBuffer):
+        log = replay_buffer_log(source)
+    else:
+        log = source if isinstance(source, Log) else minari_log(source)
+    if layout.ends != REAL:
+        return log
+    return replace(
+        log, batches=lambda *both: (replace(b, one_flag=False, from_a_file=False) for b in log.batches(*both))
+    )
+
+
+def _without_reset_rows(transitions: Transitions, observation_space: Space, action_space: Space) -> Transitions:
+    found = reset_steps(transitions.checked(observation_space, action_space))
+    return replace(transitions[~found], remarks=(*transitions.remarks, DROPPED)) if found.any() else transitions
 
 
 def read_log(
-    source: AnyLog, observation_space: Space, action_space: Space, columns: "ColumnNames | None" = None
+    source: AnyLog,
+    observation_space: Space,
+    action_space: Space,
+    columns: ColumnNames | None = None,
+    ends: str | None = None,
 ) -> Iterator[Transitions]:
     """A frame, CSV or Parquet file, replay buffer or Minari dataset, as batches for ``Evaluator.update``.
 
     A replay buffer that has wrapped around begins in mid-episode: call ``restart(mid_episode=True)`` first.
+    Words must be in categorical columns, and are numbered as their categories are.
     """
-    log = open_log(Path(source) if isinstance(source, str) else source, columns)
-    return _required(log, source).batches(observation_space, action_space)
+    layout = with_vocabulary([source], Layout(columns or {}, ends))
+    layout.vocabulary.check_numbered("read_log")
+    return open_log(source, layout).batches(observation_space, action_space)

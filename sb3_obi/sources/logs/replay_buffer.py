@@ -49,6 +49,7 @@ def replay_buffer_log(buffer: Any) -> Log:
                 truncated=done & timeout,
                 next_unknown=done if shared else None,
                 one_flag=not buffer.handle_timeout_termination,
+                remarks=() if buffer.handle_timeout_termination else (_NO_TIMEOUTS,),
                 env_indices=np.arange(len(done)) % n_envs,
             )
 
@@ -57,5 +58,4 @@ def replay_buffer_log(buffer: Any) -> Log:
         spaces=(buffer.observation_space, buffer.action_space),
         n_rows=n_steps * n_envs,
         mid_episode=bool(buffer.full),
-        caveat=None if buffer.handle_timeout_termination else _NO_TIMEOUTS,
     )

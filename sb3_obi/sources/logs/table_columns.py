@@ -1,8 +1,8 @@
-"""Find a log's columns in a table, and read their cells."""
+"""Find a log's columns in a table."""
 
 import re
-import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,27 +10,32 @@ import pandas as pd
 
 from sb3_obi.common.arrays import Array
 from sb3_obi.core.metrics import SUCCESS, SUCCESS_KEY
-from sb3_obi.sources.logs.table_files import Table
+from sb3_obi.policies.vocabulary import Words
+from sb3_obi.sources.logs import table_cells
+from sb3_obi.sources.logs.base import CUT, REAL, Layout
+from sb3_obi.sources.logs.table_files import FILE, Table
 
-ColumnNames = Mapping[str, str | Sequence[str]]
+LABELS, FLAGS = ("group", "episode"), ("terminated", "truncated")
+COLUMNS = ("observation", "action", "next_observation", "reward", *FLAGS, "action_prob", "step", *LABELS)
+METRIC, ADVICE = "metric", "advice"
+"""For a column that stands in for an entry of ``info``, which is named by its key; and for a target's."""
+_VECTORS = ("observation", "action", "next_observation", ADVICE)
+_OF_EPISODES = {"next_observation", *FLAGS, "step", "episode"}
+_SEQUENTIAL = re.compile(r"done|termin|trunc|timeout|episode|traj|step|next|(^|_)(ends?|ended|last|final|t)($|_)")
+_MOST_KINDS = 32
+KEY = "key"
+"""A column in which a piece may keep its episodes' keys."""
 
-VECTORS = ("observation", "action", "next_observation")
-LABELS = ("group", "episode")
-COLUMNS = (*VECTORS, "reward", "terminated", "truncated", "action_prob", "step", *LABELS)
-METRIC = "metric"
-"""For a column that stands in for an entry of ``info``. It is named by its key."""
-_GROUPED = r"[+-]?[1-9]\d{{0,2}}{}\d{{3}}"
 
-
-def _plain(name: str) -> str:
+def plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
 class Columns:
-    """``positions`` maps each of ``COLUMNS`` that the table has to one position, or to several for a vector."""
+    """``positions`` maps each of ``COLUMNS`` that the table has to one position, or to several for a vector or key."""
 
-    def __init__(self, table: Table, renamed: ColumnNames) -> None:
-        self.table = table
+    def __init__(self, table: Table, layout: Layout) -> None:
+        self.table, self.layout, renamed = table, layout, layout.renamed
         self.key = renamed.get(METRIC)
         for name in renamed.keys() - {*COLUMNS, METRIC}:
             raise ValueError(f"columns maps {name!r}, but its keys must be among {', '.join(COLUMNS)}")
@@ -38,28 +43,68 @@ class Columns:
         if self.key is not None:
             plain_name = self._find(SUCCESS, None) if self.key == SUCCESS_KEY else []
             self.positions[METRIC] = plain_name or self._find(METRIC, self.key)
-        needed = ["observation", "action", "reward", "terminated"]
-        # A flag under another name may be an old ``done``, which marks every end.
-        derivable = ["next_observation"] if "terminated" in renamed else ["next_observation", "truncated"]
-        for name in needed + ([] if "episode" in self.positions else derivable):
+        self.advice = [self._find(ADVICE, names) for names in layout.advice]
+        if layout.reads_advice:
+            self.positions[ADVICE] = self.advice[0]
+        if FILE in table.header and "episode" in self.positions:
+            self.positions["episode"].append(table.header.index(FILE))
+        self.is_bandit = not _OF_EPISODES & self.positions.keys()
+        for name in ("observation", "action", "reward"):
             if name not in self.positions:
-                otherwise = "" if name in needed else ", nor an 'episode' column to derive it from"
-                raise ValueError(
-                    f"{table.name} has no column {name!r}{otherwise}. Its columns are {table.header[:30]}; "
-                    f"map another name with columns={{{name!r}: ...}}, or --column {name}=..."
-                )
+                self._lacks(name, "")
+        self._check_ends()
+
+    def _lacks(self, name: str, otherwise: str) -> NoReturn:
+        raise ValueError(
+            f"{self.table.name} has no column {name!r}. Its columns are {self.table.header[:30]}; "
+            f"map another name with columns={{{name!r}: ...}}, or --column {name}=... {otherwise}".strip()
+        )
+
+    def _check_ends(self) -> None:
+        ends = self.layout.ends
+        if "terminated" in self.positions or self.is_bandit:
+            if ends == CUT:
+                raise ValueError(f"ends='cut' is for a table with episodes and no end flag, unlike {self.table.name}")
+        elif "episode" not in self.positions:
+            self._lacks("terminated", "Or name the column that says which episode a row is from, as 'episode'.")
+        elif ends is None:
+            self._lacks(
+                "terminated",
+                "Or say what each episode's last row is: ends='real' if it really ended there, or ends='cut' if only "
+                "the recording did (--ends).",
+            )
+        if self.is_bandit and ends != REAL and (name := self._sign_of_episodes()):
+            self._lacks(
+                "terminated",
+                f"Its column {name!r} may be an end flag or an 'episode'. If each row is a whole episode, as in a "
+                "bandit's log, pass ends='real' or --ends real.",
+            )
+
+    def _sign_of_episodes(self) -> str | None:
+        """An unused column that is named like a flag, or whose values repeat as ids do: many of them, or in runs."""
+        used = {position for positions in (*self.positions.values(), *self.advice) for position in positions}
+        for position, name in ((p, name) for p, name in enumerate(self.table.header) if p not in used):
+            cells = self.head[position].dropna()
+            if pd.api.types.is_float_dtype(cells) and (cells % 1).any():
+                continue
+            codes = pd.factorize(cells.astype(str))[0]
+            n_kinds = codes.max(initial=0) + 1
+            in_runs = n_kinds > 2 and np.mean(np.diff(codes) == 0) > 0.6
+            if _SEQUENTIAL.search(plain(name)) or in_runs or _MOST_KINDS < n_kinds < 0.9 * len(codes):
+                return name
+        return None
 
     def _find(self, name: str, given: str | Sequence[str] | None) -> list[int]:
         if given is not None and not isinstance(given, str):
-            if name not in VECTORS and len(given) != 1:
+            if name not in (*_VECTORS, *LABELS) and len(given) != 1:
                 raise ValueError(f"columns must map {name!r} to one column, got {list(given)}")
-            return [position for single in given for position in self._find(name, single)]
-        header = [_plain(column) for column in self.table.header]
-        wanted = _plain(given or name)
+            return [position for single in given for position in self._find(name, str(single))]
+        header = [plain(column) for column in self.table.header]
+        wanted = plain(given or name)
         numbered = [re.fullmatch(rf"{re.escape(wanted)}_(\d+)", column) for column in header]
         components = sorted((int(match[1]), position) for position, match in enumerate(numbered) if match)
         whole = [position for position, column in enumerate(header) if column == wanted]
-        numbers = [number for number, _ in components] if name in VECTORS else []
+        numbers = [number for number, _ in components] if name in _VECTORS else []
         if len(whole) > 1 or (whole and numbers):
             raise ValueError(f"{self.table.name} has more than one column that could be {wanted!r}; keep one")
         if numbers and numbers != list(range(min(numbers[0], 1), min(numbers[0], 1) + len(numbers))):
@@ -69,75 +114,83 @@ class Columns:
             raise ValueError(f"{self.table.name} has no column {given!r}. Its columns are {self.table.header[:30]}")
         return found
 
+    @cached_property
+    def head(self) -> pd.DataFrame:
+        return next(self.table.pieces([], 2000), pd.DataFrame(columns=range(len(self.table.header))))
+
+    def pieces(self) -> Iterator[pd.DataFrame]:
+        """Without the rows that are all blank."""
+        vocabulary = self.layout.vocabulary
+        texts = [position for name in LABELS for position in self.positions.get(name, ())]
+        texts += [
+            p
+            for name, found in self.positions.items()
+            for p, words in zip(found, self._words(name), strict=False)
+            if words
+        ]
+        for piece in self.table.pieces(
+            texts + [p for p, *rest in self.advice if vocabulary.actions and not rest], None
+        ):
+            if piece[self.positions["reward"][0]].isna().any():
+                piece = piece.dropna(how="all", subset=[p for p, name in enumerate(self.table.header) if name != FILE])
+            if len(piece):
+                yield piece
+
     @property
     def has_one_flag(self) -> bool:
         """For both real ends and time limits."""
-        return self.positions.get("truncated") in (None, self.positions["terminated"])
+        flag = self.positions.get("terminated")
+        return flag is not None and self.layout.ends != REAL and self.positions.get("truncated") in (None, flag)
 
     @property
     def has_steps(self) -> bool:
         return {"step", "episode"} <= self.positions.keys()
 
     def ends(self, piece: pd.DataFrame) -> Array:
-        flags = [self.numbers(piece, name) == 1 for name in ("terminated", "truncated") if name in self.positions]
-        return np.asarray(np.any(flags, axis=0))
-
-    @property
-    def label_positions(self) -> list[int]:
-        return [self.positions[name][0] for name in LABELS if name in self.positions]
+        flags = [self.numbers(piece, name) == 1 for name in FLAGS if name in self.positions]
+        return np.asarray(np.any([np.zeros(len(piece), bool), *flags], axis=0))
 
     def refuse(self, row: int, problem: str) -> NoReturn:
         raise ValueError(f"{self.table.name}, row {row}: {problem}")
 
-    def labels(self, piece: pd.DataFrame, name: str) -> Array:
-        cells = piece[self.positions[name][0]]
-        if cells.isna().any():
-            self.refuse(cells.index[cells.isna()][0], f"{name} is blank")
-        # Each distinct label is cleaned once.
-        codes, distinct = pd.factorize(cells)
-        return np.array([" ".join(str(label).split()) for label in distinct], dtype=object)[codes]
+    def hashed(self, piece: pd.DataFrame, name: str) -> Array:
+        """A number for each row's label, which may span several columns."""
+        hashes = np.zeros(len(piece), np.uint64)
+        for position in self.positions.get(name, ()):
+            codes, distinct = pd.factorize(piece[position])
+            if codes.min() < 0:
+                self.refuse(piece.index[codes < 0][0], f"{name} is blank")
+            labels = distinct.astype(str).str.replace(r"\s+", " ", regex=True).str.strip().to_numpy(object)
+            hashes = hashes * np.uint64(1_000_003) + pd.util.hash_array(labels, categorize=False)[codes]
+        return hashes
+
+    def episode_keys(self, piece: pd.DataFrame) -> Array:
+        """Episodes may be numbered afresh in each group."""
+        if KEY in piece:
+            return piece[KEY].to_numpy()
+        return np.asarray(self.hashed(piece, "group") * np.uint64(2**31 - 1) + self.hashed(piece, "episode"))
 
     def numbers(self, piece: pd.DataFrame, name: str, may_be_blank: Array | bool = False) -> Array:
         """(n,), or (n, components). A blank is NaN."""
-        parts = [self._cells(piece[position], self.table.header[position]) for position in self.positions[name]]
+        words = self._words(name)
+        parts = [
+            self.read(piece[p], name, words[i] if i < len(words) else None) for i, p in enumerate(self.positions[name])
+        ]
         values = parts[0] if len(parts) == 1 else np.column_stack(parts)
         blank = np.isnan(values).reshape(len(values), -1).any(axis=1) & ~np.asarray(may_be_blank)
         if blank.any():
             self.refuse(piece.index[blank][0], f"{name} is blank or NaN")
         return values
 
-    def _cells(self, cells: "pd.Series[Any]", name: str) -> Array:
-        if pd.api.types.is_numeric_dtype(cells):
-            return cells.to_numpy(np.float64, na_value=np.nan)
-        filled = cells.dropna()
-        if len(filled) and isinstance(filled.iloc[0], list | tuple | np.ndarray):
-            shapes = [np.shape(cell) for cell in filled]
-            if len(set(shapes)) > 1:
-                self.refuse(
-                    filled.index[[s != shapes[0] for s in shapes]][0], f"{name} must keep the shape {shapes[0]}"
-                )
-            vectors = np.full((len(cells), *shapes[0]), np.nan)
-            vectors[cells.notna().to_numpy()] = filled.tolist()
-            return vectors
-        codes, distinct = pd.factorize(cells.fillna("").astype(str) if cells.dtype == object else cells)
-        values = np.full(len(distinct) + 1, np.nan)
-        has_decimal_commas = self.table.delimiter != "," and any("," in str(cell) for cell in distinct)
-        for code, cell in enumerate(distinct):
-            try:
-                if has_decimal_commas and re.fullmatch(_GROUPED.format(r"\."), str(cell).strip()):
-                    raise ValueError("whose point could mark decimals or thousands, as other cells have decimal commas")
-                values[code] = self._number(str(cell).strip().casefold())
-            except ValueError as error:
-                self.refuse(cells.index[codes == code][0], f"{name} is {reprlib.repr(cell)}, {error}")
-        return values[codes]
+    def _words(self, name: str) -> tuple[Words | None, ...]:
+        if name in ("action", ADVICE):
+            return (self.layout.vocabulary.actions,) * (len(self.positions[name]) == 1)
+        return self.layout.vocabulary.observations if name in _VECTORS else ()
 
-    def _number(self, text: str) -> float:
-        if text in ("true", "false", "", "na"):
-            return {"true": 1.0, "false": 0.0}.get(text, np.nan)
-        if self.table.delimiter != ";" and re.fullmatch(_GROUPED.format(","), text):
-            raise ValueError("whose comma could mark decimals or thousands; write numbers like 1234.5")
-        try:
-            return float(text.replace(",", ".") if self.table.delimiter != "," else text)
-        except ValueError:
-            vector = "; give a vector as numbered columns, such as observation_0" if text[0] in "[(" else ""
-            raise ValueError(f"which is not a number like 1234.5, TRUE or FALSE{vector}") from None
+    def read(self, cells: "pd.Series[Any]", name: str, words: Words | None) -> Array:
+        header = self.table.header[cells.name]  # type: ignore[call-overload]
+        if words and not any(isinstance(cell, list | tuple | np.ndarray) for cell in cells[:1]):
+            return table_cells.places(cells, header, words, self.refuse)
+        if name == "step" and table_cells.are_dates(cells[:100]):
+            return table_cells.seconds(cells, header, self.refuse)
+        return table_cells.numbers(cells, header, self.table.delimiter, self.refuse, name in FLAGS)

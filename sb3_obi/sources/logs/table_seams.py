@@ -8,25 +8,24 @@ import numpy as np
 import pandas as pd
 
 from sb3_obi.common.arrays import Array
-from sb3_obi.sources.logs.table import read_rows
-from sb3_obi.sources.logs.table_columns import ColumnNames, Columns
+from sb3_obi.sources.logs.base import Layout
+from sb3_obi.sources.logs.table_columns import Columns
 from sb3_obi.sources.logs.table_files import TableSource, open_table
-from sb3_obi.sources.logs.table_order import episode_keys, filled_pieces, steps_of
+from sb3_obi.sources.logs.table_order import steps_of
+from sb3_obi.sources.logs.table_rows import read_rows
 
 _SPAN = {"first": "min", "last": "max", "ended": "any", "entry": "first", "exit": "last"}
 
 
-def share_episodes(sources: Sequence[TableSource], renamed: ColumnNames) -> bool:
+def share_episodes(sources: Sequence[TableSource], layout: Layout) -> bool:
     """Whether episodes go on from one table in another, as when a log is split by date.
 
     Tables may also number their episodes afresh. Then an id's steps come twice, or it comes again after it has ended.
     """
-    tables = [Columns(open_table(source), renamed) for source in sources]
+    tables = [Columns(open_table(source), layout) for source in sources]
     if not all("episode" in columns.positions for columns in tables):
         return False
-    spans = [
-        _spans(columns, piece, number) for number, columns in enumerate(tables) for piece in filled_pieces(columns)
-    ]
+    spans = [_spans(columns, piece, number) for number, columns in enumerate(tables) for piece in columns.pieces()]
     if not spans:
         return False
     parts = pd.concat(spans).groupby(["key", "table"]).agg(_SPAN).reset_index().sort_values(["key", "first", "table"])
@@ -37,6 +36,11 @@ def share_episodes(sources: Sequence[TableSource], renamed: ColumnNames) -> bool
         return bool((later["first"].to_numpy() > earlier["last"].to_numpy()).all())
     if all("next_observation" in columns.positions for columns in tables):
         return bool((later.entry.to_numpy() == earlier.exit.to_numpy()).all())
+    if not all("terminated" in columns.positions for columns in tables):
+        raise ValueError(
+            f"{tables[0].table.name} and the other tables share episode ids, and nothing shows whether those are the "
+            "same episodes; name a 'step' column, such as a date, or give each episode its own id"
+        )
     # Where no episode ever ends, nothing shows that the ids are the same episodes'.
     return bool(parts.ended.any())
 
@@ -49,18 +53,18 @@ def _spans(columns: Columns, piece: pd.DataFrame, table: int) -> pd.DataFrame:
         return pd.util.hash_pandas_object(pd.DataFrame(values), index=False).to_numpy()
 
     steps = steps_of(columns, piece)
-    rows = {"key": episode_keys(columns, piece), "table": table, "first": steps, "last": steps}
+    rows = {"key": columns.episode_keys(piece), "table": table, "first": steps, "last": steps}
     rows |= {"ended": columns.ends(piece), "entry": hashed("observation"), "exit": hashed("next_observation")}
     return pd.DataFrame(rows).groupby(["key", "table"]).agg(_SPAN).reset_index()
 
 
-def runs_on(earlier: TableSource, later: TableSource, renamed: ColumnNames) -> bool:
+def runs_on(earlier: TableSource, later: TableSource, layout: Layout) -> bool:
     """Whether the later table's first row carries on from the earlier one's last. Raises if other episodes do."""
-    old, new = (Columns(open_table(source), renamed) for source in (earlier, later))
-    pieces = [*deque(filled_pieces(old), maxlen=1), *islice(filled_pieces(new), 1)]
-    if len(pieces) < 2:
+    old, new = (Columns(open_table(source), layout) for source in (earlier, later))
+    pieces = [*deque(old.pieces(), maxlen=1), *islice(new.pieces(), 1)]
+    if len(pieces) < 2 or new.is_bandit:
         return False
-    tail, head = read_rows(old, pieces[0], None), read_rows(new, pieces[1], None)
+    tail, head = read_rows(old, pieces[0]), read_rows(new, pieces[1])
     old_keys, from_end = np.unique(tail["key"][::-1], return_index=True)
     new_keys, first = np.unique(head["key"], return_index=True)
     _, in_old, in_new = np.intersect1d(old_keys, new_keys, return_indices=True)
@@ -74,6 +78,8 @@ def runs_on(earlier: TableSource, later: TableSource, renamed: ColumnNames) -> b
     if "next_observation" in tail and len(last):
         there, here = (x.reshape(len(last), -1) for x in (tail["next_observation"][last], head["observation"][first]))
         follows &= there.shape == here.shape and ((there == here) | np.isnan(there)).all(axis=1)
+    if old.has_steps and new.has_steps:
+        follows &= steps_of(new, pieces[1])[first] > steps_of(old, pieces[0])[last]
     follows &= (tail["terminated"][last] == 0) & (tail["truncated"][last] == 0)
     if (follows & ~at_seam).any():
         new.refuse(

@@ -1,0 +1,21 @@
+"""A stream's first steps show whether it holds a vector env's reset rows. By then it is too late to drop them."""
+
+import numpy as np
+
+from sb3_obi.core.episodes import Episodes
+from sb3_obi.core.reset_rows import reset_steps
+from sb3_obi.core.transitions import Steps
+from sb3_obi.core.window import Window
+
+_MOST_STEPS, _MOST_BYTES = 4096, 2**22
+
+
+def look_for_reset_rows(steps: Steps, window: Window, episodes: Episodes) -> None:
+    """Call it before the steps are stored. It reads up to an end, so that how the stream is cut makes no difference."""
+    n_before = episodes.n_steps
+    if n_before >= _MOST_STEPS or n_before != len(window) or episodes.status_of_new_envs:
+        return
+    room = max(min(_MOST_STEPS, _MOST_BYTES // steps.observations[:1].nbytes) - n_before, 0)
+    for last in np.flatnonzero(steps.terminated[:room] | steps.truncated[:room])[-1:]:
+        head = Steps.join([window.last(n_before), steps[: last + 1]]) if n_before else steps[: last + 1]
+        episodes.endings.has_reset_rows = bool(reset_steps(head).any())

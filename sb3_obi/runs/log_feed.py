@@ -1,0 +1,136 @@
+"""Feed an evaluator from a log."""
+
+import copy
+import math
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Discrete
+
+from sb3_obi.common.arrays import Array
+from sb3_obi.common.spaces import Space
+from sb3_obi.core.metrics import Metric, key_of
+from sb3_obi.core.returns import Returns
+from sb3_obi.core.transitions import Transitions
+from sb3_obi.evaluator.evaluator import Evaluator
+from sb3_obi.policies import conversion
+from sb3_obi.policies.base import Policy
+from sb3_obi.policies.conversion import PolicyLike
+from sb3_obi.policies.tabular import ActionTable
+from sb3_obi.runs.feeds import tallied
+from sb3_obi.sources.logs.base import Layout
+from sb3_obi.sources.logs.opening import inferred_spaces, is_table, open_log, with_vocabulary
+
+GivenSpaces = tuple[Space | None, Space | None]
+_ESTIMATED = (
+    "The chances of the actions taken were estimated by propensity_model, from other episodes. This assumes that they "
+    "depended only on the observations, and that the classifier has them right."
+)
+
+
+def layout_for(sources: Sequence[Any], layout: Layout, metric: Metric) -> Layout:
+    """With the tables' words. In a table, a metric's key names a column."""
+    if (key := key_of(metric)) and all(map(is_table, sources)):
+        layout = replace(layout, renamed={**layout.renamed, "metric": key})
+    return with_vocabulary(sources, layout)
+
+
+class LogFeed:
+    """``log_probs`` are estimates of the behaviour's, for each step, to use where the log has none."""
+
+    n_episodes = None
+
+    def __init__(self, sources: Sequence[Any], layout: Layout, n_steps: int | None, spaces: GivenSpaces) -> None:
+        self.sources, self.layout, self.given_spaces = sources, layout, spaces
+        self.log = open_log(sources[0], layout)
+        self.limit = n_steps or math.inf
+        self.n_rows = self.log.n_rows if n_steps is None else min(n_steps, self.log.n_rows or n_steps)
+        self.limits = {"horizon": self.log.time_limit}
+        self.caveat: str | None = None
+        self.log_probs: Array | None = None
+
+    def reading(self, advice: tuple[str, ...]) -> "LogFeed":
+        """The same log, with these columns as the second part of each observation."""
+        feed = copy.copy(self)
+        feed.layout = replace(self.layout, advice=(advice, *self.layout.advice), reads_advice=True)
+        feed.log = open_log(self.sources[0], feed.layout)
+        return feed
+
+    def open(self, given: Mapping[str, PolicyLike]) -> dict[str, Policy]:
+        return {name: conversion.for_log("target", policy, self.layout.vocabulary) for name, policy in given.items()}
+
+    @cached_property
+    def _inferred(self) -> tuple[Space, Space, int]:
+        return inferred_spaces(self.sources, self.layout)
+
+    def spaces(self, policies: Mapping[str, Policy]) -> tuple[Space, Space]:
+        """Those that the user gives, or else the log's own, or a target's, or the least that hold the log."""
+        known = self.log.spaces or next(filter(None, (policy.spaces for policy in policies.values())), None)
+        observation_space, action_space = self.given_spaces
+        if observation_space is None or action_space is None:
+            known = known or self._widened([p.actions for p in policies.values() if isinstance(p, ActionTable)])
+            observation_space = known[0] if observation_space is None else observation_space
+            action_space = known[1] if action_space is None else action_space
+        return observation_space, action_space
+
+    def _widened(self, tables: list[Array]) -> tuple[Space, Space]:
+        """An array of actions may hold states and actions that the log does not."""
+        states, actions, n_rows = self._inferred
+        for table in tables:
+            if len(table) == n_rows and states != Discrete(n_rows):
+                raise ValueError(
+                    "an array of actions must have one for each state, but this has one for each row of the log; "
+                    "make it a column, and pass Column(name)"
+                )
+            if isinstance(states, Discrete) and isinstance(actions, Discrete) and not (states.start or actions.start):
+                states, actions = Discrete(max(int(states.n), len(table))), Discrete(max(actions.n, table.max() + 1))
+        return states, actions
+
+    def caveat_for(self, evaluator: Evaluator) -> str | None:
+        return self.caveat
+
+    def returns(self, evaluator: Evaluator, name: str) -> Returns | None:
+        return tallied(evaluator, name, None, None)
+
+    def close(self) -> None:
+        pass
+
+    def batches(self, observation_space: Space, action_space: Space) -> Iterator[Transitions]:
+        n_done = 0
+        for batch in self.log.batches(observation_space, action_space):
+            is_cut = len(batch) > self.limit - n_done
+            batch = batch[: int(self.limit - n_done)] if is_cut else batch
+            if is_cut:
+                self.caveat = "Only the log's first rows were used."
+            if self.log_probs is not None and len(batch):
+                batch = _with_estimates(batch, self.log_probs[n_done : n_done + len(batch)])
+            n_done += len(batch)
+            yield batch
+            if is_cut:
+                return
+
+    def run(self, evaluator: Evaluator) -> Generator[None, None, None]:
+        evaluator.restart(self.log.mid_episode)
+        settings, endings = evaluator.settings, evaluator.storage.episodes.endings
+        for transitions in self.batches(evaluator.observation_space, evaluator.action_space):
+            evaluator.update(transitions)
+            if (
+                settings.gamma == 1
+                and settings.horizon == self.log.time_limit
+                and endings.oldest > (settings.horizon or math.inf)
+            ):
+                raise ValueError(
+                    f"the log states a time limit of {settings.horizon:,} steps, but an episode has "
+                    f"{endings.oldest:,}; pass the real limit as horizon= or --horizon"
+                )
+            yield
+
+
+def _with_estimates(batch: Transitions, estimates: Array) -> Transitions:
+    own: Any = np.ma.masked_array(estimates, True) if batch.behavior_log_probs is None else batch.behavior_log_probs
+    unknown = np.ma.getmaskarray(own)
+    log_probs = np.where(unknown, estimates, np.ma.filled(own, 0))
+    return replace(batch, behavior_log_probs=log_probs, remarks=batch.remarks + (_ESTIMATED,) * bool(unknown.any()))
