@@ -32,6 +32,11 @@ def read_only(array: Array) -> Array:
     return view
 
 
+def rows_where(mask: Array) -> Array | slice:
+    """An index that is quicker than the mask, and that spares the copy if it takes every row."""
+    return slice(None) if np.count_nonzero(mask) == len(mask) else mask.nonzero()[0]
+
+
 def product(left: Any, right: Any, device: str) -> Any:
     """``left @ right``, worked out on the device if both are dense. On the CPU nothing is copied."""
     if not (isinstance(left, np.ndarray) and isinstance(right, np.ndarray)):
@@ -59,7 +64,7 @@ def numeric(name: str, value: object) -> Array:
 
 def finite(name: str, value: object) -> Array:
     array = numeric(name, value)
-    if array.dtype.kind == "f" and not np.isfinite(array).all():
+    if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:
         row = np.argwhere(~np.isfinite(np.atleast_1d(array)))[0, 0]
         raise ValueError(f"{name} has NaN or infinity at index {row}; every entry must be finite")
     return array
@@ -70,9 +75,8 @@ def whole_numbers(name: str, value: object, low: int | Array, high: int | Array)
     array = finite(name, value)
     if array.dtype.kind == "f" and (array != np.round(array)).any():
         raise ValueError(f"{name} must hold whole numbers, got {array[array != np.round(array)][0]}")
-    if array.size and np.count_nonzero((array.min(axis=0) < low) | (array.max(axis=0) > high)):
-        outside = array[(array < low) | (array > high)][0]
-        raise ValueError(f"{name} must lie between {low} and {high}, got {outside}")
+    if np.count_nonzero(outside := (array < low) | (array > high)):
+        raise ValueError(f"{name} must lie between {low} and {high}, got {array[outside][0]}")
     return array.astype(np.int64, copy=False)
 
 

@@ -109,7 +109,7 @@ def pack(name: str, space: Space, batch: Batch) -> Array:
             raise ValueError(f"{name} must have shape ({expected}) to match {space}, got {array.shape}")
         if _is_countable(space):
             array = whole_numbers(name, array, *limits(space))
-        return array.astype(_dtype(space).base, copy=False)
+        return array.astype(space.dtype, copy=False) if isinstance(space, spaces.Box) else array
 
     keys = [key for key, _ in _parts(space)]
     if isinstance(space, spaces.Dict) and not (isinstance(batch, Mapping) and set(batch) == set(keys)):
@@ -172,10 +172,14 @@ def _digits(space: Space, packed: Array) -> Iterator[tuple[Array, int, int]]:
 
 def size(space: Space) -> float:
     """The number of elements: infinite for a Box of real numbers, and for anything past 2⁵³."""
+    if isinstance(space, spaces.Discrete):
+        return int(space.n) if space.n < 2**53 else math.inf
     bits = 0.0
     for leaf, array in leaves(space, np.empty(0, _dtype(space))):
+        if not _is_countable(leaf):
+            return math.inf
         low, high = (np.broadcast_to(limit, array.shape[1:]).astype(float) for limit in limits(leaf))
-        bits += np.log2(high - low + 1).sum() if _is_countable(leaf) else math.inf
+        bits += np.log2(high - low + 1).sum()
     return math.prod(n for _, _, n in _digits(space, np.empty(0, _dtype(space)))) if bits < 53 else math.inf
 
 

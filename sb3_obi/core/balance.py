@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import special
 
-from sb3_obi.common.arrays import Array
+from sb3_obi.common.arrays import Array, compiled, read_only
 from sb3_obi.core.transitions import Steps
 from sb3_obi.inference.testing import SIGNIFICANT
 
@@ -17,7 +17,7 @@ class LengthsByEnv:
     def add(self, envs: Array, lengths: Array) -> None:
         if (missing := int(envs.max(initial=-1)) + 1 - len(self.sums)) > 0:
             self.sums = np.pad(self.sums, ((0, missing), (0, 0)))
-        np.add.at(self.sums, envs, np.log(lengths)[:, None] ** np.arange(3))
+        _add(self.sums, read_only(envs), np.log(lengths))
 
     @property
     def differ(self) -> bool:
@@ -30,6 +30,14 @@ class LengthsByEnv:
         between, within = explained - totals.sum() ** 2 / counts.sum(), squares.sum() - explained
         ratio = between / n_between / (max(within, 1e-9 * squares.sum(), 1e-300) / n_within)
         return bool(special.fdtrc(n_between, n_within, max(ratio, 0)) < special.ndtr(-SIGNIFICANT))
+
+
+@compiled
+def _add(sums: Array, envs: Array, logs: Array) -> None:
+    for i, env in enumerate(envs):
+        sums[env, 0] += 1
+        sums[env, 1] += logs[i]
+        sums[env, 2] += logs[i] ** 2
 
 
 def equal_shares(steps: Steps) -> Array:

@@ -59,15 +59,16 @@ class Episodes:
 
     def follow(self, steps: Steps, settings: Settings) -> Steps:
         """The result lacks any steps that a ``done`` flag leaves unusable."""
-        missing = int(steps.envs.max()) + 1 - len(self.envs)
+        envs = read_only(steps.envs)
+        missing = int(envs.max()) + 1 - len(self.envs)
         if missing > 0:
             self.envs = np.pad(self.envs, ((0, missing), (0, 0)))
             self.envs[-missing:, _STATUS] = self.status_of_new_envs
             self.returns = np.pad(self.returns, ((0, missing), (0, 0)))
         times, blocks = np.empty(len(steps), np.int64), np.empty(len(steps), np.int64)
         links = (_checksums(steps.observations), _checksums(steps.next_observations))
-        columns = (steps.envs, steps.episode_ids, *links, steps.rewards, steps.terminated, steps.truncated)
-        columns_in = tuple(map(read_only, columns))
+        columns = (steps.episode_ids, *links, steps.rewards, steps.terminated, steps.truncated)
+        columns_in = (envs, *map(read_only, columns))
         columns_out = (times, blocks)
         numbering = (settings.block_length, self.n_blocks, self.n_steps if settings.scheme.is_path else -1)
         self.n_blocks, breaks, low, high = _follow(
@@ -75,7 +76,7 @@ class Episodes:
         )
         if self.n_steps < _DIGESTED_STEPS:
             parts = (*links, _checksums(steps.actions), steps.rewards.view(np.int64))
-            rows = np.column_stack([part[: _DIGESTED_STEPS - self.n_steps] for part in parts])
+            rows = np.array([part[: _DIGESTED_STEPS - self.n_steps] for part in parts]).T
             self.digest = zlib.crc32(rows.tobytes(), self.digest)
         self.n_steps += len(steps)
         self.n_breaks += breaks
@@ -84,8 +85,8 @@ class Episodes:
         if steps.blocks[0] >= GROUPED:
             blocks = steps.blocks
             self._count_groups(blocks, np.ones(len(blocks)))
-        self.checksum = (self.checksum + int(links[0].sum()) + int(steps.terminated.sum()) * 2**32) % 2**64
-        return self.endings.settle(replace(steps, times=times, blocks=blocks), settings)
+        self.checksum = (self.checksum + int(links[0].sum()) + int(np.count_nonzero(steps.terminated)) * 2**32) % 2**64
+        return self.endings.settle(replace(steps, envs=envs, times=times, blocks=blocks), settings)
 
     def _count_groups(self, groups: Array, sizes: Array) -> None:
         groups, position = np.unique(np.append(self.groups, groups), return_inverse=True)
@@ -130,32 +131,34 @@ def _follow(
     block_length, n_blocks, n_before = numbering
     breaks, low, high = 0, np.inf, -np.inf
     for i in range(len(rewards)):
-        e = env_of_step[i]
-        status = envs[e, _STATUS]
-        if status == _RUNNING and ids[i] != envs[e, _ID]:
+        e = np.uint64(env_of_step[i])
+        # Within a run of one env, no step waits for memory.
+        if i == 0 or env_of_step[i] != env_of_step[i - 1]:
+            status, time, episode, expected = envs[e, _STATUS], envs[e, _TIME], envs[e, _ID], envs[e, _EXPECTED]
+            block, block_age, total, discount = envs[e, _BLOCK], envs[e, _BLOCK_AGE], returns[e, 0], returns[e, 1]
+        if status == _RUNNING and ids[i] != episode:
             status = _BETWEEN_EPISODES
-        elif status == _RUNNING and here[i] != envs[e, _EXPECTED]:
+        elif status == _RUNNING and here[i] != expected:
             # This step does not follow from the last, so how far into its episode it lies is unknown.
             breaks += 1
-            envs[e, _TIME] = -1
+            time = -1
         if status != _RUNNING:
-            envs[e, _TIME] = 0 if status == _BETWEEN_EPISODES else -1
-            envs[e, _BLOCK_AGE] = block_length
-            returns[e, 0], returns[e, 1] = 0.0, 1.0
-        if envs[e, _BLOCK_AGE] >= block_length:
-            envs[e, _BLOCK] = n_blocks if n_before < 0 else n_before + i
-            envs[e, _BLOCK_AGE] = 0
+            time = 0 if status == _BETWEEN_EPISODES else -1
+            block_age, total, discount = block_length, 0.0, 1.0
+        if block_age >= block_length:
+            block, block_age = n_blocks if n_before < 0 else n_before + i, 0
             n_blocks += 1
-        times[i], blocks[i] = envs[e, _TIME], envs[e, _BLOCK]
+        times[i], blocks[i] = time, block
 
-        returns[e, 0] += returns[e, 1] * rewards[i]
-        returns[e, 1] *= gamma if returns[e, 1] > 1e-30 else 0.0
+        total += discount * rewards[i]
+        discount *= gamma if discount > 1e-30 else 0.0
         if terminated[i]:
-            low, high = min(low, returns[e, 0]), max(high, returns[e, 0])
-        envs[e, _STATUS] = _BETWEEN_EPISODES if terminated[i] or truncated[i] else _RUNNING
-        envs[e, _TIME] += envs[e, _TIME] >= 0
-        envs[e, _BLOCK_AGE] += 1
-        envs[e, _ID], envs[e, _EXPECTED] = ids[i], there[i]
+            low, high = min(low, total), max(high, total)
+        status = _BETWEEN_EPISODES if terminated[i] or truncated[i] else _RUNNING
+        time, block_age, episode, expected = time + (time >= 0), block_age + 1, ids[i], there[i]
+        if i + 1 == len(rewards) or env_of_step[i + 1] != env_of_step[i]:
+            envs[e, _STATUS], envs[e, _TIME], envs[e, _ID], envs[e, _EXPECTED] = status, time, episode, expected
+            envs[e, _BLOCK], envs[e, _BLOCK_AGE], returns[e, 0], returns[e, 1] = block, block_age, total, discount
     return n_blocks, breaks, low, high
 
 

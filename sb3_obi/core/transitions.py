@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -113,9 +114,10 @@ class Transitions:
         )
 
 
+@lru_cache(maxsize=32, typed=True)
 def _constant(value: float, n: int) -> Array:
-    # Broadcasting saves memory, but is slow to set up.
-    return np.broadcast_to(value, n) if n > 1024 else np.array([value]).repeat(n)
+    """Broadcasting saves memory, but is slow to set up. The result is read-only, so batches can share it."""
+    return np.broadcast_to(value, n)
 
 
 def mask_width(action_space: Space) -> int:
@@ -201,7 +203,7 @@ class Steps:
         states, next_states = (
             spaces.to_indices(observation_space, x) for x in (self.observations, self.next_observations)
         )
-        if self.next_unknown.any():
+        if np.count_nonzero(self.next_unknown):
             next_states = np.where(self.next_unknown, int(spaces.size(observation_space)), next_states)
         actions = spaces.to_indices(action_space, self.actions)
         return tuple(map(read_only, (states, actions, next_states, self.terminated & ~self.timed_out)))
