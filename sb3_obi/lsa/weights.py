@@ -16,12 +16,15 @@ from typing import ClassVar
 import numpy as np
 from scipy import sparse
 
-from sb3_obi.common.arrays import Array, compiled, product, read_only
+from sb3_obi.common.arrays import Array, Arrays, compiled, product, read_only
 from sb3_obi.lsa.observations import Rows
 from sb3_obi.lsa.path import N_COLUMNS, segment_of
 
 NO_SEED = -1
 """For compiled loops: there is no ensemble, and a block is the number of its one column."""
+_TOGETHER = 4
+"""Terms that are added to a row in one pass over it."""
+_HELD_BLOCKS = 256
 
 
 @compiled
@@ -34,13 +37,23 @@ def _mix(state: np.uint64) -> np.uint64:
 
 
 @compiled
+def _first_word(seed: int, block: int) -> np.uint64:
+    """Its bits are the block's first 64 signs. Each later word is a ``_mix`` of the one before."""
+    return _mix(_mix(np.uint64(seed)) ^ np.uint64(block))
+
+
+@compiled
+def _signed(value: float, word: np.uint64, bit: int) -> float:
+    return value if word & (np.uint64(1) << np.uint64(bit)) else -value
+
+
+@compiled
 def fill_signs(seed: int, block: int, signs: Array) -> None:
-    bits = _mix(np.uint64(seed)) ^ np.uint64(block)
+    word = _first_word(seed, block)
     for first in range(0, len(signs), 64):
-        bits = _mix(bits)
-        word = signs[first : first + 64]
-        for j in range(len(word)):
-            word[j] = 2 * np.int64((bits >> np.uint64(j)) & np.uint64(1)) - 1
+        for bit in range(np.uint64(min(64, len(signs) - first))):
+            signs[np.uint64(first) + bit] = _signed(1, word, bit)
+        word = _mix(word)
 
 
 @compiled
@@ -50,15 +63,52 @@ def _fill_table(seed: int, blocks: Array, table: Array) -> None:
 
 
 @compiled
-def _scatter(total: Array, indices: Array, values: Array, seed: int, blocks: Array) -> None:
-    signs = np.empty(total.shape[1])
-    for t in range(len(blocks)):
-        if t == 0 or blocks[t] != blocks[t - 1]:
-            fill_signs(seed, blocks[t], signs)
-        for m in range(indices.shape[1]):
-            row, value = total[indices[t, m]], values[t, m]
-            for j in range(len(signs)):
-                row[j] += value * signs[j]
+def add_in_turn(total: Array, terms: Arrays, seed: int) -> None:
+    """As ``Weights.add_signed``, but in time order, so that not even rounding depends on where a batch ends."""
+    rows, values, blocks = terms
+    # Interleaved envs keep coming back to the same few blocks. At first, no place holds a block that belongs there.
+    held, signs = np.arange(_HELD_BLOCKS) + 1, np.empty((_HELD_BLOCKS, total.shape[1]), np.int8)
+    for i in range(len(rows)):
+        row, value, place = np.uint64(rows[i]), values[i], np.uint64(blocks[i]) % np.uint64(_HELD_BLOCKS)
+        if seed == NO_SEED:
+            total[row, blocks[i]] += value
+        elif value != 0:
+            if held[place] != blocks[i]:
+                held[place] = blocks[i]
+                fill_signs(seed, blocks[i], signs[place])
+            for j in range(total.shape[1]):
+                total[row, j] += value * signs[place, j]
+
+
+@compiled
+def _by_row(n_rows: int, rows: Array, values: Array, seed: int, blocks: Array) -> Arrays:
+    """A counting sort into groups of ``_TOGETHER``, padded with zeros: each group's row, values and first words."""
+    free = np.zeros(n_rows + 1, np.int64)
+    for row in rows:
+        free[np.uint64(row + 1)] += 1
+    free = np.cumsum((free + _TOGETHER - 1) // _TOGETHER * _TOGETHER)
+    group_rows = np.empty(free[-1] // _TOGETHER, np.uint64)
+    sorted_values, words = np.zeros(free[-1]), np.zeros(free[-1], np.uint64)
+    for i in range(len(rows)):
+        row = np.uint64(rows[i])
+        place = np.uint64(free[row])
+        free[row] += 1
+        group_rows[place // np.uint64(_TOGETHER)] = row
+        sorted_values[place], words[place] = values[i], _first_word(seed, blocks[i])
+    return group_rows, sorted_values.reshape(-1, _TOGETHER), words.reshape(-1, _TOGETHER)
+
+
+@compiled
+def _scatter(total: Array, rows: Array, values: Array, words: Array) -> None:
+    """Loading and storing a row cost more than the sums, hence the groups."""
+    for i, row in enumerate(rows):
+        a, b, c, d = values[i, 0], values[i, 1], values[i, 2], values[i, 3]
+        p, q, r, s = words[i, 0], words[i, 1], words[i, 2], words[i, 3]
+        for first in range(0, total.shape[1], 64):
+            for bit in range(np.uint64(min(64, total.shape[1] - first))):
+                term = (_signed(a, p, bit) + _signed(b, q, bit)) + (_signed(c, r, bit) + _signed(d, s, bit))
+                total[row, np.uint64(first) + bit] += term
+            p, q, r, s = _mix(p), _mix(q), _mix(r), _mix(s)
 
 
 @dataclass(frozen=True)
@@ -87,19 +137,25 @@ class Weights:
         _fill_table(self.seed, np.ascontiguousarray(blocks, dtype=np.int64), table)
         return table
 
+    def add_signed(self, total: Array, rows: Array, values: Array, blocks: Array) -> None:
+        """``total[rows_t] += (W_t − 1) values_t``, but for the factor ``scale``."""
+        _scatter(total, *_by_row(len(total), read_only(rows), read_only(values), self.seed, read_only(blocks)))
+
     def signed_sum(self, rows: Rows, scale: Array, blocks: Array, device: str = "cpu") -> Array:
         """``Σ_t (W_t − 1) scale_t row_t`` for each column: (dim, n_columns)."""
         if rows.indices is not None:
             total = np.zeros((rows.dim, self.n_columns))
-            _scatter(total, rows.indices, (rows * scale).values, self.seed, read_only(blocks))
+            width = rows.indices.shape[1]
+            self.add_signed(total, rows.indices.ravel(), (rows * scale).values.ravel(), blocks.repeat(width))
             return total
         distinct, position = np.unique(blocks, return_inverse=True)
         return np.asarray(product(_sums_by(position, len(distinct), rows, scale), self.signs(distinct), device))
 
     def signed_total(self, scale: Array, blocks: Array) -> Array:
         """``Σ_t (W_t − 1) scale_t`` for each column."""
-        distinct, position = np.unique(blocks, return_inverse=True)
-        return self.signed_sum(Rows.one_hot(0 * distinct, 1), np.bincount(position, scale), distinct).ravel()
+        firsts, total = _run_starts(blocks), np.zeros((1, self.n_columns))
+        self.add_signed(total, 0 * firsts, np.add.reduceat(scale, firsts, dtype=np.float64), blocks[firsts])
+        return total.ravel()
 
 
 class Clusters(Weights):
@@ -115,6 +171,9 @@ class Clusters(Weights):
     def for_loop(self, blocks: Array) -> tuple[int, Array]:
         return NO_SEED, self.columns(blocks)
 
+    def add_signed(self, total: Array, rows: Array, values: Array, blocks: Array) -> None:
+        add_in_turn(total, tuple(map(read_only, (rows, values, self.columns(blocks)))), NO_SEED)
+
     def signed_sum(self, rows: Rows, scale: Array, blocks: Array, device: str = "cpu") -> Array:
         return _sums_by(self.columns(blocks), self.n_columns, rows, scale * self.scale)
 
@@ -129,8 +188,12 @@ class Segments(Clusters):
 
     def columns(self, blocks: Array) -> Array:
         # Worked out once for each run of a block.
-        edges = np.flatnonzero(np.diff(blocks, prepend=blocks[:1] - 1))
+        edges = _run_starts(blocks)
         return np.repeat(segment_of(blocks[edges]), np.diff(edges, append=len(blocks)))
+
+
+def _run_starts(blocks: Array) -> Array:
+    return np.flatnonzero(np.diff(blocks, prepend=blocks[:1] - 1))
 
 
 def _sums_by(groups: Array, n_groups: int, rows: Rows, scale: Array) -> Array:

@@ -8,7 +8,7 @@ from sb3_obi.common.arrays import Array, Arrays, compiled, read_only
 from sb3_obi.core.target import Target
 from sb3_obi.core.transitions import Steps
 from sb3_obi.estimators.scores.products import Carried
-from sb3_obi.lsa.weights import NO_SEED, Weights, fill_signs
+from sb3_obi.lsa.weights import Weights
 
 # The sums, with w the product of the episode's ratios up to and including the step, w₋ that before it, d the flag for a
 # real end, and v the baseline. These four are also summed under each replicate's weights.
@@ -53,35 +53,46 @@ class LifeTable:
 
     def add(self, steps: Steps, carried: Carried, ratios: Array, baselines: Array, wanted: Array) -> None:
         """Only the rows where ``wanted`` is true."""
-        self._grow(int(((steps.times + 1) * wanted).max(initial=0)))
-        seed, blocks = self.weights.for_loop(carried.blocks)
-        flags = tuple(map(read_only, (wanted, steps.terminated, steps.truncated)))
+        times, wanted = read_only(steps.times), read_only(wanted)
+        self._grow(_n_ages(times, wanted))
+        flags = (wanted, read_only(steps.terminated), read_only(steps.truncated))
         numbers = tuple(map(read_only, (steps.rewards, ratios, baselines, carried.weights, carried.returns)))
-        places = tuple(map(read_only, (steps.times, blocks)))
-        _add(self.sums, self.signed, self.extremes, flags, numbers, places, seed)
+        terms = _add(self.sums, self.extremes, flags, numbers, times, read_only(carried.blocks))
+        signed = self.signed.reshape(-1, self.weights.n_columns)
+        self.weights.add_signed(signed, *terms)
+        self.signed = signed.reshape(self.signed.shape)
 
     def absorb(self, other: "LifeTable") -> None:
+        self.known_bias += other.known_bias
+        if not len(other.sums):
+            return
         self._grow(len(other.sums))
         ages = slice(len(other.sums))
         self.sums[ages] += other.sums
         self.signed[ages] += other.signed
-        self.known_bias += other.known_bias
         self.extremes[ages, :, 0] = np.minimum(self.extremes[ages, :, 0], other.extremes[..., 0])
         self.extremes[ages, :, 1] = np.maximum(self.extremes[ages, :, 1], other.extremes[..., 1])
 
 
 @compiled
-def _add(
-    sums: Array, signed: Array, extremes: Array, flags: Arrays, numbers: Arrays, places: Arrays, seed: int
-) -> None:
+def _n_ages(times: Array, wanted: Array) -> int:
+    n_ages = 0
+    for i in range(len(times)):
+        n_ages = max(n_ages, (times[i] + 1) * wanted[i])
+    return n_ages
+
+
+@compiled
+def _add(sums: Array, extremes: Array, flags: Arrays, numbers: Arrays, times: Array, blocks: Array) -> Arrays:
+    """Returns the terms of the signed sums that are not zero: the row, value and block of each."""
     wanted, terminated, truncated = flags
     rewards, ratios, baselines, earlier_weights, returns = numbers
-    times, blocks = places
-    signs, signed_block = np.empty(signed.shape[2]), -1
+    room, n = N_SIGNED * len(times), np.uint64(0)
+    rows, terms, term_blocks = np.empty(room, np.int64), np.empty(room), np.empty(room, np.int64)
     for i in range(len(times)):
         if not wanted[i]:
             continue
-        t = times[i]
+        t = np.uint64(times[i])
         r = rewards[i]
         d = 1.0 * terminated[i]
         earlier = earlier_weights[i]
@@ -101,14 +112,9 @@ def _add(
         w = earlier * ratios[i]
         sums[t, EARLIER_WEIGHT] += earlier
         sums[t, SQUARED_WEIGHT] += w * w
-        if seed != NO_SEED and blocks[i] != signed_block:
-            fill_signs(seed, blocks[i], signs)
-            signed_block = blocks[i]
         for k, term in enumerate((w, w * r, (w - earlier) * baselines[i], w * d)):
             if term != 0:
                 sums[t, k] += term
-                row = signed[t, k]
-                if seed == NO_SEED:
-                    row[blocks[i]] += term
-                for j in range(len(signs) if seed != NO_SEED else 0):
-                    row[j] += term * signs[j]
+                rows[n], terms[n], term_blocks[n] = N_SIGNED * times[i] + k, term, blocks[i]
+                n += np.uint64(1)
+    return rows[:n], terms[:n], term_blocks[:n]
