@@ -9,7 +9,7 @@ import torch
 from sb3_obi.common.arrays import Array, Arrays, compiled, read_only
 from sb3_obi.common.spaces import Space
 from sb3_obi.core.transitions import Steps
-from sb3_obi.lsa.weights import NO_SEED, Weights, fill_signs
+from sb3_obi.lsa.weights import Weights, add_in_turn
 
 MAX_BYTES = 2**31
 _COUNT, _FIRST_REWARD, _EXCESS, _SQUARED_EXCESS, _LOG_PROB, _OWED = range(6)
@@ -58,11 +58,14 @@ class Counts:
             self._note_masks((int(row[0]), row[1:].astype(bool)) for row in distinct)
         done, fits = 0, not self.n_skipped
         while done < len(steps) and fits:
-            tables = (self.slots, self.keys, self.totals, self.signs.numpy(), self.reward_signs.numpy())
-            done, self.n_rows, need = _add(tables, self.n_rows, triples, details, sizes, seed, done)
+            tables, varied = (self.slots, self.keys, self.totals), len(self.reward_signs) > 0
+            done, self.n_rows, need, visits = _add(tables, self.n_rows, varied, triples, details, sizes, done)
+            if varied:
+                add_in_turn(self.reward_signs.numpy(), visits, seed)
+            add_in_turn(self.signs.numpy(), _without_repeats(self.totals, visits), seed)
             if need != _DONE:
                 n_rows = len(self.keys) * (2 if need == _NEEDS_ROWS else 1)
-                fits = self._resize(n_rows, need == _NEEDS_REWARDS or len(self.reward_signs) > 0)
+                fits = self._resize(n_rows, need == _NEEDS_REWARDS or varied)
         # Once full it takes no more steps at all: to count only the triples it knows would bias the fit.
         self.n_skipped += len(steps) - done
 
@@ -161,11 +164,12 @@ def _key(state: int, action: int, next_state: int, terminated: bool, sizes: tupl
 
 
 @compiled
-def _slot(slots: Array, keys: Array, key: int) -> int:
+def _slot(slots: Array, keys: Array, key: int) -> np.uint64:
     """Where ``key`` is, or belongs."""
-    slot = int((np.uint64(key) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32)) & (len(slots) - 1)
-    while slots[slot] >= 0 and keys[slots[slot]] != key:
-        slot = (slot + 1) & (len(slots) - 1)
+    last = np.uint64(len(slots) - 1)
+    slot = ((np.uint64(key) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32)) & last
+    while slots[slot] >= 0 and keys[np.uint32(slots[slot])] != key:
+        slot = (slot + np.uint64(1)) & last
     return slot
 
 
@@ -193,58 +197,66 @@ def _rows_of(slots: Array, keys: Array, wanted: Array) -> Array:
 
 @compiled
 def _add(
-    tables: Arrays, n_rows: int, triples: Arrays, details: Arrays, sizes: tuple[int, int], seed: int, first: int
-) -> tuple[int, int, int]:
-    """Count the steps from ``first`` on, stopping before one that needs a larger table."""
-    slots, keys, totals, signs, reward_signs = tables
+    tables: Arrays, n_rows: int, varied: bool, triples: Arrays, details: Arrays, sizes: tuple[int, int], first: int
+) -> tuple[int, int, int, Arrays]:
+    """Count the steps from ``first`` on, stopping before one that needs a larger table.
+
+    A step visits its triple, and then its start if it is one. Last in the result are the visits' rows, excesses and
+    blocks.
+    """
+    slots, keys, totals = tables
     states, actions, next_states, terminated = triples
     rewards, log_probs, times, blocks = details
-    sign = np.empty(signs.shape[1], np.int32)
-    owing = np.empty(min(len(keys), 2 * len(states)), np.uint32)
-    n_owing = 0
-    for i in range(first, len(states)):
-        if seed != NO_SEED and not n_owing:
-            fill_signs(seed, blocks[i], sign)
-        need = _NEEDS_ROWS if n_rows + 2 > len(keys) else _DONE
-        key = _key(states[i], actions[i], next_states[i], terminated[i], sizes)
-        reward = rewards[i]
-        for _ in range(1 + (times[i] == 0) if need == _DONE else 0):
-            slot = _slot(slots, keys, key)
-            if slots[slot] < 0:
-                slots[slot], keys[n_rows], totals[n_rows, _FIRST_REWARD] = n_rows, key, reward
-                n_rows += 1
-            row = np.uint32(slots[slot])
-            excess = reward - totals[row, _FIRST_REWARD]
-            if excess != 0:
-                if not len(reward_signs):
-                    need = _NEEDS_REWARDS
-                    break
-                totals[row, _EXCESS] += excess
-                totals[row, _SQUARED_EXCESS] += excess**2
-                if seed == NO_SEED:
-                    reward_signs[row, blocks[i]] += excess
-                for j in range(len(sign) if seed != NO_SEED else 0):
-                    reward_signs[row, j] += excess * sign[j]
-            owing[n_owing] = row
-            n_owing += totals[row, _OWED] == 0
-            totals[row, _OWED] += 1
-            totals[row, _LOG_PROB] += log_probs[i]
+    room, n = 2 * (len(states) - first), np.uint64(0)
+    rows, excesses, visit_blocks = np.empty(room, np.uint32), np.empty(room), np.empty(room, np.int64)
+    done, is_start, need = first, False, _DONE
+    while done < len(states):
+        i = np.uint64(done)
+        if is_start:
             key, reward = _key(sizes[0], 0, states[i], False, sizes), 0.0
-        if need == _DONE and i + 1 < len(states) and blocks[i + 1] == blocks[i]:
-            continue
-        # Episodes revisit triples, so each row takes its block's signs once, times its visits.
-        for k in range(n_owing):
-            row = owing[k]
-            visits, totals[row, _OWED] = np.int32(totals[row, _OWED]), 0
-            totals[row, _COUNT] += visits
-            if seed == NO_SEED:
-                signs[row, blocks[i]] += visits
-            for j in range(len(sign) if seed != NO_SEED else 0):
-                signs[row, j] += visits * sign[j]
-        n_owing = 0
-        if need != _DONE:
-            return i, n_rows, need
-    return len(states), n_rows, _DONE
+        elif n_rows + 2 > len(keys):
+            need = _NEEDS_ROWS
+            break
+        else:
+            key, reward = _key(states[i], actions[i], next_states[i], terminated[i], sizes), rewards[i]
+        slot = _slot(slots, keys, key)
+        if slots[slot] < 0:
+            slots[slot], keys[n_rows], totals[n_rows, _FIRST_REWARD] = n_rows, key, reward
+            n_rows += 1
+        row = np.uint32(slots[slot])
+        excess = reward - totals[row, _FIRST_REWARD]
+        if excess != 0:
+            if not varied:
+                need = _NEEDS_REWARDS
+                break
+            totals[row, _EXCESS] += excess
+            totals[row, _SQUARED_EXCESS] += excess**2
+        totals[row, _COUNT] += 1
+        totals[row, _LOG_PROB] += log_probs[i]
+        rows[n], excesses[n], visit_blocks[n] = row, excess, blocks[i]
+        n += np.uint64(1)
+        is_start = times[i] == 0 and not is_start
+        if not is_start:
+            done += 1
+    return done, n_rows, need, (rows[:n], excesses[:n], visit_blocks[:n])
+
+
+@compiled
+def _without_repeats(totals: Array, visits: Arrays) -> Arrays:
+    """Episodes revisit triples, so a row takes a block's signs once for each run of it: rows, counts and blocks."""
+    rows, _, blocks = visits
+    owing, counts, owing_blocks = np.empty_like(rows), np.empty(len(rows), np.int32), np.empty_like(blocks)
+    n = n_settled = 0
+    for i, row in enumerate(rows):
+        owing[np.uint64(n)] = row
+        n += totals[row, _OWED] == 0
+        totals[row, _OWED] += 1
+        if i + 1 == len(rows) or blocks[i + 1] != blocks[i]:
+            for k in range(np.uint64(n_settled), np.uint64(n)):
+                counts[k], owing_blocks[k] = totals[owing[k], _OWED], blocks[i]
+                totals[owing[k], _OWED] = 0
+            n_settled = n
+    return owing[:n], counts[:n], owing_blocks[:n]
 
 
 @compiled
