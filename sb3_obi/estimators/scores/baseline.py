@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from sb3_obi.common import spaces
-from sb3_obi.common.arrays import Array
+from sb3_obi.common.arrays import Array, rows_where
 from sb3_obi.core.methods import Sample, td
 from sb3_obi.core.target import Target
 from sb3_obi.core.transitions import Steps
@@ -41,18 +41,19 @@ class Baseline:
         usable = np.isfinite(ratios) & (ratios > 0) & (steps.times >= 0) & (steps.times < n_ages_kept(target))
         if not usable.any():
             return None
-        steps, times = steps[usable], steps.times[usable]
+        rows = rows_where(usable)
+        steps, ratios, times = steps[rows], ratios[rows], steps.times[rows]
         discounts = target.discounts(steps)
         n_by_age = np.maximum(np.bincount(times), 1)
         by_age = backward_sums(
             np.bincount(times, steps.rewards) / n_by_age, np.bincount(times, discounts) / n_by_age, 0.0
         )
         residuals = steps.rewards + discounts * by_age[times + 1] - by_age[times]
-        weights = ratios[usable] * float(target.settings.gamma) ** (times - times.min())
+        weights = ratios * (float(target.settings.gamma) ** np.arange(len(n_by_age)))[times - times.min()]
         weights /= weights.mean()
 
         if target.countable:
-            states = np.unique(spaces.to_indices(target.observation_space, steps.observations))
+            states = np.flatnonzero(np.bincount(spaces.to_indices(target.observation_space, steps.observations)))
             unfitted = cls(np.zeros(0), states, None, 1.0)
         else:
             feature_map = FeatureMap.fitted(target, FeatureMap.inputs(target, steps.observations))
@@ -87,5 +88,5 @@ class Baseline:
         assert self.feature_map is not None
         # Rounding keeps out denormal numbers, which are slow.
         of_age = np.exp(-np.outer(np.arange(times.max() + 1) / self.age_scale, _AGE_RATES)).round(9)
-        features = self.feature_map(FeatureMap.inputs(target, observations), of_age[times])
+        features = self.feature_map(FeatureMap.inputs(target, observations), of_age.take(times, axis=0))
         return Rows(features, None, features.shape[1])

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3_obi.common.arrays import Array
+from sb3_obi.common.arrays import Array, compiled, read_only
 from sb3_obi.inference.testing import SIGNIFICANT
 
 SAME_POLICY = 1e-6
@@ -17,15 +17,20 @@ def divergences(ratios: Array) -> Array:
     Summed over the discounted length of an episode it is the *mismatch* D, and a product of ratios has a variance of
     about ``e^D − 1``.
     """
+    return _divergences(read_only(ratios))
+
+
+@compiled
+def _divergences(ratios: Array) -> Array:
     return np.asarray(4 * (np.sqrt(ratios) - 1) ** 2)
 
 
 def moments(values: Array) -> Array:
     """The count, sum and sum of squares along the first axis."""
     values = values.astype(np.float64, copy=False)
-    return np.array(
-        [np.full(values.shape[1:], len(values)), values.sum(axis=0), np.einsum("i...,i...->...", values, values)]
-    )
+    result = np.empty((3, *values.shape[1:]))
+    result[0], result[1], result[2] = len(values), values.sum(axis=0), np.einsum("i...,i...->...", values, values)
+    return result
 
 
 def gap(first: Array, second: Array) -> Array:

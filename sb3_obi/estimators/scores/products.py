@@ -49,18 +49,23 @@ def _follow(numbers: Array, names: Array, places: Arrays, rewards: Array, ratios
     envs, times, blocks, labels = places
     earlier, returns = np.empty(len(envs)), np.empty(len(envs))
     first_blocks, first_labels = np.empty(len(envs), np.int64), np.empty(len(envs), np.int64)
-    for i, e in enumerate(envs):
+    for i in range(len(envs)):
+        e = np.uint64(envs[i])
+        # Within a run of one env, no step waits for memory.
+        if i == 0 or envs[i] != envs[i - 1]:
+            weight, total, discount = numbers[e, _WEIGHT], numbers[e, _RETURN], numbers[e, _DISCOUNT]
+            block, label = names[e, _BLOCK], names[e, _LABEL]
         if times[i] == 0:
-            numbers[e, _WEIGHT], numbers[e, _RETURN], numbers[e, _DISCOUNT] = 1.0, 0.0, 1.0
-            names[e, _BLOCK], names[e, _LABEL] = blocks[i], labels[i]
+            weight, total, discount, block, label = 1.0, 0.0, 1.0, blocks[i], labels[i]
+            names[e, _BLOCK], names[e, _LABEL] = block, label
         if times[i] < 0:
-            numbers[e, _WEIGHT] = numbers[e, _RETURN] = np.nan
+            weight = total = np.nan
         if np.isnan(ratios[i]):
-            numbers[e, _WEIGHT] = np.nan
-        numbers[e, _RETURN] += numbers[e, _DISCOUNT] * rewards[i]
-        earlier[i], returns[i] = numbers[e, _WEIGHT], numbers[e, _RETURN]
-        first_blocks[i], first_labels[i] = names[e, _BLOCK], names[e, _LABEL]
+            weight = np.nan
+        total += discount * rewards[i]
+        earlier[i], returns[i], first_blocks[i], first_labels[i] = weight, total, block, label
         # Denormal numbers are slow.
-        numbers[e, _WEIGHT] *= 0.0 if numbers[e, _WEIGHT] < 1e-100 else ratios[i]
-        numbers[e, _DISCOUNT] *= 0.0 if numbers[e, _DISCOUNT] < 1e-100 else gamma
+        weight *= 0.0 if weight < 1e-100 else ratios[i]
+        discount *= 0.0 if discount < 1e-100 else gamma
+        numbers[e, _WEIGHT], numbers[e, _RETURN], numbers[e, _DISCOUNT] = weight, total, discount
     return earlier, returns, first_blocks, first_labels

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from sb3_obi.common.arrays import Array
+from sb3_obi.common.arrays import Array, rows_where
 from sb3_obi.core.guards import clearly_narrower
 from sb3_obi.core.target import Target
 from sb3_obi.core.transitions import Steps
@@ -77,32 +77,38 @@ class ScoreStream(Estimator):
 
     def _add_part(self, target: Target, steps: Steps, window: Window, steps_ago: int) -> None:
         ratios = target.ratios(steps, self.stamp, self.policy_state)
-        starts, known = steps.times == 0, ~np.isnan(ratios)
-        if not known.all():
-            self.left_out = self.left_out + _start_moments(target, steps.observations[starts & ~known])
-        # Targets that take turns to act may share a chunk.
-        own, labels = steps.actors == self.stamp, np.full(len(steps), -1)
-        for rows in filter(np.any, (own, known & ~own)):
-            divergence = distance.moments(distance.divergences(ratios if rows.all() else ratios[rows]))
-            first = _start_moments(target, steps.observations[starts & rows])
-            np.putmask(labels, rows, self._place(Stratum(LifeTable(target.weights), divergence, first), target))
-
-        carried = self.running.follow(steps, ratios, target.settings.gamma, labels)
+        known = ~np.isnan(ratios)
+        carried = self.running.follow(steps, ratios, target.settings.gamma, self._labels(target, steps, ratios, known))
         wanted = ~np.isnan(carried.weights) & (steps.times < n_ages_kept(target))
         finished = wanted & (steps.terminated | steps.truncated)
-        self.order.add(ratios if known.all() else ratios[known], carried.returns[finished])
+        self.order.add(ratios[rows_where(known)], carried.returns[rows_where(finished)])
         baselines = np.zeros(len(steps))
-        if len(rows := np.flatnonzero(wanted & (carried.weights > 0) & (np.abs(ratios - 1) > SAME_POLICY))):
+        if (controlled := wanted & (carried.weights > 0) & (np.abs(ratios - 1) > SAME_POLICY)).any():
             if self.n_steps in _REFITS:
                 # It sees only earlier steps, so it cannot know the action that it is set against.
                 earlier = window.last(N_FITTED_STEPS + steps_ago)[:-steps_ago]
                 self.baseline = Baseline.fitted(target, earlier, target.ratios(earlier, self.stamp, {}))
             if self.baseline is not None:
+                rows = rows_where(controlled)
                 baselines[rows] = self.baseline(target, steps.observations[rows], steps.times[rows])
         for label, stratum in enumerate(self.strata):
-            if (rows := wanted & (carried.labels == label)).any():
-                stratum.table.add(steps, carried, ratios, baselines, rows)
+            if (labelled := wanted & (carried.labels == label)).any():
+                stratum.table.add(steps, carried, ratios, baselines, labelled)
         self.n_steps += len(steps)
+
+    def _labels(self, target: Target, steps: Steps, ratios: Array, known: Array) -> Array:
+        """Place the steps in strata. Only the label of an episode's first step counts, so the rest are −1."""
+        starts, labels = (steps.times == 0).nonzero()[0], np.full(len(steps), -1)
+        if not known.all():
+            self.left_out = self.left_out + _start_moments(target, steps.observations[starts[~known[starts]]])
+        # Targets that take turns to act may share a chunk.
+        own = steps.actors == self.stamp
+        for rows in filter(np.count_nonzero, (own, known & ~own)):
+            firsts = starts[rows[starts]]
+            divergence = distance.moments(distance.divergences(ratios[rows_where(rows)]))
+            moments = _start_moments(target, steps.observations[firsts[:_SAMPLED_STARTS]])
+            labels[firsts] = self._place(Stratum(LifeTable(target.weights), divergence, moments), target)
+        return labels
 
     def _place(self, new: Stratum, target: Target) -> int:
         """Its label: the nearest stratum's, unless their mismatches differ beyond doubt by 1 and by half."""
