@@ -50,7 +50,7 @@ class MatrixGain:
     def _add_noise(self, observations: Observations, blocks: Array, device: str) -> None:
         noise = self.noise.numpy()
         for u, errors in zip(observations.u, observations.errors(self.theta), strict=True):
-            noise += self.weights.signed_sum(u, errors, blocks, device)
+            self.weights.add_signed_rows(noise, u, errors, blocks, device)
         if observations.diagonal is None and not self.weights.is_path:
             return
         signs = self.weights.signed_total(np.ones(len(blocks)), blocks)

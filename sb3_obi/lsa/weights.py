@@ -23,7 +23,7 @@ from sb3_obi.lsa.path import N_COLUMNS, segment_of
 NO_SEED = -1
 """For compiled loops: there is no ensemble, and a block is the number of its one column."""
 _TOGETHER = 4
-"""Terms that are added to a row in one pass over it."""
+"""Terms that are added to a row in one pass over it. ``_scatter`` spells them out."""
 _HELD_BLOCKS = 256
 
 
@@ -141,13 +141,15 @@ class Weights:
         """``total[rows_t] += (W_t − 1) values_t``, but for the factor ``scale``."""
         _scatter(total, *_by_row(len(total), read_only(rows), read_only(values), self.seed, read_only(blocks)))
 
-    def signed_sum(self, rows: Rows, scale: Array, blocks: Array, device: str = "cpu") -> Array:
-        """``Σ_t (W_t − 1) scale_t row_t`` for each column: (dim, n_columns)."""
-        if rows.indices is not None:
-            total = np.zeros((rows.dim, self.n_columns))
-            width = rows.indices.shape[1]
-            self.add_signed(total, rows.indices.ravel(), (rows * scale).values.ravel(), blocks.repeat(width))
-            return total
+    def add_signed_rows(self, total: Array, rows: Rows, scale: Array, blocks: Array, device: str = "cpu") -> None:
+        """Add ``Σ_t (W_t − 1) scale_t row_t`` to ``total``, which is (dim, n_columns)."""
+        if rows.indices is None:
+            total += self._dense_sum(rows, scale, blocks, device)
+        else:
+            values = (rows * (scale * self.scale)).values
+            self.add_signed(total, rows.indices.ravel(), values.ravel(), blocks.repeat(values.shape[1]))
+
+    def _dense_sum(self, rows: Rows, scale: Array, blocks: Array, device: str) -> Array:
         distinct, position = np.unique(blocks, return_inverse=True)
         return np.asarray(product(_sums_by(position, len(distinct), rows, scale), self.signs(distinct), device))
 
@@ -174,7 +176,7 @@ class Clusters(Weights):
     def add_signed(self, total: Array, rows: Array, values: Array, blocks: Array) -> None:
         add_in_turn(total, tuple(map(read_only, (rows, values, self.columns(blocks)))), NO_SEED)
 
-    def signed_sum(self, rows: Rows, scale: Array, blocks: Array, device: str = "cpu") -> Array:
+    def _dense_sum(self, rows: Rows, scale: Array, blocks: Array, device: str) -> Array:
         return _sums_by(self.columns(blocks), self.n_columns, rows, scale * self.scale)
 
     def signed_total(self, scale: Array, blocks: Array) -> Array:
@@ -197,9 +199,6 @@ def _run_starts(blocks: Array) -> Array:
 
 
 def _sums_by(groups: Array, n_groups: int, rows: Rows, scale: Array) -> Array:
-    """``Σ scale_t row_t`` over each group: (dim, n_groups)."""
-    if rows.indices is not None:
-        places = (rows.indices * n_groups + groups[:, None]).ravel()
-        return np.bincount(places, (rows * scale).values.ravel(), n_groups * rows.dim).reshape(rows.dim, n_groups)
+    """``Σ scale_t row_t`` over each group of dense rows: (dim, n_groups)."""
     layout = (scale.astype(rows.values.dtype, copy=False), groups, np.arange(len(groups) + 1))
     return np.asarray(sparse.csc_array(layout, shape=(n_groups, len(groups))) @ rows.values, np.float64).T

@@ -20,7 +20,7 @@ class Starts:
         ones = np.ones(len(phi))
         self.count += len(phi)
         self.total += phi.total()
-        self.signed_total += self.weights.signed_sum(phi, ones, blocks)
+        self.weights.add_signed_rows(self.signed_total, phi, ones, blocks)
         self.signed_count += self.weights.signed_total(ones, blocks)
 
     def settle(self, theta: Array) -> None:
