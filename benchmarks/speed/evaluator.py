@@ -2,6 +2,7 @@
 
 import time
 import tracemalloc
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
@@ -40,10 +41,20 @@ class Coin(Policy):
         return np.full(len(actions), np.log(0.5))
 
 
+def finite(env_id, n_steps, behavior_epsilon, target_epsilon):
+    env, q = gym.make(env_id), optimal_q_table(env_id)
+    data = Simulator(env).sample(EpsilonGreedy(q, behavior_epsilon).source.probabilities, n_steps, seed=0)
+    return (env.observation_space, env.action_space, EpsilonGreedy(q, target_epsilon)), data
+
+
 def sepsis(n_steps):
-    env, q = gym.make("obi/Sepsis-v0"), optimal_q_table("obi/Sepsis-v0")
-    data = Simulator(env).sample(EpsilonGreedy(q, 0.05).source.probabilities, n_steps, seed=0)
-    return (env.observation_space, env.action_space, EpsilonGreedy(q, 0)), data
+    return finite("obi/Sepsis-v0", n_steps, 0.05, 0)
+
+
+def interleaved(problem, data, n_envs):
+    """The steps as a vector would give them, if each env played a stretch."""
+    rows = np.arange(len(data)).reshape(n_envs, -1).T.ravel()
+    return problem, replace(data[rows], env_indices=np.arange(len(data)) % n_envs)
 
 
 def dense(n_steps, dim, chance=0.48):
@@ -94,14 +105,18 @@ def megabytes_held(problem, data, lengths):
 def main():
     torch.set_num_threads(1)
     print("| Case | Transitions | Baseline, µs | Ours, µs | Ratio |\n|---|---|---|---|---|")
-    finite = sepsis(1_000_000)
-    compare("Sepsis, default", *finite)
-    compare("Sepsis, scalar-step TD", *finite, step_size=Polynomial())
+    million = sepsis(1_000_000)
+    compare("Sepsis, default", *million)
+    compare("Sepsis, short", *sepsis(50_000))
+    compare("Sepsis, 16 envs", *interleaved(*million, 16))
+    compare("Sepsis, stochastic target", *finite("obi/Sepsis-v0", 1_000_000, 0.05, 0.02))
+    compare("FrozenLake 8x8, stochastic target", *finite("obi/FrozenLake8x8-v0", 1_000_000, 0.1, 0.05))
+    compare("Sepsis, scalar-step TD", *million, step_size=Polynomial())
     for dim, n_steps in ((8, 300_000), (64, 300_000), (256, 100_000)):
         compare(f"Dense, d = {dim}", *dense(n_steps, dim), features=lambda observations: observations)
     compare("Dense, d = 64, on-policy", *dense(300_000, 64, 0.5), features=lambda observations: observations)
     print("\n| MiB held after | 100,000 steps | 1,000,000 steps |\n|---|---|---|")
-    for name, case in (("Sepsis", finite), ("Box of 8", dense(1_000_000, 8))):
+    for name, case in (("Sepsis", million), ("Box of 8", dense(1_000_000, 8))):
         print(f"| {name} | {megabytes_held(*case, (100_000, 1_000_000))} |")
 
 

@@ -1,4 +1,4 @@
-"""How time grows with states, features, envs, targets and the length of the input, through each interface."""
+"""How time grows with states, features, targets and the length of the input, through each interface."""
 
 import subprocess
 import sys
@@ -9,13 +9,10 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import torch
-from stable_baselines3 import PPO
-from stable_baselines3.common.env_util import make_vec_env
 
-from benchmarks.callbacks.eval_callback import timed
 from benchmarks.speed.evaluator import dense, sepsis
 from benchmarks.tasks.simulate import as_frame
-from sb3_obi import EpsilonGreedy, Evaluator, PolicyEvaluationCallback, TabularPolicy, Transitions, evaluate
+from sb3_obi import EpsilonGreedy, Evaluator, TabularPolicy, Transitions, evaluate
 
 
 def ring(n_states, n_steps):
@@ -98,25 +95,11 @@ CASES = {
 }
 
 
-def share_of_training(env_id, n_envs, target="current"):
-    """PPO with rollouts of 2,048 steps in all, or of 32 in each env."""
-    model = PPO("MlpPolicy", make_vec_env(env_id, n_envs, seed=0), n_steps=max(2048 // n_envs, 32), seed=0)
-    callback, began = timed(PolicyEvaluationCallback(target, seed=0)), time.perf_counter()
-    model.learn(24_576, callback=callback)
-    return callback.seconds / (time.perf_counter() - began)
-
-
 def main():
     torch.set_num_threads(1)
     print("| Case | Steps | Seconds | For ten times the steps |\n|---|---|---|---|")
     for name, (case, n_steps) in CASES.items():
         print(f"| {name} | {n_steps:,} | {case(n_steps):.3g} | {case(10 * n_steps):.3g} |", flush=True)
-    print("\n| PPO's time in the callback | 1 env | 16 | 256 | 1 env, ten targets |\n" + "|---" * 5 + "|")
-    for env_id in ("obi/Sepsis-v0", "CartPole-v1"):
-        others = {str(seed): EpsilonGreedy(PPO("MlpPolicy", env_id, seed=seed), 0.9) for seed in range(9)}
-        shares = [share_of_training(env_id, n_envs) for n_envs in (1, 16, 256)]
-        shares.append(share_of_training(env_id, 1, {"current": "current"} | others))
-        print(f"| {env_id} | {' | '.join(f'{share:.1%}' for share in shares)} |", flush=True)
 
 
 if __name__ == "__main__":
