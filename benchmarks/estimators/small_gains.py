@@ -51,7 +51,10 @@ def main():
         for known in (True, False):
             runs = [differences(new, old, n_steps, seed, known) for seed in seeds]
             cells = " | ".join(cell(truth, each) for each in zip(*runs, strict=True))
-            print(f"| {epsilon} | {n_states} | {n_steps:,} | {'Yes' if known else 'No'} | {truth:.4f} | {cells} |", flush=True)
+            print(
+                f"| {epsilon} | {n_states} | {n_steps:,} | {'Yes' if known else 'No'} | {truth:.4f} | {cells} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -43,7 +43,11 @@ class Task:
     def log(self, n_rows):
         rows = self.rng.integers(len(self.labels), size=n_rows)
         actions = (self.logger[rows].cumsum(axis=1)[:, :-1] < self.rng.random((n_rows, 1))).sum(axis=1)
-        steps = {"action": actions, "reward": 1.0 * (actions == self.labels[rows]), "action_prob": self.logger[rows, actions]}
+        steps = {
+            "action": actions,
+            "reward": 1.0 * (actions == self.labels[rows]),
+            "action_prob": self.logger[rows, actions],
+        }
         return pd.DataFrame(self.features[rows]).add_prefix("observation_").assign(**steps)
 
 
@@ -62,7 +66,9 @@ def run(task, n_rows, seed):
 
 
 def against_importance_sampling(seeds):
-    print("| Data | Logger | Rows | Coverage | Bounded | Median width | Plain's coverage | Over plain's, where it covers |")
+    print(
+        "| Data | Logger | Rows | Coverage | Bounded | Median width | Plain's coverage | Over plain's, where it covers |"
+    )
     print("|---" * 8 + "|")
     for name in DATA_SETS:
         for kind, sharpness in SHARPNESS.items():
@@ -91,7 +97,10 @@ def other_ways(task, seed, n_rows=2000):
         yield "`propensity_model`", task.value(task.target), unknown
     except ValueError:
         yield "`propensity_model`", np.nan, None
-    pair = [evaluate(Column("advice"), log.assign(advice=each.predict(contexts(log))), seed=seed) for each in (task.target, learnt[0])]
+    pair = [
+        evaluate(Column("advice"), log.assign(advice=each.predict(contexts(log))), seed=seed)
+        for each in (task.target, learnt[0])
+    ]
     yield "One `Column` less another", task.value(task.target) - task.value(learnt[0]), compare(*pair)
 
 

@@ -27,20 +27,21 @@ class Reliance:
 
     def unshared(self, other: "Reliance", elsewhere: float) -> float:
         """Of its worst case. Whatever an untried pair is worth, it is worth that to both policies, so only the
-        difference in their visits counts. They may also part after it, by as much as they do from any state:
+        difference in their visits counts. They may also part after it, as they do from the states of such pairs:
 
-            unshared = u + (1 − u) max_s (|V − V′| / range + the chance of parting on an untried action)
+            unshared = u + (1 − u) (mean |V − V′| / range + elsewhere)
 
-        :param elsewhere: The greatest chance of parting in a state that was never met
+        :param elsewhere: The mean chance of parting in the states that were never met
         """
         own = self.visits[:, None] * self.chances
         excess = np.maximum(own - other.visits[:, None] * other.chances, 0)
         untried = self.tries == 0
         # The guard against loops is for pairs that were seldom tried.
-        u = max((excess * doubt).sum() / ((own * doubt).sum() + 1e-300) for doubt in (untried, (self.tries + 1) ** -2))
-        blindly = (np.abs(self.chances - other.chances) * untried).sum(axis=1)
-        later = max((np.abs(self.values - other.values) + blindly).max(), elsewhere)
-        return float(u + (1 - u) * min(later, 1))
+        doubts = [own * doubt for doubt in (untried, (self.tries + 1) ** -2)]
+        shares = [doubt / (doubt.sum() + 1e-300) for doubt in doubts]
+        u = max((share * excess / (own + 1e-300)).sum() for share in shares)
+        later = max(share.sum(axis=1) @ np.abs(self.values - other.values) for share in shares)
+        return float(u + (1 - u) * (later + elsewhere))
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,13 +81,12 @@ class Footprint:
         if not (self._is_like(other) and self.are_chances):
             return 1.0
         seen, unseen = parting(self.seen, other.seen), parting(self.unseen, other.unseen)
+        elsewhere = unseen.sum() / max(len(unseen), 1)
         if counted and self.reliance and other.reliance and np.array_equal(self.reliance.tries, other.reliance.tries):
-            share = self.reliance.unshared(other.reliance, unseen.max(initial=0))
+            share = self.reliance.unshared(other.reliance, elsewhere)
         else:
             # An episode in which they act alike adds nothing, seen or not. The sample's own error is allowed for.
-            rate = max(
-                (seen.sum() + 2 * np.sqrt(seen.sum()) + 3) / max(len(seen), 1), unseen.sum() / max(len(unseen), 1)
-            )
+            rate = max((seen.sum() + 2 * np.sqrt(seen.sum()) + 3) / max(len(seen), 1), elsewhere)
             share = self.length * rate / (missing + 1e-300)
         return share if share < 1 else 1.0
 

@@ -35,6 +35,7 @@ class LifeTable:
     """
     ``sums`` is (ages, N_SUMS), and ``signed`` is (ages, N_SIGNED, columns). ``extremes`` is (ages, 2, 2): the least and
     the greatest return of the episodes that were truncated at each age, and of those that ended there.
+    ``heaviest`` is the greatest w at each age.
     ``known_bias`` bounds the bias of ``Σ w r`` below and above, for sums that came from a file of format 1.
     """
 
@@ -43,6 +44,7 @@ class LifeTable:
         self.sums = np.zeros((0, N_SUMS))
         self.signed = np.zeros((0, N_SIGNED, weights.n_columns))
         self.extremes = np.zeros((0, 2, 2))
+        self.heaviest = np.zeros(0)
         self.known_bias = np.zeros(2)
 
     def _grow(self, n_ages: int) -> None:
@@ -50,6 +52,7 @@ class LifeTable:
             self.sums = np.concatenate([self.sums, np.zeros((missing, N_SUMS))])
             self.signed = np.concatenate([self.signed, np.zeros((missing, *self.signed.shape[1:]))])
             self.extremes = np.concatenate([self.extremes, np.tile([np.inf, -np.inf], (missing, 2, 1))])
+            self.heaviest = np.append(self.heaviest, np.zeros(missing))
 
     def add(self, steps: Steps, carried: Carried, ratios: Array, baselines: Array, wanted: Array) -> None:
         """Only the rows where ``wanted`` is true."""
@@ -57,7 +60,7 @@ class LifeTable:
         self._grow(_n_ages(times, wanted))
         flags = (wanted, read_only(steps.terminated), read_only(steps.truncated))
         numbers = tuple(map(read_only, (steps.rewards, ratios, baselines, carried.weights, carried.returns)))
-        terms = _add(self.sums, self.extremes, flags, numbers, times, read_only(carried.blocks))
+        terms = _add((self.sums, self.extremes, self.heaviest), flags, numbers, times, read_only(carried.blocks))
         signed = self.signed.reshape(-1, self.weights.n_columns)
         self.weights.add_signed(signed, *terms)
         self.signed = signed.reshape(self.signed.shape)
@@ -70,6 +73,7 @@ class LifeTable:
         ages = slice(len(other.sums))
         self.sums[ages] += other.sums
         self.signed[ages] += other.signed
+        self.heaviest[ages] = np.maximum(self.heaviest[ages], other.heaviest)
         self.extremes[ages, :, 0] = np.minimum(self.extremes[ages, :, 0], other.extremes[..., 0])
         self.extremes[ages, :, 1] = np.maximum(self.extremes[ages, :, 1], other.extremes[..., 1])
 
@@ -83,8 +87,9 @@ def _n_ages(times: Array, wanted: Array) -> int:
 
 
 @compiled
-def _add(sums: Array, extremes: Array, flags: Arrays, numbers: Arrays, times: Array, blocks: Array) -> Arrays:
+def _add(tables: Arrays, flags: Arrays, numbers: Arrays, times: Array, blocks: Array) -> Arrays:
     """Returns the terms of the signed sums that are not zero: the row, value and block of each."""
+    sums, extremes, heaviest = tables
     wanted, terminated, truncated = flags
     rewards, ratios, baselines, earlier_weights, returns = numbers
     room, n = N_SIGNED * len(times), np.uint64(0)
@@ -112,6 +117,7 @@ def _add(sums: Array, extremes: Array, flags: Arrays, numbers: Arrays, times: Ar
         w = earlier * ratios[i]
         sums[t, EARLIER_WEIGHT] += earlier
         sums[t, SQUARED_WEIGHT] += w * w
+        heaviest[t] = max(heaviest[t], w)
         for k, term in enumerate((w, w * r, (w - earlier) * baselines[i], w * d)):
             if term != 0:
                 sums[t, k] += term

@@ -95,6 +95,11 @@ class ScoreSolution:
         return self.variances / self.variances.max() if self.variances.any() else np.ones(len(self.sums))
 
     @cached_property
+    def _shares(self) -> Array:
+        alive = self.target.alive[:-1]
+        return np.asarray(self.decay[:-1] ** 2 * alive * self._stakes + _VANISHING * alive)
+
+    @cached_property
     def n_effective(self) -> float:
         """The number of whole, unweighted episodes that would do as well:
 
@@ -108,7 +113,7 @@ class ScoreSolution:
         drawn = np.maximum(self.sums[:, lt.WEIGHT] ** 2 / (self.sums[:, lt.SQUARED_WEIGHT] + _VANISHING), 1)
         expected = n_steps * np.exp(-np.cumsum(np.log1p(self.sums[:, lt.CHI_SQUARED] / n_steps)))
         by_age = np.sqrt(drawn * np.clip(expected, 1, drawn))
-        shares = self.decay[:-1] ** 2 * alive * self._stakes + _VANISHING * alive
+        shares = self._shares
         # Rounding must not take two episodes for fewer.
         return float(np.round(shares.sum() / (shares * alive / by_age).sum(), 6))
 
@@ -163,13 +168,23 @@ class ScoreSolution:
         return TOO_FAR if self.n_effective < 2 or mismatch / 4 > math.log(n_starts) else None
 
     def _rare_outcomes(self) -> list[Guard]:
-        rare: list[Guard] = [RareOutcome(self.value, self.n_effective, *self._distances_to_extremes)]
+        rare: list[Guard] = [RareOutcome(self.value, self.n_effective, *self._distances_to_extremes), self._heavy()]
         if (self.reward_variances <= 1e-13 * self.behavior.means[:, lt.REWARD] ** 2).all():
             # Only its end can set an episode apart, and those that have shown none might meet one at any step.
             n_chances = self.n_effective * len(self.sums) / self.target.occupancy[:-1].sum()
             unended = float(self.target.alive[-1 if self.target.n_left else -2]) if self._returns_vary else 1.0
             rare.append(RareOutcome(self.value, n_chances, self.value, -self.value, unended))
         return rare
+
+    def _heavy(self) -> Guard:
+        """The heaviest episode is a count of one, so two more like it may be missing, and may end at either extreme.
+
+        That is half of the rule of three, over as many chances as its share of the weight stands for.
+        """
+        by_age = self.table.heaviest[: len(self.sums)] / (self.sums[:, lt.WEIGHT] + _VANISHING)
+        share = (self._shares * self.target.alive[:-1]) @ by_age / self._shares.sum()
+        note = "Widened because the estimate leans on a few episodes that the behaviour seldom plays."
+        return RareOutcome(self.value, 1 / (share + _VANISHING), *self._distances_to_extremes, 0.5, note)
 
     def _missing_weight(self) -> Guard:
         """``pad = (m − waived) · distance to the extreme return``

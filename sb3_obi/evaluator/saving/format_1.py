@@ -256,6 +256,7 @@ class _Upgrade:
             "sums": _held([sums]),
             "signed": _held([signed / self.weights.scale]),
             "extremes": _held([[[np.inf, -np.inf], self.extremes(value)]]),
+            "heaviest": _held(np.zeros(1)),
             "known_bias": _held(n * biases),
         }
         return {

@@ -112,6 +112,7 @@ _LIFE_TABLE = Record(
         "sums": reals("ages", N_SUMS, most=2**25, valid=lambda sums: not len(sums) or sums[-1].any()),
         "signed": reals("ages", N_SIGNED, "columns"),
         "extremes": reals("ages", 2, 2),
+        "heaviest": reals("ages"),
         "known_bias": reals(2),
     },
     shared=("weights",),
