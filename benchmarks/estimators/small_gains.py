@@ -34,7 +34,8 @@ def cell(truth, estimates):
     """The noise is the width of a normal interval with the estimates' own spread over the runs."""
     noise = 2 * 1.96 * np.std([estimate.value for estimate in estimates])
     width = np.median([estimate.width for estimate in estimates])
-    return f"{np.mean([estimate.bounded and truth in estimate for estimate in estimates]):.1%}, {width:.4f}, {width / noise:.2f}"
+    coverage = np.mean([estimate.bounded and truth in estimate for estimate in estimates])
+    return f"{coverage:.1%}, {width:.4f}, {width / noise:.2f}"
 
 
 def main():

@@ -66,9 +66,7 @@ def run(task, n_rows, seed):
 
 
 def against_importance_sampling(seeds):
-    print(
-        "| Data | Logger | Rows | Coverage | Bounded | Median width | Plain's coverage | Over plain's, where it covers |"
-    )
+    print("| Data | Logger | Rows | Coverage | Bounded | Median width | Plain's coverage | Over plain's width |")
     print("|---" * 8 + "|")
     for name in DATA_SETS:
         for kind, sharpness in SHARPNESS.items():

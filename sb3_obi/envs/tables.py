@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from scipy import sparse
+from scipy.sparse import csgraph
 
 from sb3_obi.common.arrays import Array, compiled
 from sb3_obi.lsa.systems import SparseSystem
@@ -57,6 +58,13 @@ class TransitionTable:
     def q_values(self, next_values: Array, gamma: float) -> Array:
         outcomes = self.reward + gamma * ~self.terminated * next_values[self.next_state]
         return np.bincount(self.pair, self.chance * outcomes).reshape(self.n_states, self.n_actions)
+
+    def reached(self, probabilities: Array) -> Array:
+        """The states in which a policy may ever have to act."""
+        taken = (probabilities.ravel()[self.pair] * self.chance > 0) & ~self.terminated
+        moves = (np.ones(taken.sum()), (self.pair[taken] // self.n_actions, self.next_state[taken]))
+        graph = sparse.csr_matrix(moves, (self.n_states,) * 2)
+        return np.asarray(np.isfinite(csgraph.dijkstra(graph, indices=np.flatnonzero(self.start), min_only=True)))
 
     def values(self, policy: Array, gamma: float, horizon: int | None = None) -> Array:
         """The value of each state under ``policy`` (states, actions), over ``horizon`` steps or for ever."""

@@ -8,6 +8,7 @@ from sb3_obi.envs.tables import TransitionTable
 from sb3_obi.policies import conversion
 from sb3_obi.policies.base import action_probabilities
 from sb3_obi.policies.conversion import PolicyLike
+from sb3_obi.policies.tabular import check_acts
 from sb3_obi.sources.live import environments
 from sb3_obi.sources.live.single_env import Env
 
@@ -28,6 +29,7 @@ def exact_value(env: str | Env, policy: PolicyLike, gamma: float = 0.99, horizon
     if not policy.markov:
         raise ValueError("policy has memory, so it has no table of probabilities")
     probabilities = action_probabilities(policy, observation_space, action_space, table.observation_of_state)
+    check_acts(probabilities[table.reached(probabilities)])
     return float(table.start @ table.values(probabilities, gamma, settings.return_horizon))
 
 

@@ -8,7 +8,16 @@ import pytest
 from stable_baselines3 import DQN
 
 from benchmarks.tasks.simulate import Simulator, TableEnv, as_frame, random_mdp
-from sb3_obi import EpsilonGreedy, Evaluator, evaluate, evaluate_federated, exact_value, merge, optimal_q_table
+from sb3_obi import (
+    EpsilonGreedy,
+    Evaluator,
+    evaluate,
+    evaluate_federated,
+    exact_value,
+    merge,
+    optimal_q_table,
+    read_log,
+)
 from tests.helpers import Coin, Drift, assert_same, drift_data, drift_evaluator, fed
 
 MDP = random_mdp(3, 5, 2)
@@ -168,9 +177,19 @@ def test_a_task_of_fixed_length_whose_state_shows_the_time(gamma, horizon):
 
 
 @pytest.mark.parametrize("also_truncated", [False, True])
-def test_two_flags_are_believed_and_a_pile_of_ends_is_pointed_out(also_truncated):
+def test_a_pile_of_ends_under_two_flags_is_believed_only_if_vouched_for(also_truncated):
     data = drift_data(200, 0.5, 0, limit=30)
-    estimate = evaluate(Coin(), one_flag(data).assign(truncated=data.truncated & also_truncated), **DRIFT)
-    assert f"{data.truncated.sum()} episodes are marked terminated at step 30" in estimate.caveat
-    assert estimate.width < 4
+    log = one_flag(data).assign(truncated=data.truncated & also_truncated)
+    finding = f"{data.truncated.sum()} episodes are marked terminated at step 30"
+    for estimate in (evaluate(Coin(), log), fed(drift_evaluator(), *read_log(log, *DRIFT.values())).estimate()):
+        assert (estimate.bounded, finding in estimate.note, "ends='real'" in estimate.note) == (False, True, True)
+    by_hand = replace(in_doubt(data), one_flag=False)
+    for estimate in (
+        *(evaluate(Coin(), rows, ends="real") for rows in (log, one_flag(data))),
+        evaluate(Coin(), log, gamma=1, horizon=300),
+        evaluate(Coin(), by_hand),
+        fed(drift_evaluator(), by_hand).summary().estimate(),
+    ):
+        assert finding in estimate.caveat
+        assert estimate.width < 6
     assert evaluate(Coin(), data, **DRIFT).caveat is None

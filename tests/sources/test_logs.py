@@ -103,7 +103,7 @@ def with_cell(column, text):
         (TEXT[:-35], "row 3001"),
         (TEXT.replace("reward", "payoff"), "no column 'reward'.*columns="),
         (TEXT.replace("action_prob", "Reward"), "more than one column"),
-        (FRAME.drop(columns=["episode", "next_observation"]).to_csv(), "nor an 'episode' column"),
+        (FRAME.drop(columns=["episode", "terminated"]).to_csv(), "no column 'terminated'.*which episode a row is from"),
         (TEXT.splitlines()[0], "no rows"),
         ("", "empty"),
         (TEXT.encode("utf-16"), "UTF-8"),

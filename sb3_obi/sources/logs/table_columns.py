@@ -147,7 +147,7 @@ class Columns:
         return {"step", "episode"} <= self.positions.keys()
 
     def ends(self, piece: pd.DataFrame) -> Array:
-        flags = [self.numbers(piece, name) == 1 for name in FLAGS if name in self.positions]
+        flags = [self.numbers(piece, name, may_be_blank=True) == 1 for name in FLAGS if name in self.positions]
         return np.asarray(np.any([np.zeros(len(piece), bool), *flags], axis=0))
 
     def refuse(self, row: int, problem: str) -> NoReturn:

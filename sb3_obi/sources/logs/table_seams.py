@@ -28,12 +28,13 @@ def share_episodes(sources: Sequence[TableSource], layout: Layout) -> bool:
     spans = [_spans(columns, piece, number) for number, columns in enumerate(tables) for piece in columns.pieces()]
     if not spans:
         return False
-    parts = pd.concat(spans).groupby(["key", "table"]).agg(_SPAN).reset_index().sort_values(["key", "first", "table"])
+    parts = pd.concat(spans).groupby(["key", "table"]).agg(_SPAN).reset_index().sort_values(["key", "last", "table"])
     earlier, later = parts[parts.duplicated("key", keep="last")], parts[parts.duplicated("key")]
     if earlier.empty or earlier.ended.any():
         return False
     if all(columns.has_steps for columns in tables):
-        return bool((later["first"].to_numpy() > earlier["last"].to_numpy()).all())
+        # Where only a few ids begin twice, those rows are repeats, which reading them as one will name.
+        return bool(parts.duplicated(["key", "first"]).sum() < len(later) / 2)
     if all("next_observation" in columns.positions for columns in tables):
         return bool((later.entry.to_numpy() == earlier.exit.to_numpy()).all())
     if not all("terminated" in columns.positions for columns in tables):
