@@ -44,10 +44,14 @@ def product(left: Any, right: Any, device: str) -> Any:
     return (torch.from_numpy(left).to(device) @ torch.from_numpy(right).to(device)).cpu().numpy()
 
 
+def has_device(device: str) -> bool:
+    return device == "cpu" or (torch.device(device).index or 0) < torch.cuda.device_count()
+
+
 def check_device(device: object) -> None:
     if not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
         raise ValueError(f"device must be 'cpu', 'cuda' or such as 'cuda:1', got {device!r}")
-    if str(device) != "cpu" and (torch.device(str(device)).index or 0) >= torch.cuda.device_count():
+    if not has_device(str(device)):
         raise ValueError(f"device is {str(device)!r}, but torch finds no such GPU; use device='cpu'")
 
 

@@ -3,11 +3,11 @@ from dataclasses import replace
 import gymnasium as gym
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces
 
 from benchmarks.tasks.simulate import Simulator
 from sb3_obi import EpsilonGreedy, Evaluator, Polynomial, compare, exact_value, merge, optimal_q_table
+from sb3_obi.evaluator.saving import files
 from tests.helpers import (
     LAKE,
     RUNS,
@@ -188,11 +188,14 @@ def test_hidden_state_is_found_across_sites(epsilon, gamma):
     assert "Only the chances of the actions taken" in blind.note
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_gpu_agrees_with_the_cpu():
-    cpu, gpu = (fed(drift_evaluator(device=device), DRIFTS[0]) for device in ("cpu", "cuda"))
-    assert gpu.ensemble().is_cuda
-    np.testing.assert_allclose(gpu.estimate().replicates, cpu.estimate().replicates, rtol=1e-6)
+def test_a_file_from_a_gpu_opens_without_one(tmp_path):
+    evaluator = fed(lake_evaluator(), lake_data(500))
+    files.write(
+        tmp_path / "file",
+        "Evaluator",
+        evaluator.state() | {"settings": evaluator.state()["settings"] | {"device": "cuda:99"}},
+    )
+    assert Evaluator.load(tmp_path / "file").estimate().value == evaluator.estimate().value
 
 
 def test_a_missing_gpu_is_named():

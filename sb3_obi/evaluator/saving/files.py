@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_obi.common.arrays import Array
+from sb3_obi.common.arrays import Array, has_device
 from sb3_obi.core.metrics import Metric, saved_form
 from sb3_obi.evaluator.saving import format_1, format_2
 from sb3_obi.evaluator.saving.archive import Archive, write_archive
@@ -65,4 +65,6 @@ def settings_again(saved: dict[str, Any], features: Any, metric: Metric | None) 
         raise ValueError("features must be passed again if, and only if, they were used before saving")
     if metric is not None and saved_form(metric) != saved["metric"]:
         raise ValueError(f"the file is for the metric {saved['metric']!r}, not {saved_form(metric)!r}")
-    return saved | {"features": features, "metric": metric or saved["metric"]}
+    # A file may be opened far from the GPU that it was made with.
+    device = saved["device"] if has_device(saved["device"]) else "cpu"
+    return saved | {"device": device, "features": features, "metric": metric or saved["metric"]}
