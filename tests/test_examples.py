@@ -73,11 +73,20 @@ PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_snippets_run_in_order(page, tmp_path, monkeypatch, capsys):
+def test_snippets_run_in_order(page, run, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    for example in re.findall(r"`examples/(make_\w+\.py)`", page.read_text()):
+        run(example)
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     exec(re.sub(r"\.learn\([\d_]+", ".learn(2048", code), {"__name__": "__main__"})
     assert re.search(r"\d\.\d", capsys.readouterr().out)
+
+
+def test_the_recipe_for_a_raw_export_finds_the_true_gain(run, capsys):
+    truth, names = float(run("make_export.py").split()[-1]), {}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/logs.md").read_text(), re.DOTALL)[1], names)
+    assert truth in names["survival"]["protocol"]
+    assert "Adopt it." in capsys.readouterr().out
 
 
 DOCUMENTED = [name for name in sb3_obi.__all__ if ">>>" in (getattr(sb3_obi, name).__doc__ or "")]

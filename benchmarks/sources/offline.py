@@ -71,13 +71,12 @@ def large_logs(folder):
     )
     for n_rows in (1_000_000, 10_000_000):
         frame = as_frame(lake_log(0, n_rows))
-        frame.to_csv(folder / "large.csv", index=False)
-        frame.to_parquet(folder / "large.parquet")
-        for name in ("large.csv", "large.parquet"):
-            result = subprocess.run(
-                [sys.executable, "-c", script, LAKE, folder / name], capture_output=True, check=True
-            )
-            print(f"| {name.split('.')[1]} | {n_rows:,} | {result.stdout.decode().strip()} |", flush=True)
+        frame["step"] = frame.groupby("episode").cumcount()
+        for order, rows in (("in order", frame), ("shuffled", frame.sample(frac=1, random_state=0))):
+            for suffix, write in (("csv", rows.to_csv), ("parquet", rows.to_parquet)):
+                write(file := folder / f"large.{suffix}", index=False)
+                result = subprocess.run([sys.executable, "-c", script, LAKE, file], capture_output=True, check=True)
+                print(f"| {suffix}, {order} | {n_rows:,} | {result.stdout.decode().strip()} |", flush=True)
 
 
 def main():

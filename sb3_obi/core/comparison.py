@@ -1,6 +1,7 @@
 """Differences between estimates, and rankings."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import combinations
@@ -67,7 +68,7 @@ def compare(
         target=f"{a.target} - {b.target}",
         n_transitions=min(a.n_transitions, b.n_transitions),
         timestep=max(a.timestep, b.timestep),
-        caveat=a.caveat if a.caveat == b.caveat else " ".join(f"{e.target}: {e.caveat}" for e in (a, b) if e.caveat),
+        caveat=_caveat_of_both(a, b),
         missing_pairs=(),
         is_difference=True,
         returns=None,
@@ -80,6 +81,14 @@ def compare(
 def measure_of(estimate: Estimate) -> tuple[object, ...]:
     """Equal for estimates that measure the same thing."""
     return estimate.gamma, estimate.horizon, estimate.estimand, estimate.metric, estimate.statistic, estimate.share
+
+
+def _caveat_of_both(a: Estimate, b: Estimate) -> str | None:
+    """What holds of both comes first, and once."""
+    first, second = (re.split(r"(?<=\.) ", each.caveat or "") for each in (a, b))
+    shared = [sentence for sentence in first if sentence in second]
+    own = ((each, " ".join(s for s in sentences if s not in shared)) for each, sentences in ((a, first), (b, second)))
+    return " ".join([*shared, *(f"{each.target}: {text}" for each, text in own if text)]).strip() or None
 
 
 def _knows_more(a: Estimate, b: Estimate) -> bool:
