@@ -35,7 +35,9 @@ _OPTIONS = (
     click.option("--seed", type=int, default=0, show_default=True),
     click.option("--column", multiple=True, metavar="OURS=YOURS", help="Rename a column; list several with commas."),
     click.option(
-        "--ends", type=click.Choice(["real", "cut"]), help="What a log's last rows are, if it has no end flag."
+        "--ends",
+        type=click.Choice(["real", "cut", "bandit"]),
+        help="What a log's last rows are, if it has no end flag.",
     ),
     click.option("--return-range", type=(float, float), metavar="LOW HIGH", help="The returns that are possible."),
     click.option("--json", "as_json", is_flag=True, help="Print only JSON, with null for infinities."),

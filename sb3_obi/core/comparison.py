@@ -14,7 +14,7 @@ from sb3_obi.core.footprint import COUNTS, Footprint
 from sb3_obi.core.guards import Fit, Remark, clearly_narrower
 from sb3_obi.inference.spread import SCHEME_OF_KIND
 
-_COPIES = "The two policies act alike."
+_COPIES = "The two are the same policy."
 
 
 def compare(
@@ -109,9 +109,7 @@ def _fit_by(estimator: str, fit: Fit) -> Fit:
 
 
 def _are_copies(a: Estimate, b: Estimate) -> bool:
-    """They act alike on a sample of the steps and on made-up ones, and all the steps give them the same value."""
-    alike = a.footprint and b.footprint and a.footprint.equals(b.footprint)
-    return bool(alike and a.value == b.value)
+    return bool(a.footprint and b.footprint and a.footprint.is_copy_of(b.footprint) and a.value == b.value)
 
 
 def _uncancelled(fit: Fit, other: Fit, ours: Footprint | None, theirs: Footprint | None) -> Fit:

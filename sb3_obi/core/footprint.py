@@ -25,39 +25,45 @@ class Reliance:
     tries: Array
     values: Array
 
-    def unshared(self, other: "Reliance", elsewhere: float) -> float:
-        """Of its worst case. Whatever an untried pair is worth, it is worth that to both policies, so only the
-        difference in their visits counts. They may also part after it, as they do from the states of such pairs:
+    def unshared(self, other: "Reliance", elsewhere: Array) -> float:
+        """Of its worst case. Whatever an untried pair is worth, it is worth that to both policies, so only the share u
+        of its visits to such pairs that exceeds the other's counts. But they may also part after it:
 
-            unshared = u + (1 − u) (mean |V − V′| / range + elsewhere)
+            unshared = u + (1 − u) (c · typical + (1 − c) · greatest)
 
-        :param elsewhere: The mean chance of parting in the states that were never met
+        c is the share of those visits that would be untried by chance, had this policy made the data. They are taken to
+        lead where their states' other actions do, with the ``typical`` gap |V − V′| of those states. The rest were
+        avoided for a reason, and may lead to the state with the ``greatest``.
+
+        :param elsewhere: The chance of parting in each of some states that were never met
         """
-        own = self.visits[:, None] * self.chances
-        excess = np.maximum(own - other.visits[:, None] * other.chances, 0)
-        untried = self.tries == 0
+        own, untried = self.visits[:, None] * self.chances, self.tries == 0
+        excess = np.maximum(own - other.visits[:, None] * other.chances, 0) / (own + 1e-300)
+        gaps = np.abs(self.values - other.values)
         # The guard against loops is for pairs that were seldom tried.
-        doubts = [own * doubt for doubt in (untried, (self.tries + 1) ** -2)]
-        shares = [doubt / (doubt.sum() + 1e-300) for doubt in doubts]
-        u = max((share * excess / (own + 1e-300)).sum() for share in shares)
-        later = max(share.sum(axis=1) @ np.abs(self.values - other.values) for share in shares)
-        return float(u + (1 - u) * (later + elsewhere))
+        shares = [own * doubt / ((own * doubt).sum() + 1e-300) for doubt in (untried, (self.tries + 1) ** -2)]
+        u = max((share * excess).sum() for share in shares)
+        typical = max(share.sum(axis=1) @ gaps for share in shares) + elsewhere.sum() / max(len(elsewhere), 1)
+        greatest = max((gaps + parting(self.chances * untried, other.chances * untried)).max(), *elsewhere, typical)
+        expected = own * (1 - self.chances) ** self.tries.sum(axis=1, keepdims=True)
+        c = np.minimum(expected.sum() / ((own * untried).sum() + 1e-300), 1)
+        return float(u + (1 - u) * (c * typical + (1 - c) * greatest))
 
 
 @dataclass(frozen=True, eq=False)
 class Footprint:
     """
     :param data: A checksum of the stored steps that were sampled
-    :param seen: The policy's answers at those steps, a row for each
-    :param unseen: The same for made-up observations that the data lack; none if no episode can stray there
-    :param are_chances: A row holds the chance of each action. Otherwise it only tells the policy from any other
+    :param identity: A checksum of the policy and of all the data, if one can be had
+    :param seen: The chance of each action at those steps; no columns if the policy has none
+    :param unseen: The same for made-up observations that the data lack; no rows if no episode can stray there
     :param length: Of an episode, discounted
     """
 
     data: int
+    identity: int | None
     seen: Array
     unseen: Array
-    are_chances: bool
     length: float
     reliance: Reliance | None = None
 
@@ -65,12 +71,8 @@ class Footprint:
     def checksum(n_steps: int, *columns: Array) -> int:
         return zlib.crc32(b"".join(np.ascontiguousarray(column).tobytes() for column in columns), n_steps % 2**32)
 
-    def _is_like(self, other: "Footprint") -> bool:
-        shapes = [(each.data, each.seen.shape, each.unseen.shape, each.are_chances) for each in (self, other)]
-        return shapes[0] == shapes[1]
-
-    def equals(self, other: "Footprint") -> bool:
-        return self._is_like(other) and bool((self.seen == other.seen).all() and (self.unseen == other.unseen).all())
+    def is_copy_of(self, other: "Footprint") -> bool:
+        return self.identity is not None and (self.data, self.identity) == (other.data, other.identity)
 
     def unshared(self, other: "Footprint", missing: float, counted: bool) -> float:
         """The part of this policy's worst case for the unseen that is left in its difference from the other.
@@ -78,15 +80,17 @@ class Footprint:
         :param missing: The share of its episodes that the data lack
         :param counted: Both fits are from the counts
         """
-        if not (self._is_like(other) and self.are_chances):
+        shapes = [(each.data, each.seen.shape, each.unseen.shape) for each in (self, other)]
+        if shapes[0] != shapes[1] or not self.seen.shape[1]:
             return 1.0
         seen, unseen = parting(self.seen, other.seen), parting(self.unseen, other.unseen)
-        elsewhere = unseen.sum() / max(len(unseen), 1)
         if counted and self.reliance and other.reliance and np.array_equal(self.reliance.tries, other.reliance.tries):
-            share = self.reliance.unshared(other.reliance, elsewhere)
+            share = self.reliance.unshared(other.reliance, unseen)
         else:
             # An episode in which they act alike adds nothing, seen or not. The sample's own error is allowed for.
-            rate = max((seen.sum() + 2 * np.sqrt(seen.sum()) + 3) / max(len(seen), 1), elsewhere)
+            rate = max(
+                (seen.sum() + 2 * np.sqrt(seen.sum()) + 3) / max(len(seen), 1), unseen.sum() / max(len(unseen), 1)
+            )
             share = self.length * rate / (missing + 1e-300)
         return share if share < 1 else 1.0
 

@@ -10,10 +10,16 @@ NOT_DROPPED = (
     "The step after each episode's end only reset the env, as in Gymnasium's vector envs, and would be taken for a "
     "start. Leave those steps out, or pass the transitions to evaluate(), which does."
 )
+_AMBIGUOUS = (
+    "every episode but the first begins with a row that pays nothing, and is unlike the log's first row. If those rows "
+    "only reset a vector env, drop them. If the log begins in mid-episode, drop that episode"
+)
 _FEWEST_ENDS, _CLEARLY = 3, 2
 
 
-def reset_rows(here: Array, there: Array, rewards: Array, terminated: Array, ends: Array, firsts: Array) -> Array:
+def reset_rows(
+    here: Array, there: Array, rewards: Array, terminated: Array, ends: Array, firsts: Array, is_derived: bool = False
+) -> Array:
     """Which rows are such steps. Each seems to begin an episode, but goes on from a last observation and pays nothing.
 
     So does each first step of a sparse task, if its log holds the next start in place of the last observation. What
@@ -22,6 +28,7 @@ def reset_rows(here: Array, there: Array, rewards: Array, terminated: Array, end
 
     :param here: From the log's beginning, with the rows of each episode together
     :param firsts: The rows that seem to begin an episode
+    :param is_derived: The next observations are only the next rows', so every row seems to go on
     """
     here, there = here.reshape(len(here), -1), there.reshape(len(here), -1)
     none, found = np.zeros((2, len(here)), bool)
@@ -29,16 +36,31 @@ def reset_rows(here: Array, there: Array, rewards: Array, terminated: Array, end
     found[later] = np.isin(_codes(here[later]), _codes(there[ends]))
     if found.sum() < _FEWEST_ENDS or ends[found].any() or rewards[found].any():
         return none
-    real_firsts = (firsts & ~found) | np.append(False, found[:-1])
-    if rewards[0] != 0 and np.mean(rewards[real_firsts] != 0) > 0.5:
-        return found
-    if (here == np.round(here)).all():
-        codes = _codes(here)
-        final = np.intersect1d(_codes(there[terminated]), codes[found])
-        starts_recur = codes[0] in codes[1:][found[:-1]]
-        return found if len(final) and starts_recur and not np.isin(final, codes[~found]).any() else none
     leaps = (np.abs(there - here) / (here.std(axis=0) + 1e-300)).sum(axis=1)
-    return found if np.quantile(leaps[found], 0.25) > _CLEARLY * np.nanmedian(leaps[ends]) else none
+    codes, are_whole = _codes(here), (here == np.round(here)).all()
+    if not are_whole and np.quantile(leaps[found], 0.25) > _CLEARLY * np.nanmedian(leaps[ends]):
+        return found
+    real_firsts = (firsts & ~found) | np.append(False, found[:-1])
+    others_pay = rewards[0] != 0 and np.mean(rewards[real_firsts] != 0) > 0.5
+    final = np.intersect1d(_codes(there[terminated]), codes[found])
+    set_apart = len(final) and not np.isin(final, codes[~found]).any() and codes[0] in codes[1:][found[:-1]]
+    if not (others_pay or (are_whole and set_apart)):
+        return none
+    # Both signs rest on the first row's being a start.
+    if is_derived and not _go_together(codes[:-1][found[1:]], codes[found]):
+        raise ValueError(_AMBIGUOUS)
+    return found
+
+
+def _go_together(first: Array, second: Array) -> bool:
+    """Whether two pairs that agree in their first codes are clearly likelier than others to agree in their second."""
+
+    def n_agreeing(*codes: Array) -> float:
+        counts = np.unique(np.column_stack(codes), axis=0, return_counts=True)[1]
+        return float(counts @ (counts - 1))
+
+    given_first = n_agreeing(first, second) / max(n_agreeing(first), 10 * len(first) ** 0.5)
+    return 1 - given_first < 0.8 * (1 - n_agreeing(second) / n_agreeing(0 * second))
 
 
 def _codes(observations: Array) -> Array:

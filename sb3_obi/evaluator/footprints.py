@@ -1,8 +1,10 @@
 """Take a target's footprint, from a sample of the stored steps."""
 
 import math
+import zlib
 from dataclasses import replace
 
+import cloudpickle
 import numpy as np
 
 from sb3_obi.common import spaces
@@ -12,8 +14,12 @@ from sb3_obi.core.target import MAX_ACTIONS, Target
 from sb3_obi.core.transitions import Steps
 from sb3_obi.estimators.counts.tabular import TabularSolution, target_probabilities
 from sb3_obi.evaluator.snapshot import Snapshot
-from sb3_obi.policies.base import Context
+from sb3_obi.policies.base import Context, Policy
+from sb3_obi.policies.epsilon_greedy import EpsilonGreedy
+from sb3_obi.policies.functions import FunctionPolicy
+from sb3_obi.policies.sb3.model import ModelPolicy
 from sb3_obi.policies.stand_ins import StandIn
+from sb3_obi.policies.tabular import TabularPolicy
 
 _MOST_ROWS, _MOST_BYTES, _MOST_PAIRS = 2048, 2**24, 2**20
 
@@ -22,7 +28,7 @@ def footprint(snapshot: Snapshot, target: Target) -> Footprint | None:
     episodes, window = snapshot.data.episodes, snapshot.data.window
     if isinstance(target.policy, StandIn) or not episodes.has_data:
         return None
-    n_rows = _MOST_BYTES // (spaces.row_bytes(target.observation_space) * _n_answers(target))
+    n_rows = _MOST_BYTES // (spaces.row_bytes(target.observation_space) * max(_n_chances(target), 1))
     n_rows = int(np.clip(n_rows, 2, _MOST_ROWS))
     made_up = spaces.examples(target.observation_space, n_rows // 8 + 1)
     counted = snapshot.counts.values(target, snapshot.data) if snapshot.counts and snapshot.is_counted(target) else None
@@ -35,46 +41,47 @@ def footprint(snapshot: Snapshot, target: Target) -> Footprint | None:
         made_up = spaces.from_indices(target.observation_space, np.setdiff1d(states, counted.model.states))
     elif episodes.endings.oldest == 1 and len(window) == episodes.n_steps:
         made_up = made_up[:0]
-    unseen = answers(target, made_up)
+    unseen, identity = chances_at(target, made_up), _identity(target.policy, episodes.checksum)
     if not len(window):
-        found = Footprint(episodes.checksum, unseen[:0], unseen, has_chances(target), math.inf)
+        found = Footprint(episodes.checksum, identity, unseen[:0], unseen, math.inf)
     else:
         # A power of two takes the same rows however the window is cut into chunks.
         stride = 2 ** max(math.ceil(math.log2(len(window) / n_rows)), 0)
         steps = Steps.join([chunk[::stride] for chunk in window.chunks + window.unchunked()])
         data = Footprint.checksum(episodes.n_steps, steps.actions, steps.rewards, steps.times)
         length = min(target.settings.time_scale, episodes.endings.oldest)
-        found = Footprint(data, answers(target, steps.observations, steps.masks), unseen, has_chances(target), length)
+        found = Footprint(data, identity, chances_at(target, steps.observations, steps.masks), unseen, length)
     return replace(found, reliance=_reliance(counted) if counted else None)
+
+
+def _identity(policy: Policy, of_data: int) -> int | None:
+    """To agree on every step of the data is not to be a copy: two policies may part in the next."""
+    if isinstance(policy, TabularPolicy | EpsilonGreedy | ModelPolicy):
+        contents = str(policy.fingerprint()).encode()
+    else:
+        try:
+            contents = cloudpickle.dumps(policy.function if isinstance(policy, FunctionPolicy) else policy)
+        except Exception:
+            return None
+    return zlib.crc32(contents, of_data % 2**32)
 
 
 def has_chances(target: Target) -> bool:
     return target.policy.markov and spaces.size(target.action_space) <= MAX_ACTIONS
 
 
-def _n_answers(target: Target) -> int:
-    return int(spaces.size(target.action_space)) if has_chances(target) else 1
+def _n_chances(target: Target) -> int:
+    return int(spaces.size(target.action_space)) if has_chances(target) else 0
 
 
-def answers(target: Target, observations: Array, masks: Array | None = None) -> Array:
-    """The chance of each action; or failing that, a made-up one's density; or failing that, an action drawn."""
-    n, n_answers = len(observations), _n_answers(target)
-    if not n:
-        return np.zeros((0, n_answers))
-    if has_chances(target):
-        actions = spaces.from_indices(target.action_space, np.tile(np.arange(n_answers), n))
-        context = Context(None if masks is None else masks.repeat(n_answers, axis=0))
-        return np.exp(target.log_probs(observations.repeat(n_answers, axis=0), actions, context)).reshape(n, -1)
-    context = Context(masks, np.arange(n), np.ones(n, bool))
-    log_probs = target.log_probs(observations, spaces.examples(target.action_space, n), context)
-    if np.isnan(log_probs).any():
-        batch = spaces.unpack(target.observation_space, observations)
-        try:
-            return np.reshape(target.policy.sample(batch, np.random.default_rng(0), context), (n, -1))
-        except Exception:
-            # A policy that is only ever scored on logs need not be able to act. NaN equals nothing.
-            pass
-    return log_probs[:, None]
+def chances_at(target: Target, observations: Array, masks: Array | None = None) -> Array:
+    """(observations, actions)"""
+    n, n_actions = len(observations), _n_chances(target)
+    if not n * n_actions:
+        return np.zeros((n, n_actions))
+    actions = spaces.from_indices(target.action_space, np.tile(np.arange(n_actions), n))
+    context = Context(None if masks is None else masks.repeat(n_actions, axis=0))
+    return np.exp(target.log_probs(observations.repeat(n_actions, axis=0), actions, context)).reshape(n, -1)
 
 
 def _reliance(solution: TabularSolution) -> Reliance | None:

@@ -26,12 +26,12 @@ class Column:
         return (self.name,) if isinstance(self.name, str) else tuple(self.name)
 
 
-class _ReadsRows(Policy):
+class ReadsRows(Policy):
     def sample(self, observations: Batch, rng: np.random.Generator, context: Context = NO_CONTEXT) -> Array:
         raise ValueError(_CANNOT_ACT)
 
 
-class Advised(_ReadsRows):
+class Advised(ReadsRows):
     """The second part is an action, or the probabilities of all."""
 
     def log_prob(self, observations: Batch, actions: Array, context: Context = NO_CONTEXT) -> Array:
@@ -41,7 +41,7 @@ class Advised(_ReadsRows):
             return np.asarray(np.log(chances, dtype=np.float64))
 
 
-class ByFold(_ReadsRows):
+class ByFold(ReadsRows):
     """The second part says which of these policies acts."""
 
     def __init__(self, policies: list[Policy]) -> None:

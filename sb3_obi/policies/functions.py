@@ -149,7 +149,8 @@ class FunctionPolicy(Policy):
             chances = np.zeros((len(values), n_actions))
             chances[:, self._places(np.asarray(actions))] = values
             return chances
-        if words and not words.are_ordered:
+        # A classifier's columns are in alphabetical order, and a categorical's may not be.
+        if words and not (words.are_ordered and list(words.words) == sorted(words.words)):
             raise ValueError("its probabilities do not say which action each is for; return a frame or a dict")
         if values.shape[1] != n_actions:
             raise ValueError(f"it gave {values.shape[1]} probabilities, for the action_space {self.action_space}")
@@ -157,7 +158,7 @@ class FunctionPolicy(Policy):
 
     def _places(self, actions: Array) -> Array:
         words = self.vocabulary.actions
-        if words and not (words.are_ordered and actions.dtype.kind in "iuf"):
+        if words and not (words.are_ordered and actions.dtype.kind in "iuf" and not words.hold_numbers):
             return words.numbers(actions)
         numbers = np.array(actions.tolist()) if actions.dtype == object else actions
         return spaces.to_indices(self.action_space, spaces.pack("its actions", self.action_space, numbers))
@@ -169,10 +170,14 @@ def _as_array(result: Any) -> Array:
 
 def looked_up(table: Any, vocabulary: Vocabulary) -> FunctionPolicy:
     """A pandas series of actions, or frame of probabilities, whose index holds the states."""
-    return FunctionPolicy(partial(_rows_of, table), vocabulary)
+    levels, names = list(table.index.names), list(vocabulary.names)
+    by_name = set(levels) <= set(names)
+    if not table.index.is_unique or (names and not by_name and (len(levels) != len(names) or {*levels} & {*names})):
+        raise ValueError(f"a pandas policy needs each state once in its index, by the columns {names}; it has {levels}")
+    places = [names.index(level) for level in levels] if by_name else range(len(levels))
+    return FunctionPolicy(partial(_rows_of, table, list(places), len(names) or len(levels)), vocabulary)
 
 
-def _rows_of(table: Any, states: Array) -> Any:
-    return table.reindex(
-        states if np.ndim(states) == 1 else list(map(tuple, states)) if table.index.nlevels > 1 else states[:, 0]
-    )
+def _rows_of(table: Any, places: list[int], n_components: int, states: Array) -> Any:
+    keys = np.reshape(states, (len(states), n_components))[:, places]
+    return table.reindex(keys[:, 0] if len(places) == 1 else list(map(tuple, keys)))

@@ -19,8 +19,14 @@ class Words:
     words: tuple[str, ...]
     are_ordered: bool
 
+    @property
+    def hold_numbers(self) -> bool:
+        return any(word.lstrip("-").replace(".", "").isdigit() for word in self.words)
+
     def numbers(self, given: Any) -> Array:
         places = {word: place for place, word in enumerate(self.words)}
+        # An id or a dose may come back as a float.
+        places |= {word.removesuffix(".0") if "." in word else f"{word}.0": place for word, place in places.items()}
         distinct, position = np.unique(np.asarray(given, str), return_inverse=True)
         for word in (word for word in distinct.tolist() if word.strip() not in places):
             raise ValueError(

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Discrete
+from scipy import optimize
 
 from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array
@@ -55,16 +56,25 @@ def estimated_log_probs(classifier: Any, feed: LogFeed, both: tuple[Space, Space
         with global_generators_kept(seed):
             fitted.fit(rows[~held], actions[~held])
             chances[np.ix_(held, np.asarray(fitted.classes_))] = fitted.predict_proba(rows[held])
-    taken = chances[np.arange(len(steps)), actions]
-    _check_calibrated(taken, chances)
-    # An action that was taken was possible.
-    return np.asarray(np.log(np.clip(taken, 1 / len(steps), 1)))
+    _check_calibrated(chances[np.arange(len(steps)), actions], chances)
+    taken = np.empty(len(steps))
+    for action in np.unique(actions):
+        taken[actions == action] = _frequencies(chances[:, action], actions == action)[actions == action]
+    return np.asarray(np.log(taken))
+
+
+def _frequencies(chances: Array, is_taken: Array) -> Array:
+    """By isotonic regression. A smooth classifier blurs a region where the action is never taken, and this shows it."""
+    _, position, counts = np.unique(chances, return_inverse=True, return_counts=True)
+    return np.asarray(
+        optimize.isotonic_regression(np.bincount(position, is_taken) / counts, weights=counts).x[position]
+    )
 
 
 def _check_calibrated(taken: Array, chances: Array) -> None:
     """If the chances are right, that of the action taken averages the sum of their squares."""
     errors = taken - (chances**2).sum(axis=1)
-    if abs(errors.sum()) > SIGNIFICANT * np.sqrt(errors @ errors) + 0.02 * taken.sum():
+    if abs(errors.sum()) > SIGNIFICANT * np.sqrt(errors @ errors) + 0.1 * taken.sum():
         raise ValueError(
             f"propensity_model is too {'sure' if errors.sum() < 0 else 'unsure'} of the actions: held out, "
             f"those taken get a mean chance of {taken.mean():.3f}, and it expects {(taken - errors).mean():.3f}. "

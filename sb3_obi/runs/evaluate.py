@@ -25,7 +25,7 @@ from sb3_obi.estimators.scores.tally import Tally
 from sb3_obi.evaluator.choice import within_range
 from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.policies import conversion
-from sb3_obi.policies.advice import Column
+from sb3_obi.policies.advice import Column, ReadsRows
 from sb3_obi.policies.base import Policy
 from sb3_obi.policies.conversion import PolicyLike, Targets
 from sb3_obi.policies.sb3.loading import AnyPath
@@ -59,7 +59,7 @@ class EvaluateKeywords(Keywords, total=False):
     tensorboard_log: AnyPath | None
     log_freq: int
     columns: ColumnNames | None
-    ends: Literal["real", "cut"] | None
+    ends: Literal["real", "cut", "bandit"] | None
     propensity_model: Any
     observation_space: Space | None
     action_space: Space | None
@@ -81,9 +81,9 @@ def evaluate(
     :param target: A policy, SB3 model, saved model, Q-table, array of actions, function, classifier or ``Column``.
         ``{name: policy}`` gives it a name
     """
-    if isinstance(target, Mapping) and len(target) > 1:
+    if len(policies := conversion.named(target)) > 1:
         raise ValueError("target must be one policy; evaluate_policies takes several")
-    (estimate,) = evaluate_policies(conversion.named(target), env, behavior, n_steps, seed, **keywords).values()
+    (estimate,) = evaluate_policies(policies, env, behavior, n_steps, seed, **keywords).values()
     return estimate
 
 
@@ -102,7 +102,7 @@ def evaluate_policies(
     tensorboard_log: AnyPath | None = None,
     log_freq: int = 2048,
     columns: ColumnNames | None = None,
-    ends: Literal["real", "cut"] | None = None,
+    ends: Literal["real", "cut", "bandit"] | None = None,
     propensity_model: Any = None,
     observation_space: Space | None = None,
     action_space: Space | None = None,
@@ -128,8 +128,8 @@ def evaluate_policies(
     :param progress_bar: By default, shown on a terminal
     :param tensorboard_log: A folder for estimates, about every ``log_freq`` steps
     :param columns: A table's own names for its columns, such as ``{"observation": ["x", "y"], "episode": "stay"}``
-    :param ends: For a table with no end flag: "real" if each episode really ended at its last row, or "cut". For any
-        other log, "real" vouches that no end marked as terminated is a time limit
+    :param ends: For a table with no end flag: "real" if each episode really ended at its last row, or "cut"; "bandit"
+        if each row is an episode. For any other log, "real" vouches that no terminated end is a time limit
     :param propensity_model: A classifier that estimates the chances of a log's actions, where it has none. Copies of
         it are fitted, each to four fifths of the episodes
     :param observation_space: With ``action_space``, for a log. By default the targets', or the least that hold it
@@ -283,7 +283,9 @@ def _run(
                 next_check = 1.05 * n_done
                 if all(estimate.width <= 2 * precision for estimate in estimates().values()):
                     break
-    results = estimates(with_gaps=isinstance(feed, LogFeed))
+    # A state that something has joined has a number that would mean nothing to the user.
+    joined = any(isinstance(target.policy, ReadsRows) for target in evaluator.targets.values())
+    results = estimates(with_gaps=isinstance(feed, LogFeed) and not joined)
     results = {
         name: _with_returns(e, feed.returns(evaluator, name), feed.n_episodes, evaluator) for name, e in results.items()
     }

@@ -17,12 +17,12 @@ from sb3_obi.core.guards import Fit
 from sb3_obi.core.metrics import REWARD
 from sb3_obi.core.settings import Settings
 from sb3_obi.core.target import Target
-from sb3_obi.core.transitions import Transitions
-from sb3_obi.evaluator.footprints import answers, has_chances
+from sb3_obi.core.transitions import Steps, Transitions
+from sb3_obi.evaluator.footprints import chances_at, has_chances
 from sb3_obi.lsa.weights import Weights
 from sb3_obi.policies import conversion
 from sb3_obi.policies.advice import ByFold
-from sb3_obi.policies.base import Policy
+from sb3_obi.policies.base import Context, Policy
 from sb3_obi.policies.conversion import PolicyLike
 from sb3_obi.policies.stand_ins import StandIn
 from sb3_obi.runs.advice import for_first_parts
@@ -57,6 +57,8 @@ def evaluate_learner(
     """
     check_count("n_folds", n_folds, 2)
     given: dict[str, Any] = dict(keywords)
+    if "n_steps" in given:
+        raise TypeError("evaluate_learner reads the whole log, so it takes no n_steps; pass fewer rows")
     layout = Layout(given.pop("columns", None) or {}, given.pop("ends", None))
     source: Any = as_one_table(log, layout, always=True) if isinstance(log, list | tuple) else log
     if not is_log(source):
@@ -70,15 +72,19 @@ def evaluate_learner(
     folds, learnt = folds_of(transitions, steps, n_folds, seed), {}
     data = transitions if frame is None else frame
     of_rows = folds if frame is None else by_row(source, layout, transitions.infos[ROW], folds)
+    stamps = []
     for fold in range(n_folds):
-        rows = data[of_rows != fold]
         with global_generators_kept(seed):
-            learnt[f"of fold {fold}"] = fit(rows)
+            learnt[f"of fold {fold}"] = policy = fit(data[of_rows != fold])
+        stamps.append(_stamp(policy, feed, steps))
+    if stamps != [_stamp(policy, feed, steps) for policy in learnt.values()]:
+        raise ValueError(
+            "a later call of fit changed the policy that an earlier one returned, which has thus seen the episodes "
+            "that judge it; make a new model, or table, inside fit"
+        )
     opened = feed.open(learnt)
     both = feed.spaces(opened)
     policies = [conversion.bound(f"policy {name}", policy, *both) for name, policy in opened.items()]
-    if any(isinstance(policy, StandIn) or not policy.markov for policy in policies):
-        raise ValueError("fit must return a policy that acts on the present observation alone")
     if (classifier := given.pop("propensity_model", None)) is not None:
         feed.log_probs = estimated_log_probs(classifier, feed, both, seed)
 
@@ -91,10 +97,21 @@ def evaluate_learner(
     estimate = evaluate({"learner": ByFold(policies)}, held_out, None, None, seed, **for_first_parts(given) | joint)
     sample = steps.observations[:: len(steps) // _SAMPLED_STEPS + 1]
     fitted = _allowing_for_overlap(estimate.fit, _unsteadiness(policies, sample, both))
-    return replace(estimate.restated(fit=fitted), missing_pairs=(), footprint=None).remarking(
+    return replace(estimate.restated(fit=fitted), footprint=None).remarking(
         f"This is the mean value of the {n_folds} policies that were each learnt from {1 - 1 / n_folds:.0%} of the "
         "log, not that of one learnt from all of it."
     )
+
+
+def _stamp(given: PolicyLike, feed: LogFeed, steps: Steps) -> tuple[int, bytes]:
+    """It changes if the policy does."""
+    opened = feed.open({"": given})
+    both = feed.spaces(opened)
+    target = Target("", conversion.bound("policy from fit", opened[""], *both), *both, Settings(), Weights(0, 2))
+    if isinstance(target.policy, StandIn) or not target.policy.markov:
+        raise ValueError("fit must return a policy that acts on the present observation alone")
+    sample = steps[:: len(steps) // _SAMPLED_STEPS + 1]
+    return target.stamp(), target.log_probs(sample.observations, sample.actions, Context()).round(5).tobytes()
 
 
 def _with_folds(transitions: Transitions, folds: Array) -> Transitions:
@@ -110,7 +127,7 @@ def _unsteadiness(policies: list[Policy], observations: Array, both: tuple[Space
     targets = [Target("", policy, *both, Settings(), Weights(0, 2)) for policy in policies]
     if not has_chances(targets[0]):
         return 1.0
-    pairs = combinations([answers(target, observations) for target in targets], 2)
+    pairs = combinations([chances_at(target, observations) for target in targets], 2)
     return min((len(policies) - 1) * float(np.mean([parting(*pair) for pair in pairs])), 1.0)
 
 

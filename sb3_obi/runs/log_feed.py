@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Box, Discrete
 
 from sb3_obi.common.arrays import Array
 from sb3_obi.common.spaces import Space
@@ -25,6 +25,11 @@ from sb3_obi.sources.logs.base import Layout
 from sb3_obi.sources.logs.opening import inferred_spaces, is_table, open_log, with_vocabulary
 
 GivenSpaces = tuple[Space | None, Space | None]
+_BY_ROW = (
+    "an array or series of actions must have one for each state, but this has one for each row of the log; "
+    "make it a column, and pass Column(name)"
+)
+_CONTINUOUS = "The actions are taken as continuous. If they are labels, such as ids, make their column categorical."
 _ESTIMATED = (
     "The chances of the actions taken were estimated by propensity_model, from other episodes. This assumes that they "
     "depended only on the observations, and that the classifier has them right."
@@ -60,11 +65,19 @@ class LogFeed:
         return feed
 
     def open(self, given: Mapping[str, PolicyLike]) -> dict[str, Policy]:
+        tables: list[Any] = [getattr(policy, "frame", policy) for policy in given.values()]
+        for table in tables:
+            if hasattr(table, "reindex") and table.index.names == [None] and len(table) == self._n_rows:
+                raise ValueError(_BY_ROW)
         return {name: conversion.for_log("target", policy, self.layout.vocabulary) for name, policy in given.items()}
 
     @cached_property
     def _inferred(self) -> tuple[Space, Space, int]:
         return inferred_spaces(self.sources, self.layout)
+
+    @property
+    def _n_rows(self) -> int:
+        return self.log.n_rows or self._inferred[2]
 
     def spaces(self, policies: Mapping[str, Policy]) -> tuple[Space, Space]:
         """Those that the user gives, or else the log's own, or a target's, or the least that hold the log."""
@@ -81,16 +94,16 @@ class LogFeed:
         states, actions, n_rows = self._inferred
         for table in tables:
             if len(table) == n_rows and states != Discrete(n_rows):
-                raise ValueError(
-                    "an array of actions must have one for each state, but this has one for each row of the log; "
-                    "make it a column, and pass Column(name)"
-                )
+                raise ValueError(_BY_ROW)
             if isinstance(states, Discrete) and isinstance(actions, Discrete) and not (states.start or actions.start):
                 states, actions = Discrete(max(int(states.n), len(table))), Discrete(max(actions.n, table.max() + 1))
         return states, actions
 
     def caveat_for(self, evaluator: Evaluator) -> str | None:
-        return self.caveat
+        guessed = "_inferred" in vars(self) and evaluator.action_space is self._inferred[1]
+        matters = any(target.policy.markov for target in evaluator.targets.values())
+        continuous = guessed and matters and isinstance(evaluator.action_space, Box)
+        return " ".join(filter(None, (self.caveat, _CONTINUOUS * continuous))) or None
 
     def returns(self, evaluator: Evaluator, name: str) -> Returns | None:
         return tallied(evaluator, name, None, None)

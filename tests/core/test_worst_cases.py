@@ -51,6 +51,20 @@ def test_policies_that_part_only_where_the_data_are_silent_are_no_copies():
     assert not is_zero(compare(evaluate(Q, data), evaluate(Q, lake_data(5000, seed=1))))
 
 
+def test_policies_that_agree_on_every_row_are_not_yet_copies():
+    difference = compare(*(evaluate(policy, BANDIT) for policy in (lambda x: x > 2, lambda x: x > 3)))
+    assert (difference.value, difference.width > 1e-3) == (0, True)
+
+
+def test_an_action_that_both_take_and_the_data_avoid_may_lead_to_where_they_part():
+    """In state 0 only action 0 was tried. Action 1 may lead to state 1, where it pays 1 and action 0 pays nothing."""
+    states = np.arange(3000) % 3 > 0
+    actions = states & (np.arange(3000) % 2 > 0)
+    log = pd.DataFrame({"observation": states, "action": actions, "reward": actions})
+    difference = compare(*(evaluate(np.array([1, action]), log) for action in (1, 0)))
+    assert 2 / 3 + 0.99 / 3 in difference
+
+
 def test_in_a_bandit_only_the_contexts_where_they_part_count():
     """Both leave the log above 0.7, and they part above 0.95."""
     log = BANDIT.assign(a=1 * (BANDIT.observation > 0.7))

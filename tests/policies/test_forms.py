@@ -104,6 +104,20 @@ def test_functions_and_classifiers_get_the_tables_own_names_and_words():
             evaluate(policy, log, columns=columns)
 
 
+def test_a_series_is_matched_to_the_columns_by_name():
+    log = clinic().assign(age=lambda rows: rows.age > 5)
+    log["advice"], columns = np.where(log.lactate == "high", "fluids", "wait"), {"observation": ["age", "lactate"]}
+    expected = evaluate(Column("advice"), log, columns=columns)
+    for keys in (["age", "lactate"], ["lactate", "age"], "lactate"):
+        assert evaluate(log.groupby(keys).advice.first(), log, columns=columns).value == pytest.approx(expected.value)
+    with pytest.raises(ValueError, match="each state once in its index"):
+        evaluate(pd.Series(["wait", "fluids"]), log, columns=columns)
+    with pytest.raises(ValueError, match="do not say which action each is for"):
+        evaluate(
+            lambda row: [0.2, 0.8], log.assign(action=pd.Categorical(log.action, ["wait", "fluids"])), columns=columns
+        )
+
+
 def test_functions_of_vectors():
     data = drift_data(300, 0.5, 0)
     assert evaluate(lambda x: [0.4, 0.6], data).value == pytest.approx(evaluate(Coin(0.6), data).value)
@@ -120,12 +134,13 @@ def test_functions_of_vectors():
         (lambda state: 1 / 0, "ZeroDivisionError"),
         (BEST[:5], "for each state"),
         (BEST[LOG.observation], "Column"),
+        (LOG.action, "Column"),
         (pd.DataFrame(CHANCES), "TabularPolicy"),
         (Column("advice"), "no column 'advice'"),
         (Column("action_prob"), "give Column a list"),
         (Column("action"), "made without knowing that action"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_what_is_no_policy_is_named(policy, message):
     with pytest.raises(ValueError, match=message):

@@ -44,6 +44,30 @@ def test_a_group_is_never_both_learnt_from_and_judged(tmp_path):
     assert (np.random.get_state()[1] == state).all()  # noqa: NPY002
 
 
+def test_a_model_that_every_fold_trains_is_refused():
+    tree = DecisionTreeClassifier()
+    with pytest.raises(ValueError, match="changed the policy that an earlier one returned"):
+        evaluate_learner(lambda rows: tree.fit(rows[["observation"]], rows.reward > 0), confounded(0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("classifier", [None, LogisticRegression()])
+def test_an_action_that_is_never_taken_in_some_contexts(classifier):
+    """It pays 0.8, but 0.15 in the sixth of them where it is withheld."""
+
+    def estimates():
+        for seed in range(RUNS):
+            rng = np.random.default_rng(seed)
+            context = rng.random(2000)
+            chance = 0.5 * (context < 5 / 6)
+            action = rng.random(2000) < chance
+            log = pd.DataFrame({"observation": context, "action": action, "reward": rng.random(2000) < 0.8})
+            log = log if classifier else log.assign(action_prob=np.where(action, chance, 1 - chance))
+            yield evaluate(np.ones_like, log, seed=seed, propensity_model=classifier)
+
+    assert_covers((5 * 0.8 + 0.15) / 6, estimates(), widest=0.25)
+
+
 def confounded(seed, n_rows=1500):
     """The sicker are treated more, and do worse. Treating everyone is worth 1."""
     rng = np.random.default_rng(seed)

@@ -167,8 +167,8 @@ def test_a_bandits_rows_are_episodes_unless_a_column_says_otherwise(tmp_path):
         )
     for sign in ({"done": stays(0).terminated}, {"patient": stays(0).episode}, {"who": log.index % 300}):
         with pytest.raises(ValueError, match=f"column '{next(iter(sign))}' may be an end flag or an 'episode'"):
-            evaluate("behavior", log.assign(**sign))
-        assert evaluate("behavior", log.assign(**sign), ends="real").value == pytest.approx(log.reward.mean())
+            evaluate("behavior", log.assign(**sign), ends="real")
+        assert evaluate("behavior", log.assign(**sign), ends="bandit").value == pytest.approx(log.reward.mean())
 
 
 def changed(column, row, cell, log=None):
@@ -176,6 +176,7 @@ def changed(column, row, cell, log=None):
     return log.assign(**{column: log[column].astype(object).where(log.index != row, cell)})
 
 
+DATED = stays(0).drop(columns="step").assign(day=lambda rows: pd.to_datetime(rows.day, unit="D"))
 WORDY = stays(0).assign(action="wait")
 
 
@@ -190,12 +191,31 @@ WORDY = stays(0).assign(action="wait")
         (changed("terminated", 2, "died"), "terminated is 'died'"),
         (stays(0).assign(step="01/02/2024"), "days and months could be either way round"),
         (stays(0).assign(step=pd.Timestamp("2024-01-01")), "has the time of row 0 twice"),
+        (stays(0).assign(step=stays(0).step + stays(0).episode % 4), "75% of the episodes begin at a later step"),
+        (DATED[::-1], "day goes back within episodes; to order the rows by it, map it to 'step'"),
+        (stays(0).assign(reward=lambda rows: rows.step.clip(0, 1)).drop(columns="step")[1:], "begins in mid-episode"),
+        ([DATED[DATED.day > "1970-02-01"], DATED[DATED.day <= "1970-02-01"]], "list the tables in time order"),
+        ([stays(0).query("day < 31"), stays(0).query("day >= 30")], r"has step \d+ twice"),
     ],
-    ids=range(8),
+    ids=range(13),
 )
 def test_what_is_ambiguous_is_named(log, message):
     with pytest.raises(ValueError, match=message):
         evaluate("behavior", log)
+
+
+def test_ids_and_states_are_read_as_they_are_meant():
+    log, expected = stays(0), evaluate(np.zeros_like, stays(0)).value
+    for given in (
+        [log.query("day < 30"), log.query("day >= 30").astype({"episode": float})],
+        log.assign(step=pd.to_timedelta(4 * log.step, "h"))[::-1],
+        log.assign(observation=pd.cut(log.observation, 15)),
+        log.assign(observation=log.observation.map("{}-up".format).str.replace("up", "99")),
+    ):
+        assert evaluate(lambda state: 0, given).value == pytest.approx(expected)
+    items = log.assign(action=887_123)
+    assert "make their column categorical" in evaluate(lambda state: 887_123, items).caveat
+    assert evaluate(lambda state: 887_123, items.astype({"action": "category"})).value == pytest.approx(expected)
 
 
 def test_a_damaged_archive_is_named(tmp_path):

@@ -22,6 +22,7 @@ from sb3_obi.core.guards import (
 from sb3_obi.core.settings import Settings
 from sb3_obi.estimators.scores import life_table as lt
 from sb3_obi.estimators.scores.by_age import ValuesByAge, backward_sums
+from sb3_obi.inference.testing import SIGNIFICANT
 from sb3_obi.lsa.ensemble import Ensemble
 
 SCORES = "scores"
@@ -189,12 +190,16 @@ class ScoreSolution:
     def _missing_weight(self) -> Guard:
         """``pad = (m − waived) · distance to the extreme return``
 
-        The bootstrap sees the weights' own noise. So up to two standard errors of the shortfall m are waived, as far as
-        there are enough episodes to trust it: ``waived = min(m · n / (n + _AMPLE_EPISODES), 2 √(1/n − 1/N))``.
+        The bootstrap sees the weights' own noise, ``s = √(1/n − 1/N)``. So up to 2s of the shortfall m is waived, as
+        far as there are enough episodes to trust it, and less once noise cannot explain m:
+
+            waived = min(m · n / (n + _AMPLE_EPISODES), 2s, max(4s − m, 0))
         """
         n, shortfall = self.n_effective, self.shortfall
         noise = math.sqrt(max(1 / n - 1 / self.sums[0, lt.N_STEPS], 0))
-        missing = shortfall - min(shortfall * n / (n + _AMPLE_EPISODES), 2 * noise)
+        missing = shortfall - min(
+            shortfall * n / (n + _AMPLE_EPISODES), 2 * noise, max(SIGNIFICANT * noise - shortfall, 0)
+        )
         loss, gain = self._distances_to_extremes
         note = f"Widened because {shortfall:.1%} of the target's episodes are of kinds that the data lack."
         return Pad(missing * loss, missing * gain, note, for_unseen=True)

@@ -10,7 +10,7 @@ from sb3_obi.policies.vocabulary import NUMBERS, Vocabulary
 
 BATCH_ROWS = 2**16
 ColumnNames = Mapping[str, str | Sequence[str]]
-REAL, CUT = "real", "cut"
+REAL, CUT, BANDIT = "real", "cut", "bandit"
 ROW = "row number"
 """The key of ``infos`` under which a table's batches say which of its rows they hold."""
 
@@ -32,7 +32,7 @@ class Layout:
 
     def __post_init__(self) -> None:
         if self.ends is not None:
-            check_choice("ends", self.ends, (REAL, CUT))
+            check_choice("ends", self.ends, (REAL, CUT, BANDIT))
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from sb3_obi.common.spaces import Space
 from sb3_obi.core.reset_rows import DROPPED, reset_steps
 from sb3_obi.core.transitions import Transitions
 from sb3_obi.policies.sb3.loading import AnyPath
-from sb3_obi.sources.logs.base import CUT, REAL, ColumnNames, Layout, Log
+from sb3_obi.sources.logs.base import REAL, ColumnNames, Layout, Log
 from sb3_obi.sources.logs.minari_dataset import minari_log
 from sb3_obi.sources.logs.replay_buffer import replay_buffer_log
 
@@ -125,8 +125,10 @@ def open_log(source: Any, layout: Layout) -> Log:
         raise TypeError(
             f"a log must be a frame, a path, a replay buffer or a Minari dataset, got {type(source).__name__}"
         )
-    if layout.renamed or layout.advice or layout.ends == CUT:
-        raise ValueError("columns, a Column and ends='cut' apply only to a frame, or a CSV or Parquet file")
+    if layout.renamed or layout.advice or layout.ends not in (None, REAL):
+        raise ValueError(
+            "columns, a Column, and ends other than 'real' apply only to a frame, or a CSV or Parquet file"
+        )
     if isinstance(source, Transitions):
         log = Log(lambda *both: iter([_without_reset_rows(source, *both)]), n_rows=len(source))
     elif isinstance(source, ReplayBuffer):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from pandas.api.types import is_list_like
 
 from sb3_obi.common.arrays import Array
 from sb3_obi.common.spaces import Space
@@ -20,7 +21,11 @@ def vocabulary_of(tables: Sequence[Columns]) -> Vocabulary:
     """The first rows show whether there are words. Only then is the rest read."""
     first = next((columns for columns in tables if len(columns.head)), tables[0])
     kinds = _kinds(first)
-    spelt = [kind for kind, positions in enumerate(kinds) if positions and _holds_words(first.head[positions[0]])]
+    spelt = [
+        kind
+        for kind, positions in enumerate(kinds)
+        if positions and _holds_words(first.head[positions[0]], positions is kinds[-1])
+    ]
     seen: dict[int, set[str]] = {kind: set() for kind in spelt}
     orders: dict[int, set[tuple[str, ...]]] = {kind: set() for kind in spelt}
     for columns in tables if spelt else ():
@@ -29,13 +34,13 @@ def vocabulary_of(tables: Sequence[Columns]) -> Vocabulary:
             for kind in spelt:
                 orders[kind].add(_categories(piece[own[kind][0]]))
                 for cells in (piece[position].dropna() for position in own[kind]):
-                    if len(cells) and np.isscalar(cells.iloc[0]):
+                    if len(cells) and not is_list_like(cells.iloc[0]):
                         seen[kind].update(str(cell).strip() for cell in cells.unique() if not is_blank(cell))
     found = {kind: _words(first.table.header[kinds[kind][0]], seen[kind], orders[kind]) for kind in spelt}
     *observations, actions = map(found.get, range(len(kinds)))
     names = tuple(first.table.header[position] for position in first.positions["observation"])
-    if not all(
-        np.isscalar(cell) for position in first.positions["observation"] for cell in first.head[position].dropna()[:1]
+    if any(
+        is_list_like(cell) for position in first.positions["observation"] for cell in first.head[position].dropna()[:1]
     ):
         return Vocabulary(actions=actions)
     return Vocabulary(names, tuple(observations), actions)
@@ -57,11 +62,12 @@ def _categories(cells: "pd.Series[Any]") -> tuple[str, ...]:
     )
 
 
-def _holds_words(cells: "pd.Series[Any]") -> bool:
+def _holds_words(cells: "pd.Series[Any]", is_action: bool) -> bool:
     """A word among numbers is more likely a slip, unless the column is categorical."""
     if isinstance(cells.dtype, pd.CategoricalDtype):
-        names = pd.Series(_categories(cells)).str.casefold()
-        return bool((pd.to_numeric(names, errors="coerce").isna() & ~names.isin(["true", "false"])).any())
+        # Categories that could number the states or actions themselves still do.
+        numbers = pd.to_numeric(pd.Series(_categories(cells)).replace({"True": "1", "False": "0"}), errors="coerce")
+        return bool(numbers.isna().any() or (is_action and not numbers.isin(range(MAX_ACTIONS)).all()))
     if pd.api.types.is_numeric_dtype(cells):
         return False
     filled = [cell for cell in cells.dropna() if not is_blank(cell)]
@@ -97,8 +103,8 @@ class Extent:
             self.high = np.fmax(self.high, np.fmax.reduce(values))
             self.are_whole &= not np.nan_to_num(values % 1).any()
 
-    def space(self, words: Sequence[Words | None], most: int) -> Space:
-        """:param most: The size past which whole numbers are taken for measurements"""
+    def space(self, words: Sequence[Words | None], most: tuple[int, int]) -> Space:
+        """:param most: The sizes past which whole numbers are taken for measurements, alone and together"""
         if np.isinf(self.low).any():
             raise ValueError("the log has no rows, or a column that is all blank")
         low, high = np.array(self.low, float), np.array(self.high, float)
@@ -107,9 +113,9 @@ class Extent:
                 low.flat[place], high.flat[place] = 0, len(own.words) - 1
         start = np.minimum(low, 0) if low.ndim == 0 else low
         sizes = high - start + 1
-        if self.are_whole and low.ndim == 0 and sizes <= MAX_STATES:
+        if self.are_whole and low.ndim == 0 and sizes <= most[0]:
             return Discrete(int(sizes), start=int(start))
-        if self.are_whole and low.ndim == 1 and math.prod(sizes.tolist()) <= most:
+        if self.are_whole and low.ndim == 1 and math.prod(sizes.tolist()) <= most[1]:
             return MultiDiscrete(sizes.astype(np.int64), start=start.astype(np.int64))
         return Box(np.atleast_1d(low), np.atleast_1d(high), dtype=np.float64)
 
@@ -122,8 +128,8 @@ def spaces_of(batches: Iterable[tuple[list[Array], list[Array]]], vocabulary: Vo
         for extent, arrays in ((observations, states), (actions, chosen)):
             for values in (values for values in arrays if values.shape == arrays[0].shape):
                 extent.add(values.astype(np.float64, copy=False))
-    observation_space = observations.space(vocabulary.observations, MAX_PRODUCT_STATES)
-    return observation_space, actions.space([vocabulary.actions], MAX_ACTIONS), n_rows
+    observation_space = observations.space(vocabulary.observations, (MAX_STATES, MAX_PRODUCT_STATES))
+    return observation_space, actions.space([vocabulary.actions], (MAX_ACTIONS, MAX_ACTIONS)), n_rows
 
 
 def values_in(columns: Columns) -> Iterator[tuple[list[Array], list[Array]]]:

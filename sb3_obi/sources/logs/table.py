@@ -9,10 +9,11 @@ import numpy as np
 import pandas as pd
 from gymnasium.spaces import Tuple
 
+from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array, distributions
 from sb3_obi.common.spaces import Batch, Space
 from sb3_obi.core.transitions import Transitions, log_of_probabilities
-from sb3_obi.sources.logs.base import REAL, ROW, Layout, Log
+from sb3_obi.sources.logs.base import BANDIT, REAL, ROW, Layout, Log
 from sb3_obi.sources.logs.table_columns import ADVICE, METRIC, Columns, plain
 from sb3_obi.sources.logs.table_files import TableSource, open_table
 from sb3_obi.sources.logs.table_order import episode_by_episode
@@ -32,7 +33,7 @@ def table_log(source: TableSource, layout: Layout, is_part: bool = False) -> Log
 
 
 def _batches(columns: Columns, is_part: bool, observation_space: Space, action_space: Space) -> Iterator[Transitions]:
-    remarks = {_BANDIT} if columns.is_bandit and columns.layout.ends is None else set()
+    remarks = {_BANDIT} if columns.is_bandit and columns.layout.ends != BANDIT else set()
     groups: dict[int, int] = {}
     pieces = (read_rows(columns, piece) for piece in episode_by_episode(columns, remarks))
     rows = None
@@ -46,7 +47,7 @@ def _batches(columns: Columns, is_part: bool, observation_space: Space, action_s
         raise ValueError(f"{columns.table.name} has no rows")
 
 
-def _probabilities(columns: Columns, advice: Array) -> Array:
+def _probabilities(columns: Columns, advice: Array, n_actions: int) -> Array:
     """In the order of the actions. Where those are words, each column's name must end with its own."""
     words, names = columns.layout.vocabulary.actions, [plain(columns.table.header[p]) for p in columns.advice[0]]
     if words:
@@ -55,6 +56,10 @@ def _probabilities(columns: Columns, advice: Array) -> Array:
             advice = advice[:, np.ravel(order)]
         elif not words.are_ordered:
             raise ValueError(f"the advice needs a column for each action, whose name ends with it: {words.words}")
+    if advice.shape[1] != n_actions:
+        raise ValueError(
+            f"the advice has {advice.shape[1]} columns, and needs one for each action from 0 to {n_actions - 1}"
+        )
     totals = advice.sum(axis=1, keepdims=True)
     return distributions(
         "the advice's probabilities", advice / np.where(abs(totals - 1) < _ROUNDING * advice.shape[1], totals, 1)
@@ -77,7 +82,7 @@ def _checked(
         if advice.ndim == 1 and (advice % 1).any():
             raise ValueError("the advice must be an action; for probabilities, give Column a list, one for each action")
         return shaped(observations, observation_space[0]), advice if advice.ndim == 1 else _probabilities(
-            columns, advice
+            columns, advice, int(spaces.size(action_space))
         )
 
     def build(part: slice) -> Transitions:

@@ -29,7 +29,7 @@ def is_word(cell: object) -> bool:
     try:
         float(text.replace(",", "."))
     except ValueError:
-        return any(map(str.isalpha, text))
+        return any(map(str.isalpha, text)) or bool(re.search(r"\d ?[-–+]|[<>≤≥]", text))
     return False
 
 
@@ -69,6 +69,7 @@ def _number(text: str, delimiter: str) -> float:
         return float(text.replace(",", ".") if delimiter != "," else text)
     except ValueError:
         vector = "; give a vector as numbered columns, such as observation_0" if text[0] in "[(" else ""
+        vector = vector or "; for states or actions that mix words and numbers, make the column categorical"
         raise ValueError(f"which is not a number like 1234.5, TRUE or FALSE{vector}") from None
 
 
@@ -91,14 +92,23 @@ def _each(cells: "pd.Series[Any]", read: Callable[[object], float], name: str, r
 
 def are_dates(cells: "pd.Series[Any]") -> bool:
     first = next(iter(cells.dropna()), 0)
-    return hasattr(first, "year") or (isinstance(first, str) and bool(re.search(r"\d[-/.]\w+[-/.]\d|\d:\d", first)))
+    return (
+        hasattr(first, "year")
+        or hasattr(first, "total_seconds")
+        or (isinstance(first, str) and bool(re.search(r"\d[-/.]\w+[-/.]\d|\d:\d|^\d{4}-\d\d$", first)))
+    )
+
+
+def times(cells: "pd.Series[Any]") -> "pd.Series[pd.Timestamp]":
+    """A duration is taken as from a date, so that it is not taken for a count of steps."""
+    cells = cells + pd.Timestamp("2001-01-01") if pd.api.types.is_timedelta64_dtype(cells) else cells
+    text = cells if pd.api.types.is_datetime64_any_dtype(cells) else cells.astype("string").str.strip()
+    return pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
 
 
 def seconds(cells: "pd.Series[Any]", name: str, refuse: Refuse) -> Array:
-    """Of dates and times."""
-    text = cells if pd.api.types.is_datetime64_any_dtype(cells) else cells.astype("string").str.strip()
-    times = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
-    for row, cell in cells[times.isna() & cells.notna()].items():
+    found = times(cells)
+    for row in cells.index[found.isna() & cells.notna()][:1]:
         advice = "as days and months could be either way round, write dates like 2024-03-01 08:00"
-        refuse(row, f"{name} is {reprlib.repr(cell)}; {advice}")  # type: ignore[arg-type]
-    return (times - pd.Timestamp("2000-01-01", tz="UTC")).dt.total_seconds().to_numpy(np.float64, na_value=np.nan)
+        refuse(row, f"{name} is {reprlib.repr(cells[row])}; {advice}")
+    return (found - pd.Timestamp("2000-01-01", tz="UTC")).dt.total_seconds().to_numpy(np.float64, na_value=np.nan)

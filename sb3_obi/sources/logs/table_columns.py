@@ -12,7 +12,7 @@ from sb3_obi.common.arrays import Array
 from sb3_obi.core.metrics import SUCCESS, SUCCESS_KEY
 from sb3_obi.policies.vocabulary import Words
 from sb3_obi.sources.logs import table_cells
-from sb3_obi.sources.logs.base import CUT, REAL, Layout
+from sb3_obi.sources.logs.base import BANDIT, CUT, REAL, Layout
 from sb3_obi.sources.logs.table_files import FILE, Table
 
 LABELS, FLAGS = ("group", "episode"), ("terminated", "truncated")
@@ -62,6 +62,9 @@ class Columns:
 
     def _check_ends(self) -> None:
         ends = self.layout.ends
+        if ends == BANDIT and not self.is_bandit:
+            found = sorted(_OF_EPISODES & self.positions.keys())
+            raise ValueError(f"ends='bandit' is for rows that are whole episodes, but {self.table.name} has {found}")
         if "terminated" in self.positions or self.is_bandit:
             if ends == CUT:
                 raise ValueError(f"ends='cut' is for a table with episodes and no end flag, unlike {self.table.name}")
@@ -73,17 +76,22 @@ class Columns:
                 "Or say what each episode's last row is: ends='real' if it really ended there, or ends='cut' if only "
                 "the recording did (--ends).",
             )
-        if self.is_bandit and ends != REAL and (name := self._sign_of_episodes()):
+        if self.is_bandit and ends != BANDIT and (name := self._sign_of_episodes()):
             self._lacks(
                 "terminated",
                 f"Its column {name!r} may be an end flag or an 'episode'. If each row is a whole episode, as in a "
-                "bandit's log, pass ends='real' or --ends real.",
+                "bandit's log, pass ends='bandit' or --ends bandit.",
             )
+
+    @property
+    def unused(self) -> list[int]:
+        used = {position for positions in (*self.positions.values(), *self.advice) for position in positions}
+        return [position for position in range(len(self.table.header)) if position not in used]
 
     def _sign_of_episodes(self) -> str | None:
         """An unused column that is named like a flag, or whose values repeat as ids do: many of them, or in runs."""
-        used = {position for positions in (*self.positions.values(), *self.advice) for position in positions}
-        for position, name in ((p, name) for p, name in enumerate(self.table.header) if p not in used):
+        for position in self.unused:
+            name = self.table.header[position]
             cells = self.head[position].dropna()
             if pd.api.types.is_float_dtype(cells) and (cells % 1).any():
                 continue
@@ -160,8 +168,12 @@ class Columns:
             codes, distinct = pd.factorize(piece[position])
             if codes.min() < 0:
                 self.refuse(piece.index[codes < 0][0], f"{name} is blank")
-            labels = distinct.astype(str).str.replace(r"\s+", " ", regex=True).str.strip().to_numpy(object)
-            hashes = hashes * np.uint64(1_000_003) + pd.util.hash_array(labels, categorize=False)[codes]
+            labels = distinct.astype(str).str.replace(r"\s+", " ", regex=True).str.strip()
+            # A blank anywhere in a file turns its whole numbers into floats.
+            labels = labels.str.replace(r"^(\d+)\.0$", r"\1", regex=True)
+            hashes = (
+                hashes * np.uint64(1_000_003) + pd.util.hash_array(labels.to_numpy(object), categorize=False)[codes]
+            )
         return hashes
 
     def episode_keys(self, piece: pd.DataFrame) -> Array:

@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 
 from sb3_obi.common.arrays import Array
+from sb3_obi.sources.logs import table_cells
 from sb3_obi.sources.logs.base import BATCH_ROWS
 from sb3_obi.sources.logs.table_columns import KEY, LABELS, Columns
 
 _ROWS_IN_MEMORY, _N_PARTS = 2**18, 64
-_UNDER_WAY = "Some episodes were under way when the log began, and are left out."
 
 
 def steps_of(columns: Columns, piece: pd.DataFrame) -> Array:
@@ -22,10 +22,12 @@ def steps_of(columns: Columns, piece: pd.DataFrame) -> Array:
 
 
 def episode_by_episode(columns: Columns, remarks: set[str]) -> Iterator[pd.DataFrame]:
+    if "episode" in columns.positions and not columns.has_steps:
+        _check_dates(columns)
     if columns.is_bandit or not columns.positions.keys() & LABELS or _is_in_order(columns):
         yield from columns.pieces()
         return
-    counts_steps = None
+    counts_steps, remark = None, None
     for part in _parts(columns):
         episodes, steps = pd.factorize(part[KEY])[0], steps_of(columns, part)
         order = np.lexsort((steps, episodes))
@@ -35,10 +37,33 @@ def episode_by_episode(columns: Columns, remarks: set[str]) -> Iterator[pd.DataF
                 counts_steps, first_step = _counts_from_the_start(steps[begins]), steps.min()
             _check_steps(columns, begins, steps, part.index[order], counts_steps)
             if counts_steps and (under_way := steps[begins] > first_step).any():
-                remarks.add(_UNDER_WAY)
+                remarks.add(remark := remark or _left_out(columns, under_way.mean()))
                 order = order[~under_way[episodes[order]]]
         for first in range(0, len(order), BATCH_ROWS):
             yield part.iloc[order[first : first + BATCH_ROWS]]
+
+
+def _check_dates(columns: Columns) -> None:
+    """Dates that the user has not named may still show that the rows are not in time order."""
+    head = columns.head.dropna(subset=columns.positions["episode"])
+    for position in (position for position in columns.unused if table_cells.are_dates(head[position])):
+        moves = table_cells.times(head[position]).groupby([head[p] for p in columns.positions["episode"]]).diff()
+        if (moves < pd.Timedelta(0)).sum() > moves.count() / 4:
+            name = columns.table.header[position]
+            raise ValueError(
+                f"{columns.table.name}: {name} goes back within episodes; to order the rows by it, map it to 'step'. "
+                "If they are in time order as they are, drop it"
+            )
+
+
+def _left_out(columns: Columns, share: float) -> str:
+    """:param share: Of the episodes, which begin at a later step than the rest"""
+    if share > 0.5:
+        raise ValueError(
+            f"{columns.table.name}: {share:.0%} of the episodes begin at a later step than the rest. If step is a "
+            "clock, count it from each episode's start. If they were under way when the log began, leave them out"
+        )
+    return f"{100 * share:.2g}% of the episodes begin late, as if under way when the log began, and are left out."
 
 
 def _parts(columns: Columns) -> Iterator[pd.DataFrame]:

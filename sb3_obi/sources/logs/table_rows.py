@@ -56,7 +56,7 @@ def without_reset_rows(pieces: Iterator[Rows], remarks: set[str]) -> Iterator[Ro
     there = rows.get("next_observation", np.concatenate([here[1:], here[-1:] * np.nan]))
     firsts = np.append(True, _ends(rows)[:-1] | (np.diff(rows["key"]) != 0))
     found = there.shape == here.shape and reset_rows(
-        here, there, rows["reward"], rows["terminated"] == 1, _ends(rows), firsts
+        here, there, rows["reward"], rows["terminated"] == 1, _ends(rows), firsts, "next_observation" not in rows
     )
     if not np.any(found):
         yield from chain(head, pieces)

@@ -14,6 +14,7 @@ from sb3_obi.sources.logs.table_files import TableSource, open_table
 from sb3_obi.sources.logs.table_order import steps_of
 from sb3_obi.sources.logs.table_rows import read_rows
 
+_FEW = 0.1
 _SPAN = {"first": "min", "last": "max", "ended": "any", "entry": "first", "exit": "last"}
 
 
@@ -30,20 +31,22 @@ def share_episodes(sources: Sequence[TableSource], layout: Layout) -> bool:
         return False
     parts = pd.concat(spans).groupby(["key", "table"]).agg(_SPAN).reset_index().sort_values(["key", "last", "table"])
     earlier, later = parts[parts.duplicated("key", keep="last")], parts[parts.duplicated("key")]
-    if earlier.empty or earlier.ended.any():
+    if earlier.empty:
         return False
+    old, new = earlier.reset_index(), later.reset_index()
+    # Ids that only seem to clash are let through: reading the tables as one names their rows.
     if all(columns.has_steps for columns in tables):
-        # Where only a few ids begin twice, those rows are repeats, which reading them as one will name.
-        return bool(parts.duplicated(["key", "first"]).sum() < len(later) / 2)
-    if all("next_observation" in columns.positions for columns in tables):
-        return bool((later.entry.to_numpy() == earlier.exit.to_numpy()).all())
-    if not all("terminated" in columns.positions for columns in tables):
+        return bool((~old.ended & (old["first"] != new["first"])).mean() > _FEW)
+    has_links = all("next_observation" in columns.positions for columns in tables)
+    if not (has_links or all("terminated" in columns.positions for columns in tables)):
         raise ValueError(
             f"{tables[0].table.name} and the other tables share episode ids, and nothing shows whether those are the "
             "same episodes; name a 'step' column, such as a date, or give each episode its own id"
         )
+    if (~new.ended & (new.exit == old.entry) & (old.exit != new.entry if has_links else old.ended)).mean() > 1 - _FEW:
+        raise ValueError("episodes end in one table and begin in a later one; list the tables in time order")
     # Where no episode ever ends, nothing shows that the ids are the same episodes'.
-    return bool(parts.ended.any())
+    return bool((~old.ended & (old.exit == new.entry)).mean() > 0.5 and (has_links or parts.ended.any()))
 
 
 def _spans(columns: Columns, piece: pd.DataFrame, table: int) -> pd.DataFrame:
@@ -85,6 +88,7 @@ def runs_on(earlier: TableSource, later: TableSource, layout: Layout) -> bool:
     if (follows & ~at_seam).any():
         new.refuse(
             head["row"][first[follows & ~at_seam][0]],
-            f"this episode began in {old.table.name}, among others; give each file whole episodes, or join the files",
+            f"this episode began in the table before, {old.table.name}, among others; give each "
+            "file whole episodes, or join the files",
         )
     return bool(follows.any())
