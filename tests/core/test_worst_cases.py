@@ -80,7 +80,15 @@ def test_a_small_gain_on_a_sparse_log(with_probabilities):
     new, old = small_gains.policies(0.2, 3)
     gains = [small_gains.differences(new, old, 20_000, seed, with_probabilities)[0] for seed in range(RUNS)]
     noise = 2 * 1.96 * np.std([gain.value for gain in gains])
-    assert_covers(exact_value(SEPSIS, new) - exact_value(SEPSIS, old), gains, widest=2 * noise)
+    # Without probabilities no untried action is known to be missing by chance, and the policy's own interval is huge.
+    alone = evaluate(
+        new, replace(small_gains.SIMULATOR.sample(old.probabilities, 20_000, 0), behavior_log_probs=None)
+    ).width
+    assert_covers(
+        exact_value(SEPSIS, new) - exact_value(SEPSIS, old),
+        gains,
+        widest=2 * noise if with_probabilities else alone / 5,
+    )
 
 
 def test_a_range_bounds_the_interval_and_is_the_last_resort():

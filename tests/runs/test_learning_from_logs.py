@@ -7,6 +7,7 @@ from scipy import special
 from sklearn.linear_model import LogisticRegression
 from sklearn.tree import DecisionTreeClassifier
 
+from benchmarks.sources import bandit_logs
 from benchmarks.tasks.simulate import as_frame
 from sb3_obi import compare, evaluate, evaluate_learner, optimal_q_table
 from tests.helpers import LAKE, RUNS, assert_covers, lake_data
@@ -105,21 +106,8 @@ def test_a_learner_is_paired_with_the_behaviour():
 
 
 @pytest.mark.slow
-def test_failures_that_hide_where_the_logger_seldom_agrees():
-    """The target is right nearly always, and wrong where the logger is sure of the other action."""
-    hardness = (np.arange(400) + 0.5) / 400
-    chances, right = (
-        special.expit(60 * (0.96 - hardness)).clip(1e-4, 1 - 1e-4),
-        (hardness < 0.985) & (np.arange(400) % 100 > 0),
-    )
-
-    def estimates():
-        for seed in range(2 * RUNS):
-            rng = np.random.default_rng(seed)
-            rows = rng.integers(400, size=500)
-            agrees = rng.random(500) < chances[rows]
-            columns = {"observation": rng.random(500), "action": agrees, "reward": agrees & right[rows]}
-            log = pd.DataFrame(columns).assign(action_prob=np.where(agrees, chances[rows], 1 - chances[rows]))
-            yield evaluate(np.ones_like, log, seed=seed)
-
-    assert_covers(right.mean(), estimates(), widest=0.08)
+def test_a_very_sharp_logger():
+    """The target's few mistakes are where the logger seldom agrees with it."""
+    tasks = [bandit_logs.Task("Breast cancer", 3.0, seed) for seed in range(50)]
+    truths, ours, plain = zip(*(bandit_logs.run(task, 4000, seed) for task in tasks for seed in range(6)), strict=True)
+    assert_covers(np.array(truths), ours, widest=0.8 * np.median(np.diff(plain)))

@@ -125,7 +125,7 @@ def test_random_exports_give_the_clean_logs_values(seed, tmp_path, monkeypatch):
     found = export.values(export.saved(tmp_path))
     for name, estimate in found.items():
         assert estimate.n_transitions == clean[name].n_transitions
-        assert estimate.width == pytest.approx(clean[name].width, rel=0.4)
+        assert (estimate.bounded, estimate.std_error) == (True, pytest.approx(clean[name].std_error, rel=0.4))
         # Another order gives the episodes other bootstrap weights and baselines, and may change the estimator.
         assert estimate.value == pytest.approx(
             clean[name].value,

@@ -48,7 +48,7 @@ def _check_dates(columns: Columns) -> None:
     head = columns.head.dropna(subset=columns.positions["episode"])
     for position in (position for position in columns.unused if table_cells.are_dates(head[position])):
         moves = table_cells.times(head[position]).groupby([head[p] for p in columns.positions["episode"]]).diff()
-        if (moves < pd.Timedelta(0)).sum() > moves.count() / 4:
+        if (pd.to_timedelta(moves).dt.total_seconds() < 0).sum() > moves.count() / 4:
             name = columns.table.header[position]
             raise ValueError(
                 f"{columns.table.name}: {name} goes back within episodes; to order the rows by it, map it to 'step'. "
