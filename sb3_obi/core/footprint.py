@@ -31,9 +31,9 @@ class Reliance:
 
             unshared = u + (1 − u) (c · typical + (1 − c) · greatest)
 
-        c is the share of those visits that would be untried by chance, had this policy made the data. They are taken to
-        lead where their states' other actions do, with the ``typical`` gap |V − V′| of those states. The rest were
-        avoided for a reason, and may lead to the state with the ``greatest``.
+        c is the share of those visits that could be untried by chance, within two standard errors, had this policy
+        made the data. They are taken to lead where their states' other actions do, with the ``typical`` gap
+        |V − V′| of those states. The rest were avoided for a reason, and may lead to the state with the ``greatest``.
 
         :param elsewhere: The chance of parting in each of some states that were never met
         """
@@ -45,8 +45,9 @@ class Reliance:
         u = max((share * excess).sum() for share in shares)
         typical = max(share.sum(axis=1) @ gaps for share in shares) + elsewhere.sum() / max(len(elsewhere), 1)
         greatest = max((gaps + parting(self.chances * untried, other.chances * untried)).max(), *elsewhere, typical)
-        expected = own * (1 - self.chances) ** self.tries.sum(axis=1, keepdims=True)
-        c = np.minimum(expected.sum() / ((own * untried).sum() + 1e-300), 1)
+        missed = (1 - self.chances) ** self.tries.sum(axis=1, keepdims=True)
+        by_chance = (own * missed).sum() + 2 * np.sqrt((own**2 * missed * (1 - missed)).sum())
+        c = np.minimum(by_chance / ((own * untried).sum() + 1e-300), 1)
         return float(u + (1 - u) * (c * typical + (1 - c) * greatest))
 
 

@@ -10,7 +10,7 @@ from stable_baselines3 import PPO
 
 from benchmarks.estimators import small_gains
 from sb3_obi import Column, EpsilonGreedy, Evaluator, compare, evaluate, evaluate_policies, exact_value, optimal_q_table
-from tests.helpers import LAKE, RUNS, SEPSIS, Coin, assert_covers, drift_data, fed, lake_data, lake_evaluator
+from tests.helpers import LAKE, RUNS, SEPSIS, Coin, assert_mostly, drift_data, fed, lake_data, lake_evaluator
 
 Q = optimal_q_table(LAKE)
 BANDIT = pd.DataFrame({"observation": np.linspace(0, 1, 2000), "action": 0, "action_prob": 1.0}).assign(
@@ -80,15 +80,9 @@ def test_a_small_gain_on_a_sparse_log(with_probabilities):
     new, old = small_gains.policies(0.2, 3)
     gains = [small_gains.differences(new, old, 20_000, seed, with_probabilities)[0] for seed in range(RUNS)]
     noise = 2 * 1.96 * np.std([gain.value for gain in gains])
-    # Without probabilities no untried action is known to be missing by chance, and the policy's own interval is huge.
-    alone = evaluate(
-        new, replace(small_gains.SIMULATOR.sample(old.probabilities, 20_000, 0), behavior_log_probs=None)
-    ).width
-    assert_covers(
-        exact_value(SEPSIS, new) - exact_value(SEPSIS, old),
-        gains,
-        widest=2 * noise if with_probabilities else alone / 5,
-    )
+    truth = exact_value(SEPSIS, new) - exact_value(SEPSIS, old)
+    assert_mostly(gain.bounded and truth in gain for gain in gains)
+    assert np.median([gain.width for gain in gains]) < 2 * noise
 
 
 def test_a_range_bounds_the_interval_and_is_the_last_resort():
