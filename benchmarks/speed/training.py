@@ -5,12 +5,13 @@ Times are those of the processor, on one thread. The callback has ``estimator="s
 
 import argparse
 import multiprocessing
-import resource
+import re
 import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -145,11 +146,12 @@ def time_row(name, workload):
 
 
 def peak_megabytes(with_callback):
-    """Of this process, over a run that is long enough to fill the window."""
+    """Of this process, on Linux, over a run that is long enough to fill the window."""
     torch.set_num_threads(1)
     workload = Workload(PPO, images, 8192, 8, ATARI | {"n_epochs": 1}, "CnnPolicy")
     workload.model().learn(workload.n_steps, callback=workload.callback() if with_callback else None)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    # The peak that ``resource`` gives starts from the parent's.
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
 
 
 def memory_row():

@@ -1,15 +1,23 @@
 """The Markov model that the counts describe, and a policy's values in it."""
 
 from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from sb3_obi.common.arrays import Array
-from sb3_obi.core.methods import Sample, td
+from sb3_obi.common.arrays import Array, Arrays, compiled
 from sb3_obi.estimators.counts.table import Counts
-from sb3_obi.lsa.observations import Rows
 from sb3_obi.lsa.systems import SparseSystem
+
+
+class Links(NamedTuple):
+    """The distinct moves from state to state, in order, with one from each state to itself."""
+
+    source: Array
+    successor: Array
+    of_triples: Array
 
 
 class FittedModel:
@@ -48,6 +56,15 @@ class FittedModel:
 
         self.start_state = np.searchsorted(self.states, next_states[~move])
         self.start_count = counts.counts()[~move]
+
+    @cached_property
+    def links(self) -> Links:
+        n = len(self.states)
+        keys, places = np.unique(
+            np.append(np.arange(n) * (n + 1), self.source * n + self.successor), return_inverse=True
+        )
+        # Unsigned indices spare the compiled loops a test of their sign.
+        return Links((keys // n).astype(np.uint32), (keys % n).astype(np.uint32), places[n:])
 
     def by_pair(self, of_triples: Array) -> Array:
         """The mean over each pair's outcomes."""
@@ -94,34 +111,90 @@ class Chain:
     """
 
     def __init__(self, model: FittedModel, share: Array, gamma: float, horizon: int | None) -> None:
-        self.horizon = horizon
-        n_states = len(model.states)
-        leak = 1 - model.by_state(share)
-        leak[leak < 1e-9] = 0
+        self.model, self.horizon = model, horizon
+        links, taken = model.links, model.by_state(share)
+        leak = np.where(1 - taken < 1e-9, 0, 1 - taken)
         # Each triple is one TD observation, weighted by its count times its importance ratio.
-        phi, next_phi = Rows.one_hot(model.source, n_states), Rows.one_hot(model.successor, n_states)
         weight = share[model.pair] * model.chance
-        observations = td(Sample(phi, next_phi, model.reward, gamma * model.continues * model.weight, weight))
-        self.matrix = sparse.csr_array(observations.matrix() + sparse.diags_array(leak))
-        self.system = SparseSystem(self.matrix)
-        self.known, self.leaked = self.values(observations.vector()), self.values(leak)
+        entries = np.bincount(links.of_triples, -gamma * weight * model.continues * model.weight, len(links.source))
+        entries[links.source == links.successor] += taken + leak
+        used = entries != 0
+        firsts = np.searchsorted(links.source[used], np.arange(len(leak) + 1)).astype(np.uint32)
+        self._rows = entries[used], links.successor[used], firsts
+        self.known = self.values(np.bincount(model.source, weight * model.reward, len(leak)))
+        self.leaked = self.values(leak)
+
+    @cached_property
+    def matrix(self) -> sparse.csr_array:
+        """``I − γP``"""
+        return sparse.csr_array(self._rows, shape=(len(self.model.states),) * 2)
+
+    @cached_property
+    def system(self) -> SparseSystem:
+        return SparseSystem(self.matrix)
 
     def values(self, rewards: Array) -> Array:
         if self.horizon is None:
             return self.system.solve(rewards)[None] if rewards.any() else np.zeros((1, len(rewards)))
         values = np.zeros((self.horizon + 1, len(rewards)))
-        for t in reversed(range(self.horizon) if rewards.any() else ()):
-            values[t] = rewards + values[t + 1] - self.matrix @ values[t + 1]
+        if rewards.any():
+            _step_back(self._rows, rewards, values)
         return values
 
-    def visits(self, start: Array, values: Array) -> Iterator[tuple[Array, Array]]:
-        """Discounted visits to each state, with the values one step later: in all, or time by time."""
+    def occupancy(self, start: Array) -> Array:
+        """Discounted visits to each state: one row in all, or a row for each time until next to none are left."""
         if self.horizon is None:
-            yield self.system.solve(start, transposed=True), values[0]
-            return
-        backward, present = self.matrix.T.tocsr(), start
-        for later in values[1:]:
-            yield present, later
-            present = present - backward @ present
-            if present.sum() < 1e-12:
-                return
+            return self.system.solve(start, transposed=True)[None]
+        return _step_on(self._rows, start, self.horizon)
+
+    def visits(self, start: Array, values: Array) -> Iterator[tuple[Array, Array]]:
+        """Each row of the ``occupancy``, with the values one step later."""
+        return zip(self.occupancy(start), self._later(values), strict=False)
+
+    def values_ahead(self, occupancy: Array, values: Array) -> Array:
+        """For each triple, its successor's value one step later, summed over the visits to its state."""
+        links = self.model.links
+        sums = _sum_by_link(links.source, links.successor, occupancy, self._later(values))
+        return self.model.completed(sums[links.of_triples])
+
+    def _later(self, values: Array) -> Array:
+        return values if self.horizon is None else values[1:]
+
+
+@compiled
+def _step_back(rows: Arrays, rewards: Array, values: Array) -> None:
+    entries, columns, firsts = rows
+    for t in range(len(values) - 2, -1, -1):
+        later = values[t + 1]
+        for state in range(len(rewards)):
+            total = 0.0
+            for k in range(firsts[state], firsts[state + 1]):
+                total += entries[k] * later[columns[k]]
+            values[t, state] = rewards[state] + later[state] - total
+
+
+@compiled
+def _step_on(rows: Arrays, start: Array, horizon: int) -> Array:
+    entries, columns, firsts = rows
+    occupancy = np.empty((horizon, len(start)))
+    occupancy[0] = start
+    for t in range(1, horizon):
+        before, present = occupancy[t - 1], occupancy[t]
+        present[:] = before
+        for state in range(len(start)):
+            visits = before[state]
+            for k in range(firsts[state], firsts[state + 1]):
+                present[columns[k]] -= entries[k] * visits
+        if present.sum() < 1e-12:
+            return occupancy[:t]
+    return occupancy
+
+
+@compiled
+def _sum_by_link(sources: Array, successors: Array, occupancy: Array, later: Array) -> Array:
+    sums = np.zeros(len(sources))
+    for t in range(len(occupancy)):
+        present, values = occupancy[t], later[t]
+        for k in range(len(sums)):
+            sums[k] += present[sources[k]] * values[successors[k]]
+    return sums

@@ -155,11 +155,10 @@ class TabularSolution:
         c, never_met = self.start_vector(start)
         value = float(c @ self.values[0] + never_met * self.fallback)
 
-        visits, total_outcomes = np.zeros(len(c)), np.zeros(len(model.pair))
-        for present, later in self.chain.visits(c, self.values):
-            visits += present
-            total_outcomes += present[model.source] * self.outcomes(later)
-        if self.target.settings.is_open_ended and present.sum() > MOST_UNENDED:
+        occupancy = self.chain.occupancy(c)
+        visits, ahead = occupancy.sum(axis=0), self.chain.values_ahead(occupancy, self.values)
+        total_outcomes = visits[model.source] * model.reward + self.discount * ahead
+        if self.target.settings.is_open_ended and occupancy[-1].sum() > MOST_UNENDED:
             return Fit.unbounded(UNENDED, self.target.weights.n_columns, value)
         start_errors = (self.values[0, model.start_state] - value) * (start is None) / max(n_starts, 1)
         deviations = self._noise(total_outcomes, visits, 0 * model.pair, start_errors)[0]

@@ -11,9 +11,8 @@ in for the rest of it, as in a life table (Kaplan and Meier, 1958). If none was 
 import math
 
 import numpy as np
-from scipy import linalg
 
-from sb3_obi.common.arrays import Array
+from sb3_obi.common.arrays import Array, compiled
 from sb3_obi.core.settings import Settings
 from sb3_obi.estimators.scores.life_table import CONTROL, ENDED, N_SIGNED, REWARD, WEIGHT
 
@@ -23,8 +22,17 @@ _TAIL_PARTS = 4
 
 def backward_sums(terms: Array, discounts: Array, last: Array | float) -> Array:
     """``U_t = terms_t + discounts_t · U_{t+1}`` from ``U_T = last``: (T + 1, ...)."""
-    bands = np.array([np.append(0, -discounts), np.ones(len(terms) + 1)])
-    return np.asarray(linalg.solve_banded((0, 1), bands, np.concatenate([terms, [last]]), check_finite=False))
+    sums = np.empty((len(terms) + 1, *terms.shape[1:]))
+    sums[:-1], sums[-1] = terms, last
+    _add_later_rows(sums.reshape(len(sums), -1), np.array(discounts, np.float64))
+    return sums
+
+
+@compiled
+def _add_later_rows(sums: Array, discounts: Array) -> None:
+    for t in range(len(discounts) - 1, -1, -1):
+        for j in range(sums.shape[1]):
+            sums[t, j] += discounts[t] * sums[t + 1, j]
 
 
 class Tail:
