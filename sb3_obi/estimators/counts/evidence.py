@@ -6,8 +6,9 @@ from functools import cached_property
 import numpy as np
 from scipy import special
 
-from sb3_obi.common.arrays import Array
+from sb3_obi.common.arrays import Array, compiled
 from sb3_obi.core.episodes import episode_numbers, previous_rows, sums_before
+from sb3_obi.core.numbering import Numbering
 from sb3_obi.core.target import Target
 from sb3_obi.core.transitions import GROUPED, Steps
 from sb3_obi.estimators.counts.fitted_model import FittedModel
@@ -83,93 +84,138 @@ class StoredSteps:
         self.triples = (np.cumsum(model.is_move) - 1)[rows]
         self.pairs = model.pair[self.triples]
         self.episodes = episode_numbers(self.steps.envs, self.steps.times) + 1
+        self.is_grouped = self.steps.blocks.max() >= GROUPED
         self.surprises = model.completed(-np.log(model.chance * np.maximum(model.weight, model.blind)))
 
     def _errors(self, of_triples: Array, with_rewards: bool) -> Array:
         """Each step's, from the mean of its pair."""
         model = self.model
-        errors = (of_triples - model.by_pair(of_triples)[model.pair])[self.triples]
+        errors = (of_triples - model.by_pair(of_triples)[model.pair]).take(self.triples)
         if with_rewards and len(model.counts.reward_signs):
-            errors += self.steps.rewards - model.reward[self.triples]
+            errors += self._reward_errors
         # Rounding is no evidence.
-        return np.where(np.abs(errors) > 1e-9 * np.abs(of_triples).max(), errors, 0)
+        errors *= np.abs(errors) > 1e-9 * np.abs(of_triples).max()
+        return np.asarray(errors)
+
+    @cached_property
+    def _reward_errors(self) -> Array:
+        return np.asarray(self.steps.rewards - self.model.reward[self.triples])
+
+    @cached_property
+    def _surprise_errors(self) -> Array:
+        return self._errors(self.surprises, False)
 
     def _pair_means(self, of_steps: Array) -> Array:
-        return np.asarray((np.bincount(self.pairs, of_steps) / np.maximum(self._n_by_pair, 1))[self.pairs])
+        return np.asarray(_sums_by(self.pairs, of_steps, len(self._n_by_pair)) / np.maximum(self._n_by_pair, 1))
+
+    def _centred(self, of_steps: Array) -> Array:
+        return np.asarray(of_steps - self._pair_means(of_steps).take(self.pairs))
 
     @cached_property
     def _n_by_pair(self) -> Array:
-        return np.bincount(self.pairs)
+        return np.bincount(self.pairs, minlength=len(self.model.pair_count))
+
+    @cached_property
+    def _groups(self) -> Array:
+        return Numbering()(self.steps.blocks)[0]
 
     def _sums(self, products: Array) -> tuple[float, float]:
-        if self.steps.blocks.max() >= GROUPED:
-            products = np.bincount(np.unique(self.steps.blocks, return_inverse=True)[1], products)
+        if self.is_grouped:
+            products = np.bincount(self._groups, products)
         return float(products.sum()), float(products @ products)
 
     @cached_property
     def _persistence(self) -> list[tuple[float, float]]:
         """Whether an episode's earlier errors predict its next."""
         scale = 1 / np.sqrt(sums_before(np.ones(len(self.steps)), self._runs) + 1)
-        kinds = self._errors(self.surprises, False), self._errors(self.model.reward, True)
+        kinds = self._surprise_errors, self._errors(self.model.reward, True)
         return [self._sums(errors * sums_before(errors, self._runs) * scale) for errors in kinds]
 
     @cached_property
     def _runs(self) -> Array:
         """Episodes, or stretches of long ones, numbered as they begin."""
-        blocks = self.steps.blocks
-        return self.episodes if blocks.max() >= GROUPED else np.asarray(blocks - blocks.min())
+        return self.episodes if self.is_grouped else np.asarray(self.steps.blocks - self.steps.blocks.min())
 
     @cached_property
-    def _contexts(self) -> Array:
-        """Steps have the same number if they have the same pair, and so had the steps before them."""
+    def _contexts(self) -> tuple[Array, Array, Array]:
+        """Steps have the same number if they have the same pair, and so had the steps before them.
+
+        With it, the pair and the number of steps of each such context.
+        """
         before = previous_rows(self.steps.envs, self.steps.times)
-        earlier = np.where(before >= 0, self.pairs[before] + 1, 0)
-        return np.unique(earlier * len(self.model.pair_count) + self.pairs, return_inverse=True)[1]
+        earlier = np.append(self.pairs + 1, 0).take(before)
+        contexts, firsts = Numbering()(earlier * len(self.model.pair_count) + self.pairs)
+        return contexts, self.pairs[firsts], np.bincount(contexts)
 
     def _by_context(self, errors: Array) -> tuple[float, float]:
         """Each context's variance is its pair's, or its own if a rare outcome makes that the larger."""
-        errors = errors - self._pair_means(errors)
-        sums, own, usual = (np.bincount(self._contexts, x) for x in (errors, errors**2, self._pair_means(errors**2)))
-        if self.steps.blocks.max() >= GROUPED:
-            groups = np.unique(self.steps.blocks, return_inverse=True)[1]
-            cells, of_steps = np.unique(groups * len(sums) + self._contexts, return_inverse=True)
-            own = np.bincount(cells % len(sums), np.bincount(of_steps, errors) ** 2)
+        (contexts, pairs, n_steps), errors = self._contexts, self._centred(errors)
+        sums, own = (_sums_by(contexts, x, len(pairs)) for x in (errors, errors**2))
+        usual = n_steps * np.bincount(pairs, own)[pairs] / self._n_by_pair[pairs]
+        if self.is_grouped:
+            cells, firsts = Numbering()(self._groups * len(pairs) + contexts)
+            own = np.bincount(contexts[firsts], np.bincount(cells, errors) ** 2)
         varies = usual > 1e-18 * usual.max()
         chi_squared = (sums[varies] ** 2 / np.maximum(own, usual)[varies]).sum()
-        n_pairs = np.count_nonzero(np.bincount(self.pairs, varies[self._contexts]))
-        return float(chi_squared), float(varies.sum() - n_pairs)
+        return float(chi_squared), float(varies.sum() - np.count_nonzero(np.bincount(pairs, varies)))
+
+    @cached_property
+    def _centred_ages(self) -> Array:
+        return self._centred(self.steps.times.astype(np.float64))
+
+    @cached_property
+    def _propensities(self) -> Array:
+        """(2, pairs): ``Σ u²`` and the number of steps, where μ is known."""
+        inverses, known = np.exp(-np.nan_to_num(self.steps.log_probs)), 1.0 * ~np.isnan(self.steps.log_probs)
+        squares = known * (inverses / self._pair_means(inverses).take(self.pairs)) ** 2
+        return np.array([_sums_by(self.pairs, x, len(self._n_by_pair)) for x in (squares, known)])
 
     def evidence(self, solution: TabularSolution | None, trained: bool) -> Evidence:
         """:param trained: The target's ratios then go with the errors by luck, so they test nothing"""
-        model, steps, sums = self.model, self.steps, Evidence.none().sums
+        model, sums = self.model, Evidence.none().sums
         sums[:LAST_STEP] = self._persistence
         if solution is not None:
-            ratios = (solution.share / model.pair_count * model.visits[model.pair_state])[self.pairs]
-            errors = self._errors(solution.outcomes(solution.next_values), True)
+            by_pair = solution.share / model.pair_count * model.visits[model.pair_state]
+            ratios, errors = by_pair.take(self.pairs), self._errors(solution.outcomes(solution.next_values), True)
             sums[LAST_STEP] = self._by_context(errors)
-            errors *= ratios * (self.episodes > 0)
-            sums[AGE] = self._sums(errors * (steps.times - self._pair_means(steps.times)))
+            errors *= ratios
+            errors *= self.episodes > 0
+            sums[AGE] = self._sums(errors * self._centred_ages)
         if solution is not None and not trained:
-            earlier = sums_before(ratios - 1, self.episodes)
-            sums[ACTIONS] = self._sums(errors * (earlier - self._pair_means(earlier)))
-            inverses = np.exp(-np.nan_to_num(steps.log_probs))
-            counted = ratios * ~np.isnan(steps.log_probs)
-            sums[PROPENSITY] = counted @ (inverses / self._pair_means(inverses)) ** 2, counted.sum()
-        return Evidence(sums, float(np.count_nonzero((model.pair_count >= _ENOUGH_TRIES)[self.pairs])))
+            sums[ACTIONS] = self._sums(errors * self._centred(sums_before(ratios - 1, self.episodes)))
+            sums[PROPENSITY] = self._propensities @ by_pair
+        return Evidence(sums, float(self._n_by_pair @ (model.pair_count >= _ENOUGH_TRIES)))
+
+    @cached_property
+    def _met_runs(self) -> tuple[Array, Array]:
+        """The numbers of those that the window holds, and the row at which each begins there."""
+        firsts = Numbering()(self._runs)[1]
+        firsts = firsts[np.argsort(self._runs[firsts])]
+        return self._runs[firsts], firsts
+
+    def _change_in(self, errors: Array, of_triples: Array, reward_variances: Array | float) -> int | None:
+        """The row from which these errors of the steps have moved, if they have."""
+        model, (runs, firsts) = self.model, self._met_runs
+        variances = model.by_pair((of_triples - model.by_pair(of_triples)[model.pair]) ** 2 + reward_variances)
+        place = change_point(
+            *(_sums_by(self._runs, x, runs[-1] + 1)[runs] for x in (errors, variances.take(self.pairs)))
+        )
+        return None if place is None else int(firsts[place])
+
+    @cached_property
+    def _change_in_surprises(self) -> int | None:
+        return self._change_in(self._surprise_errors, self.surprises, 0.0)
+
+    @cached_property
+    def _starts(self) -> Array:
+        return np.flatnonzero(self.steps.times == 0)
 
     def n_since_change(self, solution: TabularSolution | None) -> int | None:
         """How many of the latest steps have clearly other outcomes, rewards or starts than the rest, if any do."""
-        model, found = self.model, []
-        _, begins, runs = np.unique(self._runs, return_index=True, return_inverse=True)
-        kinds = [(self.surprises, False)]
+        model, first, found = self.model, self._starts, [self._change_in_surprises]
         if solution is not None:
-            kinds.append((solution.outcomes(solution.next_values), True))
-        for of_triples, with_rewards in kinds:
-            variances = (of_triples - model.by_pair(of_triples)[model.pair]) ** 2 + with_rewards * model.reward_variance
-            by_step = self._errors(of_triples, with_rewards), model.by_pair(variances)[self.pairs]
-            place = change_point(*(np.bincount(runs, each) for each in by_step))
-            found.append(None if place is None else int(begins[place]))
-        first = np.flatnonzero(self.steps.times == 0)
+            outcomes = solution.outcomes(solution.next_values)
+            found.append(self._change_in(self._errors(outcomes, True), outcomes, model.reward_variance))
         if solution is not None and len(first):
             values = solution.values[0]
             chances = model.start_count / model.start_count.sum()
@@ -179,3 +225,12 @@ class StoredSteps:
             found.append(None if place is None else int(first[place]))
         places = [place for place in found if place is not None]
         return len(self.steps) - max(places) if places else None
+
+
+@compiled
+def _sums_by(groups: Array, values: Array, n_groups: int) -> Array:
+    """``np.bincount``, without its search for the largest group."""
+    sums = np.zeros(n_groups)
+    for i in range(len(groups)):
+        sums[np.uint32(groups[i])] += values[i]
+    return sums
