@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+from sb3_obi.core.successors import compact_copy, expanded, without_observations
 from sb3_obi.core.transitions import Steps
 
 USUAL_STEPS, _STEPS_PER_ENV = 65_536, 2048
@@ -22,7 +23,7 @@ class Window:
         """Keep a copy of what fits, and pass on each chunk that the steps complete."""
         n_borrowed = sum(self._borrow(steps, on_chunk) for steps in parts)
         if n_borrowed:
-            self.chunks[-n_borrowed:] = [Steps.join([chunk]) for chunk in self.chunks[-n_borrowed:]]
+            self.chunks[-n_borrowed:] = [compact_copy(chunk) for chunk in self.chunks[-n_borrowed:]]
 
     def _borrow(self, steps: Steps, on_chunk: Callable[[Steps], None]) -> int:
         """Returns the number of new chunks. They may share the caller's memory, as most will soon be dropped."""
@@ -31,7 +32,7 @@ class Window:
         first, n_chunks = 0, 0
         while len(steps) - first + self.n_pending >= self.chunk_length:
             last = first + self.chunk_length - self.n_pending
-            chunk = Steps.join([*self.pending, steps[first:last]]) if self.pending else steps[first:last]
+            chunk = _joined([*self.pending, steps[first:last]]) if self.pending else steps[first:last]
             first, self.pending, self.n_pending = last, [], 0
             self.chunks.append(chunk)
             self.n_envs = max(self.n_envs, int(chunk.envs.max()) + 1)
@@ -43,17 +44,38 @@ class Window:
             n_chunks += 1
             on_chunk(chunk)
         if first < len(steps):
-            self.pending.append(Steps.join([steps[first:] if first else steps]))
+            self.pending.append(compact_copy(steps[first:] if first else steps))
             self.n_pending += len(steps) - first
         return n_chunks
 
     def unchunked(self) -> list[Steps]:
         """The steps after the last whole chunk, as one batch or none."""
+        return [expanded(part) for part in self._pending_as_one()]
+
+    def _pending_as_one(self) -> list[Steps]:
         if len(self.pending) > 1:
-            self.pending = [Steps.join(self.pending)]
+            self.pending = [compact_copy(_joined(self.pending))]
         return self.pending
 
-    def last(self, n_steps: int) -> Steps:
+    def parts(self, n_steps: int, n_left_out: int = 0) -> list[Steps]:
+        """The latest steps but for the very latest, without a copy. Their ``next_observations`` are not for reading."""
         n_chunks = max(0, -(-(n_steps - self.n_pending) // self.chunk_length))
-        first, *later = self.chunks[max(len(self.chunks) - n_chunks, 0) :] + self.unchunked()
-        return Steps.join([first[sum(map(len, later)) - n_steps :], *later])
+        stored = self.chunks[max(len(self.chunks) - n_chunks, 0) :] + self._pending_as_one()
+        parts, steps_ago = [], sum(map(len, stored))
+        for part in stored:
+            first, last = max(steps_ago - n_steps, 0), min(steps_ago - n_left_out, len(part))
+            if first < last:
+                parts.append(part if last - first == len(part) else part[first:last])
+            steps_ago -= len(part)
+        return parts
+
+    def last(self, n_steps: int) -> Steps:
+        return _joined(self.parts(n_steps))
+
+    def outline(self, n_steps: int) -> Steps:
+        """As ``last``, without the observations, which may be images."""
+        return Steps.join([without_observations(part) for part in self.parts(n_steps)])
+
+
+def _joined(parts: list[Steps]) -> Steps:
+    return Steps.join([expanded(part) for part in parts])

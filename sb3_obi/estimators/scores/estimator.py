@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from sb3_obi.common.arrays import Array
+from sb3_obi.common.arrays import Array, Arrays, compiled, read_only
 from sb3_obi.core.guards import NO_RATIO, Fit
 from sb3_obi.core.target import Target
 from sb3_obi.core.window import Window
@@ -14,7 +14,7 @@ from sb3_obi.estimators.base import Data, Solution, Start
 from sb3_obi.estimators.scores.baseline import N_FITTED_STEPS, Baseline
 from sb3_obi.estimators.scores.life_table import ENDED, REWARD, LifeTable, n_ages_kept
 from sb3_obi.estimators.scores.products import RunningEpisodes
-from sb3_obi.estimators.scores.recent import recent_scores
+from sb3_obi.estimators.scores.recent import latest_ratios, recent_scores
 from sb3_obi.estimators.scores.solution import SCORES, TOO_FEW, Scored, ScoreSolution
 from sb3_obi.inference.testing import change_point
 
@@ -26,13 +26,14 @@ _CHOSEN_STATE = (
 
 def recent_solution(target: Target, data: Data) -> Solution:
     """For a target that has changed since any sums began."""
-    longest = data.episodes.endings.longest
-    return as_solution(
-        recent_scores(data.window, target, longest, data.unlike_envs) if len(data.window) else None, target, data
-    )
+    if not len(data.window):
+        return as_solution(None, target, data)
+    scored, ratios = recent_scores(data.window, target, data.episodes.endings.longest, data.unlike_envs)
+    return as_solution(scored, target, data, ratios)
 
 
-def as_solution(scored: Scored | None, target: Target, data: Data) -> Solution:
+def as_solution(scored: Scored | None, target: Target, data: Data, ratios: Array | None = None) -> Solution:
+    """:param ratios: Of the latest steps, at least as many as were scored"""
     window = data.window
     if scored is None:
         return Solution.unbounded(*_excuse(window, target), estimator=SCORES)
@@ -42,7 +43,7 @@ def as_solution(scored: Scored | None, target: Target, data: Data) -> Solution:
             return scored.fit
         return replace(scored.fit, value=scored.fit.value + _advantage(start, window, target)).refusing(_CHOSEN_STATE)
 
-    change = partial(_n_since_change, scored, window, target, data.unlike_envs)
+    change = partial(_n_since_change, scored, data, target, ratios)
     return Solution(fit, scored.solution.ensemble, n_since_change=change, n_steps=scored.n_steps)
 
 
@@ -51,8 +52,8 @@ def _excuse(window: Window, target: Target) -> tuple[str, int, float]:
     n_columns, gamma = target.weights.n_columns, target.settings.gamma
     if not len(window):
         return NO_RATIO, n_columns, math.nan
-    steps = window.last(window.chunk_length)
-    note = NO_RATIO if np.isnan(target.ratios(steps, target.stamp(), {})[-1]) else TOO_FEW
+    steps = window.outline(window.chunk_length)
+    note = NO_RATIO if np.isnan(latest_ratios(window, target, len(steps))[-1]) else TOO_FEW
     if not (steps.times == 0).any():
         length = min(1 / (1 - gamma * (1 - steps.terminated.mean()) + 1e-300), target.settings.time_scale)
         return note, n_columns, float(steps.rewards.mean() * length)
@@ -72,30 +73,45 @@ def _advantage(start: Start, window: Window, target: Target) -> float:
     return float(start.probabilities @ baseline(target, start.observations, ages)) if baseline else 0.0
 
 
-def _n_since_change(scored: Scored, window: Window, target: Target, unlike_envs: bool) -> int | None:
+def _n_since_change(scored: Scored, data: Data, target: Target, ratios: Array | None) -> int | None:
     """How many of the latest steps hold episodes whose returns, rewards or ends are clearly unlike the rest."""
-    if scored.fit.refusal or not len(window):
+    n_steps = min(scored.n_steps, N_FITTED_STEPS, len(data.window))
+    if scored.fit.refusal or not n_steps:
         return None
-    steps = window.last(min(scored.n_steps, N_FITTED_STEPS))
-    by_age = scored.solution.target
-    ratios = target.ratios(steps, target.stamp(), {})
+    steps = data.once(("outline", n_steps), lambda: data.window.outline(n_steps))
+    ratios = latest_ratios(data.window, target, n_steps) if ratios is None else ratios[-n_steps:]
     first = np.flatnonzero(steps.times == 0)
-    carried = RunningEpisodes().follow(steps, ratios, target.settings.gamma, np.cumsum(steps.times == 0) - 1)
-    rows = ~np.isnan(carried.weights) & (steps.times < len(by_age.means))
-    rewards, ended, times = steps.rewards[rows], steps.terminated[rows], steps.times[rows]
-    solution, labels, places = scored.solution, carried.labels[rows], []
-    weights = (carried.weights * ratios)[rows] * solution.decay[times]
+    solution, by_age = scored.solution, scored.solution.target
     ending = by_age.means[:, ENDED]
-    for seen, expected, variances in (
-        (rewards + by_age.gamma * ~ended * by_age.values[times + 1], by_age.values, solution.variances),
-        (rewards, by_age.means[:, REWARD], solution.reward_variances),
-        (ended, ending, ending * (1 - ending)),
+    expected = np.column_stack([by_age.values[:-1], by_age.means[:, REWARD], ending])
+    variances = np.column_stack([solution.variances, solution.reward_variances, ending * (1 - ending)])
+    carried = RunningEpisodes().follow(steps, ratios, target.settings.gamma, np.cumsum(steps.times == 0) - 1)
+    columns = (steps.times, steps.rewards, steps.terminated, carried.weights * ratios, carried.labels)
+    ages = solution.decay, by_age.gamma * by_age.values[1:], expected, variances
+    sizes = np.abs(by_age.values).max(), *np.abs(expected[:, 1:]).max(axis=0)
+    places = []
+    for errors, variance, size in zip(
+        *_errors_by_episode(tuple(map(read_only, columns)), ages, len(first)), sizes, strict=True
     ):
-        errors: Array = np.bincount(labels, weights * (seen - expected[times]), len(first))
-        if unlike_envs:
+        if data.unlike_envs:
             envs = steps.envs[first]
-            errors = errors - (np.bincount(envs, errors) / np.maximum(np.bincount(envs), 1))[envs]
-        rounding = (1e-6 * np.abs(expected).max()) ** 2
-        places.append(change_point(errors, np.bincount(labels, weights**2 * variances[times], len(first)) + rounding))
+            errors -= (np.bincount(envs, errors) / np.maximum(np.bincount(envs), 1))[envs]
+        # Rounding is no evidence.
+        places.append(change_point(errors, variance + (1e-6 * size) ** 2))
     latest = max((place for place in places if place is not None), default=None)
     return None if latest is None else len(steps) - int(first[latest])
+
+
+@compiled
+def _errors_by_episode(columns: Arrays, ages: Arrays, n_episodes: int) -> tuple[Array, Array]:
+    """The weighted errors of ``r + γ (1 − d) U_{t+1}``, of r and of d, and their variances. Each is (3, episodes)."""
+    times, rewards, ended, products, episodes = columns
+    decay, later, expected, variances = ages
+    errors, spreads = np.zeros((3, n_episodes)), np.zeros((3, n_episodes))
+    for i, t in enumerate(times):
+        if t < len(later) and not np.isnan(products[i]):
+            weight = products[i] * decay[t]
+            for k, seen in enumerate((rewards[i] + (0.0 if ended[i] else later[t]), rewards[i], 1.0 * ended[i])):
+                errors[k, episodes[i]] += weight * (seen - expected[t, k])
+                spreads[k, episodes[i]] += weight**2 * variances[t, k]
+    return errors, spreads

@@ -26,29 +26,33 @@ _LOOK_BACK = 16
 """An episode that was under way when the stretch began is followed back by at most this many stretches."""
 
 
+def latest_ratios(window: Window, target: Target, n_steps: int, known: Array | None = None) -> Array:
+    """:param known: Those of the very latest steps"""
+    stamp = target.stamp()
+    if not target.policy.markov:
+        # A policy with memory has to be run again from further back.
+        return target.ratios(window.last(n_steps), stamp, {})
+    known = np.zeros(0) if known is None else known
+    return np.concatenate([*(target.ratios(part, stamp, {}) for part in window.parts(n_steps, len(known))), known])
+
+
 class _Reader:
     """The window's latest steps, with each one's ratio worked out once."""
 
     def __init__(self, window: Window, target: Target) -> None:
-        self.window = window
-        self.target = target
-        self.stamp = target.stamp()
-        self.steps, self.ratios = window.last(1), np.zeros(0)
+        self.window, self.target = window, target
+        self.ratios: Array = np.zeros(0)
         self.read(max(_FIRST_READ, window.n_envs))
 
     def read(self, n_steps: int) -> None:
         if min(n_steps, len(self.window)) > len(self.ratios):
-            self.steps = self.window.last(n_steps)
-            # A policy with memory has to be run again from further back.
-            known = self.ratios if self.target.policy.markov else self.ratios[:0]
-            earlier = self.target.ratios(self.steps[: len(self.steps) - len(known)], self.stamp, {})
-            self.ratios = np.append(earlier, known)
+            self.steps = self.window.outline(n_steps)
+            self.ratios = latest_ratios(self.window, self.target, n_steps, self.ratios)
 
 
 def stored_scores(window: Window, target: Target) -> Scored | None:
     """For a fixed target in unlike envs. Running sums cannot give those equal shares, so the window is read again."""
-    steps = window.last(len(window))
-    ratios = target.ratios(steps, target.stamp(), {})
+    steps, ratios = window.outline(len(window)), latest_ratios(window, target, len(window))
     table = _table(steps, ratios, np.ones(len(steps), bool), target, True)
     if not len(table.sums):
         return None
@@ -56,8 +60,10 @@ def stored_scores(window: Window, target: Target) -> Scored | None:
     return Scored(solution, solution.fit(float(np.nanmean(divergences(ratios)))), len(steps))
 
 
-def recent_scores(window: Window, target: Target, longest: int, unlike_envs: bool) -> Scored | None:
-    """None if the last step has no valid ratio, or no episode begins after the last that has none.
+def recent_scores(window: Window, target: Target, longest: int, unlike_envs: bool) -> tuple[Scored | None, Array]:
+    """With the ratios that it has read.
+
+    None if the last step has no valid ratio, or no episode begins after the last that has none.
 
     :param longest: The length of the longest episode so far
     """
@@ -69,7 +75,7 @@ def recent_scores(window: Window, target: Target, longest: int, unlike_envs: boo
             break
         reader.read(2 * n_read)
     if not (n_used and (reader.steps.times[-n_used:] == 0).any()):
-        return None
+        return None, reader.ratios
 
     entering = reader.steps.times[-n_used:][: window.n_envs]
     n_before = window.n_envs * int(entering[entering < n_ages_kept(target)].max(initial=0))
@@ -83,7 +89,7 @@ def recent_scores(window: Window, target: Target, longest: int, unlike_envs: boo
             _table(steps, np.where(used, 1.0, ratios), used, target, unlike_envs), target.settings
         )
         fit = fit.guarded(selection_pad(solution.value - as_played.value))
-    return Scored(solution, fit, n_used)
+    return Scored(solution, fit, n_used), ratios
 
 
 def _table(steps: Steps, ratios: Array, used: Array, target: Target, unlike_envs: bool) -> LifeTable:
