@@ -15,8 +15,9 @@ _BEYOND_DOUBT = 6.0
 """Standard errors, for a sum that is looked at after every step."""
 
 
-def is_due(n_steps: int) -> bool:
-    return n_steps <= _FIRST_STEPS or n_steps % _EVERY == 0
+def next_after(n_steps: int) -> int:
+    """The step at which an on-policy algorithm is next checked."""
+    return n_steps + 1 if n_steps < _FIRST_STEPS else n_steps + _EVERY - n_steps % _EVERY
 
 
 def log_probs_agree(acting: ActingPolicy, step: sb3_internals.EnvStep, handed: Array) -> bool:
@@ -32,7 +33,7 @@ def log_probs_agree(acting: ActingPolicy, step: sb3_internals.EnvStep, handed: A
     compared = ~np.isnan(ours)
     if isinstance(model.action_space, Box):
         compared &= (np.abs(Bounds.of(model.action_space).to_unit(actions)) < 0.999).all(axis=1)
-    return np.allclose(ours[compared], handed[compared], rtol=1e-3, atol=1e-3)
+    return bool((np.abs(ours - handed) <= 1e-3 * (1 + np.abs(handed)))[compared].all())
 
 
 class Typicality:

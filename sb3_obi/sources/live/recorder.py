@@ -1,6 +1,7 @@
 """Copy a VecEnv's steps, and hand them over in batches."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,11 @@ def _rows(by_step: Array) -> Array:
     return by_step.reshape(-1, *by_step.shape[2:]).copy()
 
 
+def _set_rows(rows: list[int], column: Array, *values: Array) -> None:
+    for row, value in zip(rows, values, strict=True):
+        column[row] = value
+
+
 class Recorder:
     """Holds up to ``capacity`` steps, in arrays that it makes once.
 
@@ -62,16 +68,14 @@ class Recorder:
         self.masks: list[Array] = []
         self.endings: list[tuple[int, Batch, bool]] = []
         self.n_held = self.n_steps = 0
+        self.full = False
         self.began_at = np.zeros(self.n_envs, np.int64)
         self.warned: set[str] = set()
         self.monitored = is_monitored(env)
+        self.continuous = isinstance(self.view.space, Box) and self.view.space.dtype.kind == "f"
         # Most envs need nothing done, and ``record`` runs at every step of training.
         self.plain = isinstance(self.observations, np.ndarray) and not self.view.normalizers
         self._put(0, first)
-
-    @property
-    def full(self) -> bool:
-        return self.n_held == self.capacity
 
     def seen_at(self, place: spaces.Index) -> Batch:
         return spaces.take(self.observations, place)
@@ -91,13 +95,15 @@ class Recorder:
         self.actions[place] = step.actions
         self.n_steps += 1
         if True in step.dones.tolist():
+            before = self.seen_at(place)
             for env in step.dones.nonzero()[0].tolist():
-                self._end_episode(env, self.seen_at(place), step.infos[env])
+                self._end_episode(env, before, step.infos[env])
         if self.keeps_every_info:
             self.infos.update(enumerate(map(dict, step.infos), place * self.n_envs))
         if step.action_masks is not None:
             self.masks.append(np.array(step.action_masks, bool).reshape(self.n_envs, -1))
         self.n_held = place + 1
+        self.full = self.n_held == self.capacity
 
     def _end_episode(self, env: int, before: Batch, info: dict[str, Any]) -> None:
         truncated = bool(info.get("TimeLimit.truncated", False))
@@ -111,8 +117,7 @@ class Recorder:
             last, clipped = self.view.terminal(before, info["terminal_observation"], env)
         if truncated and clipped:
             self._warn(_CLIPPED)
-        continuous = isinstance(self.view.space, Box) and self.view.space.dtype.kind == "f"
-        if truncated and continuous and np.array_equal(last, reset) and not np.array_equal(last, before[env]):
+        if truncated and self.continuous and np.array_equal(last, reset) and not np.array_equal(last, before[env]):
             self._warn(_ALIASED)
         self.endings.append((self.n_held * self.n_envs + env, last, truncated))
 
@@ -126,9 +131,10 @@ class Recorder:
         n = self.n_held * self.n_envs
         next_observations = map_batch(_rows, self.seen_at(slice(1, self.n_held + 1)))
         terminated, truncated = np.zeros((2, n), bool)
-        for row, last, cut in self.endings:
-            map_batch(lambda column, value, row=row: column.__setitem__(row, value), next_observations, last)
-            (truncated if cut else terminated)[row] = True
+        if self.endings:
+            rows, lasts, cuts = map(list, zip(*self.endings, strict=True))
+            map_batch(partial(_set_rows, rows), next_observations, *lasts)
+            truncated[rows], terminated[rows] = cuts, np.logical_not(cuts)
         observations = map_batch(_rows, self.seen_at(slice(self.n_held)))
         try:
             spaces.pack("last", self.view.space, spaces.take(next_observations, terminated))
@@ -152,5 +158,5 @@ class Recorder:
             infos=infos,
         )
         self._put(0, self.seen_at(self.n_held))
-        self.n_held, self.masks, self.endings, self.infos = 0, [], [], {}
+        self.n_held, self.full, self.masks, self.endings, self.infos = 0, False, [], [], {}
         return transitions

@@ -60,6 +60,9 @@ class TrainingSource:
         # Whether the model has just been seen to act otherwise than we took it to.
         self.misread, self.typicality = False, audit.Typicality()
         self.log_probs = np.empty((self.recorder.capacity, self.model.n_envs))
+        self.next_audit = 1
+        # An on-policy algorithm's own log-probabilities, which serve unless its actions are clipped.
+        self.handed: list[float] = []
         # Every step's chance of a uniformly random action, and for DQN whether the action was not the greedy one.
         self.epsilons: list[float] = []
         self.off_greedy = np.zeros(self.log_probs.shape, bool)
@@ -83,9 +86,11 @@ class TrainingSource:
             return
         place = recorder.n_held - 1
         if self.on_policy:
-            self.log_probs[place] = sb3_internals.sampled_log_probs(local_variables)
-            if audit.is_due(recorder.n_steps) and not audit.log_probs_agree(self.acting, step, self.log_probs[place]):
-                self.misread = True
+            handed = sb3_internals.sampled_log_probs(local_variables)
+            self.handed += handed
+            if recorder.n_steps >= self.next_audit:
+                self.next_audit = audit.next_after(recorder.n_steps)
+                self.misread |= not audit.log_probs_agree(self.acting, step, np.array(handed))
             if not self.continuous:
                 return
         warm_up = self.warming_up = self.warming_up and self.acting.warms_up(model.num_timesteps - model.n_envs)
@@ -151,6 +156,8 @@ class TrainingSource:
         epsilons = np.array(self.epsilons)[:, None]
         if self.acting.access == OPAQUE:
             self.log_probs[held] = np.nan
+        elif self.on_policy and not self.continuous:
+            self.log_probs[held] = np.reshape(self.handed, (-1, self.model.n_envs))
         elif self.n_actions:
             self.log_probs[held] = np.log(epsilons / self.n_actions + (1 - epsilons) * ~self.off_greedy[held])
             chances = epsilons[:, 0] * (1 - 1 / self.n_actions)
@@ -159,7 +166,7 @@ class TrainingSource:
         if self.typicality.fails:
             self.misread, self.typicality = True, audit.Typicality()
         log_probs = np.ma.masked_invalid(self.log_probs[held].ravel())
-        self.epsilons = []
+        self.epsilons, self.handed = [], []
         self.off_greedy[held] = False
         transitions = self.recorder.take()
         actions = sb3_internals.as_executed(self.model, np.asarray(transitions.actions))
