@@ -252,7 +252,8 @@ class PolicyEvaluationCallback(BaseCallback):
         assert self._report is not None
         self._schedule.reported_at = self.model.num_timesteps
         n_values, n_returns = len(self.history), len(self.return_history)
-        self._without_stopping(self._extend_history)
+        with self._watch.remembering():
+            self._without_stopping(self._extend_history)
         estimates, returns = self.history[n_values:], self.return_history[n_returns:]
         if not estimates:
             return True

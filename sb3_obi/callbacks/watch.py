@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -16,11 +17,13 @@ from sb3_obi.common import sb3_internals, spaces
 from sb3_obi.common.generators import global_generators_kept
 from sb3_obi.core.estimate import Estimate
 from sb3_obi.core.guards import Fit
+from sb3_obi.core.memo import Memo
 from sb3_obi.core.metrics import RETURN, REWARD, name_of
 from sb3_obi.core.settings import NO_LIMIT
 from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.policies import conversion
 from sb3_obi.policies.base import Policy
+from sb3_obi.policies.epsilon_greedy import EpsilonGreedy
 from sb3_obi.policies.sb3.acting import ActingPolicy
 from sb3_obi.policies.sb3.model import OPAQUE, ModelPolicy, Statistics
 from sb3_obi.reporting.missing_bands import MissingBands
@@ -30,6 +33,7 @@ from sb3_obi.sources.live.monitored import records_what_is_seen
 from sb3_obi.sources.live.training import TrainingSource, check_exposes_transitions
 
 _LONGEST_SHARED_NOISE = 64
+_NETWORK_POLICIES = (ActingPolicy, ModelPolicy, EpsilonGreedy)
 NO_RATIOS = (
     "This model's actions have no usable probabilities (no noise, noise with memory, gSDE, or its own way to act), so "
     "only steps taken by a target itself can be used for it. Pass eval_env='auto' to roll the targets out."
@@ -62,6 +66,7 @@ class Watch:
         self.trouble: str | None = None
         self.warned: set[str] = set()
         self.missing_bands = MissingBands()
+        self.memos: dict[str, Memo] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         saved = self.saved or (self.evaluator and self.evaluator.state())
@@ -130,16 +135,39 @@ class Watch:
         for name, target in self.evaluator.targets.items():
             if isinstance(self.given[name], str) and isinstance(target.policy, ModelPolicy):
                 target.policy.heeds_masks = with_masks
+        self._share_memos()
         self.source = TrainingSource(self.acting, self.evaluator.settings)
         carries_on = bool(self.source.undisturbed and saw_last_step and self.evaluator.n_transitions)
         if not carries_on:
             self.evaluator.restart(mid_episode=self.source.resumed)
         self.episodes.begin(self.acting.model.get_env(), carries_on, self.source.resumed)
 
+    def _share_memos(self) -> None:
+        """New ones, for the networks. Other policies are cheap, or may depend on more than their stamps show."""
+        self.memos = {}
+        for evaluator in filter(None, (self.evaluator, self.episodes.evaluator)):
+            for name, target in evaluator.targets.items():
+                if target.policy.model is not None and type(target.policy) in _NETWORK_POLICIES:
+                    evaluator.targets[name] = replace(target, memo=self.memos.setdefault(name, Memo()))
+
+    @contextmanager
+    def remembering(self, learns: bool = True) -> Iterator[None]:
+        """No policy may change within this."""
+        with ExitStack() as stack:
+            for memo in self.memos.values():
+                stack.enter_context(memo.held(learns))
+            yield
+
     def record(self, local_variables: dict[str, Any]) -> None:
-        assert self.source is not None
-        self._without_stopping(self.source.record, local_variables)
-        if self.source.recorder.full or self.source.misread:
+        """It runs at every step of training, so it makes few calls."""
+        source = self.source
+        assert source is not None
+        if self.trouble is None:
+            try:
+                source.record(local_variables)
+            except Exception as error:
+                self._give_up(error)
+        if source.recorder.full or source.misread:
             self.updated()
 
     def end_rollout(self) -> None:
@@ -159,8 +187,8 @@ class Watch:
         """The evaluator, with every step so far."""
         if self.evaluator is None:
             raise ValueError("the callback has no model yet: pass it to model.learn() first")
-        if self.source is not None:
-            with global_generators_kept():
+        if self.source is not None and (self.source.recorder.n_held or self.source.misread):
+            with global_generators_kept(), self.remembering():
                 self._without_stopping(self._feed, self.source, self.evaluator)
         return self.evaluator
 
@@ -181,7 +209,7 @@ class Watch:
 
     def _safely(self, evaluator: Evaluator, names: list[str], reporting: bool) -> list[Estimate]:
         try:
-            with global_generators_kept():
+            with global_generators_kept(), self.remembering(learns=reporting):
                 estimates = self._estimates(evaluator, names, reporting)
         except Exception as error:
             if len(names) > 1:
@@ -236,6 +264,8 @@ class Watch:
         if source.misread:
             source.misread = False
             source.acting.distrust()
+            for memo in self.memos.values():
+                memo.clear()
             for each in filter(None, (evaluator, second)):
                 each.forget()
             self.warn_once(_MISREAD)
@@ -250,5 +280,8 @@ class Watch:
             try:
                 work(*arguments)
             except Exception as error:
-                self.trouble = f"Evaluation stopped at timestep {self._timestep}: {error}."
-                self.warn_once(self.trouble)
+                self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        self.trouble = f"Evaluation stopped at timestep {self._timestep}: {error}."
+        self.warn_once(self.trouble)

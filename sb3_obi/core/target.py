@@ -1,14 +1,16 @@
 """A policy under evaluation, with what every estimator needs to know about the job."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array
 from sb3_obi.common.spaces import Space
+from sb3_obi.core.memo import Memo
 from sb3_obi.core.settings import Settings
 from sb3_obi.core.transitions import Steps
 from sb3_obi.lsa.weights import Weights
@@ -32,6 +34,7 @@ class Target:
     action_space: Space
     settings: Settings
     weights: Weights
+    memo: Memo = field(default_factory=Memo, compare=False)
 
     @cached_property
     def countable(self) -> bool:
@@ -39,9 +42,34 @@ class Target:
 
     def stamp(self) -> int:
         """Stands for this target as it is now."""
+        return self.memo.stamp(self._stamp) if self.memo.is_held else self._stamp()
+
+    def _stamp(self) -> int:
         return zlib.crc32(f"{self.name}/{self.policy.fingerprint()}".encode())
 
     def log_probs(self, observations: Array, actions: Array, context: Context) -> Array:
+        if not (self.memo.is_held and len(actions)):
+            return self._log_probs(observations, actions, context)
+        # This drops what the memo has from an earlier policy.
+        self.stamp()
+        of_rows = context.action_masks, context.env_indices, context.episode_starts, context.ages
+        masks, envs, starts, ages = of_rows
+
+        def work_out(rows: Array | slice) -> Array:
+            masks, envs, starts, ages = (None if column is None else column[rows] for column in of_rows)
+            return self._log_probs(
+                observations[rows], actions[rows], Context(masks, envs, starts, context.memory, ages)
+            )
+
+        def inputs(*columns: Array | None) -> list[Array]:
+            return [observations, actions, *(column for column in columns if column is not None)]
+
+        if not self.policy.markov:
+            return self.memo.as_a_whole(inputs(masks, envs, starts, ages), context.memory, work_out)
+        # Each env may have its own action noise.
+        return self.memo.by_row(inputs(envs if isinstance(self.action_space, Box) else masks), work_out)
+
+    def _log_probs(self, observations: Array, actions: Array, context: Context) -> Array:
         batch = spaces.unpack(self.observation_space, observations)
         log_probs = np.asarray(self.policy.log_prob(batch, actions, context), dtype=np.float64)
         if log_probs.shape != (len(actions),):

@@ -3,11 +3,11 @@
 import math
 import os
 import zlib
+from itertools import accumulate, pairwise
 from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces as gym_spaces
-from scipy import special
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecNormalize
@@ -173,7 +173,7 @@ class ModelPolicy(Policy):
     def fingerprint(self) -> int:
         checksum = zlib.crc32(repr(self._settings()).encode(), self.normalizer().fingerprint())
         for tensor in getattr(self.model.policy, "actor", self.model.policy).state_dict().values():
-            checksum = zlib.crc32(tensor.cpu().numpy().tobytes(), checksum)
+            checksum = zlib.crc32(np.ascontiguousarray(tensor.cpu().numpy()).data, checksum)
         return checksum
 
     def _settings(self) -> tuple[object, ...]:
@@ -253,10 +253,10 @@ class ModelPolicy(Policy):
             logits = np.stack([np.zeros_like(logits), logits], axis=2).reshape(len(logits), -1)
         if masks is not None:
             logits = np.where(masks, logits, -1e8)
-        components = np.split(logits, np.cumsum(sizes)[:-1], axis=1)
+        components = [logits[:, first:last] for first, last in pairwise([0, *accumulate(sizes)])]
         if deterministic:
             return Categorical([epsilon_greedy(component, 0.0) for component in components])
-        return Categorical([special.softmax(component, axis=1) for component in components])
+        return Categorical([_softmax(component) for component in components])
 
     def _continuous(self, head: networks.Head, context: Context, deterministic: bool) -> Distribution:
         bounds = Bounds.of(self.model.action_space)
@@ -290,6 +290,13 @@ class ModelPolicy(Policy):
         return min(frequency, float(steps) if unit.value == "step" else math.inf)
 
 
+def _softmax(logits: Array) -> Array:
+    # Reductions are slow along a short last axis.
+    by_action = np.ascontiguousarray(logits.T)
+    odds = np.exp(by_action - by_action.max(axis=0))
+    return np.asarray(odds / odds.sum(axis=0)).T
+
+
 def _seed(rng: np.random.Generator) -> int:
     return int(rng.integers(2**31))
 
@@ -298,7 +305,7 @@ def _sizes(space: Any) -> list[int]:
     """The number of choices in each component of a discrete action."""
     if isinstance(space, gym_spaces.MultiBinary):
         return [2] * math.prod(space.shape)
-    return list(np.ravel(space.nvec if isinstance(space, gym_spaces.MultiDiscrete) else space.n))
+    return list(space.nvec.flat) if isinstance(space, gym_spaces.MultiDiscrete) else [space.n]
 
 
 def _accepts(own: Space, given: Space) -> bool:
