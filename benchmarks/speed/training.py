@@ -4,6 +4,7 @@ Times are those of the processor, on one thread. The callback has ``estimator="s
 """
 
 import argparse
+import gc
 import multiprocessing
 import re
 import time
@@ -136,6 +137,8 @@ def warm_up():
 
 def time_row(name, workload):
     model, clock = workload.model(), Clock(workload.callback())
+    # A full collection takes longer than many reports, and falls to whoever happens to set it off.
+    gc.collect()
     began = time.process_time()
     model.learn(workload.n_steps, callback=clock.callback)
     share = clock.seconds / (time.process_time() - began)

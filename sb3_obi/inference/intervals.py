@@ -118,6 +118,8 @@ class IntervalRule:
         central = Interval(value - half_width, value + half_width)
         if self.kind not in ("auto", "quantile"):
             return central
-        low, high = np.quantile(deviations, [self.tail, 1 - self.tail])
+        # As np.quantile, which takes ten times as long.
+        places = np.arange(len(deviations))
+        low, high = np.interp([self.tail * places[-1], (1 - self.tail) * places[-1]], places, np.sort(deviations))
         quantile = Interval(value + float(low), value + float(high))
         return quantile if self.kind == "quantile" else quantile | central

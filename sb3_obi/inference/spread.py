@@ -40,7 +40,9 @@ class Spread:
         if scheme.has_ensemble:
             # The spread is itself an estimate, from finitely many blocks and replicates.
             freedom = 1 / (1 / max(n_effective - 1, 1e-9) + 1 / (n_columns - 1))
-            return cls(np.atleast_2d(np.cov(deviations)), freedom)
+            # As np.cov, which takes several times as long. Each report needs many intervals.
+            centred = deviations - deviations.mean(axis=1, keepdims=True)
+            return cls(centred @ centred.T / (n_columns - 1), freedom)
         sums = deviations / math.sqrt(n_columns)
         used = np.flatnonzero(deviations.any(axis=0))
         if len(used) < 2:

@@ -18,8 +18,9 @@ def change_point(errors: Array, variances: Array) -> int | None:
     """
     if len(errors) < 2:
         return None
-    variances = np.maximum(variances, np.mean(np.diff(errors) ** 2) / 2)
-    sums, expected, squares = (np.cumsum(x[::-1])[::-1] for x in (errors, variances, errors**2))
+    jumps = errors[1:] - errors[:-1]
+    variances = np.maximum(variances, jumps @ jumps / len(jumps) / 2)
+    sums, expected, squares = (x[::-1].cumsum()[::-1] for x in (errors, variances, errors**2))
     own = squares - sums**2 / np.arange(len(errors) + 1, 1, -1)
-    scores = np.nan_to_num(np.abs(sums) / np.sqrt(np.maximum(expected, own) + 1e-300))
+    scores = np.fmax(np.abs(sums) / np.sqrt(np.maximum(expected, own) + 1e-300), 0)
     return int(scores.argmax()) if scores.max() > SIGNIFICANT + 1 else None

@@ -66,6 +66,12 @@ class FittedModel:
         # Unsigned indices spare the compiled loops a test of their sign.
         return Links((keys // n).astype(np.uint32), (keys % n).astype(np.uint32), places[n:])
 
+    @cached_property
+    def triples_by_state(self) -> tuple[Array, Array]:
+        """And where each state's begin. They are in the order first seen, so the states' numbers make no difference."""
+        order = np.argsort(self.source, kind="stable")
+        return order, np.searchsorted(self.source[order], np.arange(len(self.states) + 1))
+
     def by_pair(self, of_triples: Array) -> Array:
         """The mean over each pair's outcomes."""
         return np.bincount(self.pair, self.chance * of_triples)

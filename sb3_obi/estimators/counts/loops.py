@@ -17,9 +17,7 @@ _STEPS, _FEWEST_EPISODES = 20_000, 50
 
 def chances_of_surprise(model: FittedModel, share: Array, start: Array, settings: Settings) -> Array:
     """For each pair, the discounted chance that a return to it would bring a new outcome. It plays the model."""
-    # Triples are taken in the order in which they were first seen, so the states' numbers make no difference.
-    order = np.argsort(model.source, kind="stable")
-    first = np.searchsorted(model.source[order], np.arange(len(model.states) + 1))
+    order, first = model.triples_by_state
     successors = np.where(model.continues, model.successor, -1)
     chain = (first, (share[model.pair] * model.chance)[order], model.pair[order], successors[order])
     starts = np.flatnonzero(start * (model.visits > 0))
