@@ -54,8 +54,14 @@ def ring():
 def images():
     """Stacks of four Atari frames, from an env that takes far less time than an emulator."""
     space = Box(0, 255, (4, 84, 84), np.uint8)
-    frames = np.random.default_rng(0).integers(256, size=(30, *space.shape), dtype=np.uint8)
-    return gym.wrappers.TransformObservation(gym.wrappers.TimeLimit(Ring(30), 200), frames.__getitem__, space)
+    rng = np.random.default_rng(0)
+    frames = rng.integers(256, size=(30, *space.shape), dtype=np.uint8)
+
+    def seen(state):
+        # No image comes twice, as the callback would gain from that.
+        return frames[state] + rng.integers(2, size=84, dtype=np.uint8)
+
+    return gym.wrappers.TransformObservation(gym.wrappers.TimeLimit(Ring(30), 200), seen, space)
 
 
 def in_parts():
@@ -99,7 +105,7 @@ WORKLOADS = {
         for n, length, n_steps in ((16, 128, 16_384), (1024, 16, 32_768))
     },
     "PPO, Dict observations": Workload(PPO, in_parts, 8192, policy="MultiInputPolicy"),
-    f"RecurrentPPO, {CARTPOLE}": Workload(RecurrentPPO, CARTPOLE, 4096, 8, {"n_epochs": 4}, "MlpLstmPolicy"),
+    f"RecurrentPPO, {CARTPOLE}": Workload(RecurrentPPO, CARTPOLE, 8192, 8, {"n_epochs": 4}, "MlpLstmPolicy"),
     "PPO, images, 8 envs": Workload(PPO, images, 6144, 8, ATARI, "CnnPolicy"),
     "DQN, images": Workload(DQN, images, 4096, 1, {"buffer_size": 4096}, "CnnPolicy"),
     "PPO, 100,000 states, 16 envs": Workload(PPO, ring, 6144, 16, {"n_steps": 128, "n_epochs": 1, "batch_size": 256}),

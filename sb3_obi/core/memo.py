@@ -90,10 +90,16 @@ def _hashes(columns: list[Array]) -> Array:
 @compiled
 def _mix_in(hashes: Array, words: Array) -> None:
     for i in range(len(hashes)):
-        mixed = hashes[i]
+        # In a sum, no word waits for the one before.
+        total = hashes[i]
         for j in range(words.shape[1]):
-            # One product would let a change in the top bit, such as of a sign, be undone by the next word.
-            mixed = (mixed ^ np.uint64(words[i, j])) * np.uint64(0xBF58476D1CE4E5B9)
-            mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0x94D049BB133111EB)
-            mixed ^= mixed >> np.uint64(32)
-        hashes[i] = mixed
+            total += _scrambled(np.uint64(words[i, j]) + np.uint64(j + 1) * np.uint64(0x9E3779B97F4A7C15))
+        hashes[i] = _scrambled(total)
+
+
+@compiled
+def _scrambled(word: np.uint64) -> np.uint64:
+    """SplitMix64's last step, in which each bit moves every other."""
+    word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    word = (word ^ (word >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return word ^ (word >> np.uint64(31))

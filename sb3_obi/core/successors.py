@@ -14,7 +14,7 @@ _LARGE_BYTES = 1024
 
 @dataclass(frozen=True)
 class _Successors:
-    """Stands for ``frames[rows]``, as far as slicing and saving go."""
+    """Stands for ``frames[rows]``, as far as slicing, measuring and ``np.asarray`` go."""
 
     frames: Array
     rows: Array
@@ -22,26 +22,38 @@ class _Successors:
     def __getitem__(self, rows: Array | slice) -> "_Successors":
         return _Successors(self.frames, self.rows[rows])
 
+    @property
+    def nbytes(self) -> int:
+        """As if it were stored, so that the window holds as many steps however they are kept."""
+        return len(self.rows) * self.frames[:1].nbytes
+
     def __array__(self, dtype: None = None, copy: bool | None = None) -> Array:
         return np.asarray(self.frames[self.rows], dtype)
 
 
-def compact_copy(steps: Steps) -> Steps:
-    """Its ``next_observations`` may be read only once it has been ``expanded``."""
-    here, there = steps.observations, steps.next_observations
-    if here[:1].nbytes < _LARGE_BYTES:
-        return Steps.join([steps])
+def compact_copy(parts: list[Steps]) -> Steps:
+    """Joined. Take ``np.asarray`` of its ``next_observations`` before reading them."""
+    if parts[0].observations[:1].nbytes < _LARGE_BYTES:
+        return Steps.join(parts)
+    if len(parts) == 1 and isinstance(parts[0].next_observations, _Successors):
+        return parts[0]
+    steps = Steps.join([without_observations(part) for part in parts])
+    here = [row for part in parts for row in _rows(part.observations)]
+    there = [row for part in parts for row in _rows(part.next_observations)]
     rows = np.full(len(steps), -1)
-    for row, before in enumerate(previous_rows(np.array(steps.envs), np.ones(len(steps), np.int64)).tolist()):
+    for row, before in enumerate(previous_rows(steps.envs, np.ones(len(steps), np.int64)).tolist()):
         if before >= 0 and there[before].tobytes() == here[row].tobytes():
             rows[before] = row
     apart = np.flatnonzero(rows < 0)
     rows[apart] = len(steps) + np.arange(len(apart))
-    frames = np.concatenate([here, there[apart]])
-    successors = cast(Array, _Successors(frames, rows))
-    return replace(
-        Steps.join([without_observations(steps)]), observations=frames[: len(steps)], next_observations=successors
-    )
+    frames = np.concatenate(here + [there[row] for row in apart])
+    return replace(steps, observations=frames[: len(steps)], next_observations=cast(Array, _Successors(frames, rows)))
+
+
+def _rows(column: Array | _Successors) -> list[Array]:
+    """Views, each a batch of one."""
+    frames, rows = (column.frames, column.rows) if isinstance(column, _Successors) else (column, range(len(column)))
+    return [frames[row : row + 1] for row in rows]
 
 
 def expanded(steps: Steps) -> Steps:

@@ -9,6 +9,8 @@ USUAL_STEPS, _STEPS_PER_ENV = 65_536, 2048
 
 
 class Window:
+    """Chunks and parts are as ``compact_copy`` makes them."""
+
     def __init__(self, longest_chunk: int, max_bytes: int) -> None:
         self.chunk_length, self.max_bytes = longest_chunk, max_bytes
         self.chunks: list[Steps] = []
@@ -23,7 +25,7 @@ class Window:
         """Keep a copy of what fits, and pass on each chunk that the steps complete."""
         n_borrowed = sum(self._borrow(steps, on_chunk) for steps in parts)
         if n_borrowed:
-            self.chunks[-n_borrowed:] = [compact_copy(chunk) for chunk in self.chunks[-n_borrowed:]]
+            self.chunks[-n_borrowed:] = [compact_copy([chunk]) for chunk in self.chunks[-n_borrowed:]]
 
     def _borrow(self, steps: Steps, on_chunk: Callable[[Steps], None]) -> int:
         """Returns the number of new chunks. They may share the caller's memory, as most will soon be dropped."""
@@ -32,7 +34,7 @@ class Window:
         first, n_chunks = 0, 0
         while len(steps) - first + self.n_pending >= self.chunk_length:
             last = first + self.chunk_length - self.n_pending
-            chunk = _joined([*self.pending, steps[first:last]]) if self.pending else steps[first:last]
+            chunk = compact_copy([*self.pending, steps[first:last]]) if self.pending else steps[first:last]
             first, self.pending, self.n_pending = last, [], 0
             self.chunks.append(chunk)
             self.n_envs = max(self.n_envs, int(chunk.envs.max()) + 1)
@@ -44,23 +46,20 @@ class Window:
             n_chunks += 1
             on_chunk(chunk)
         if first < len(steps):
-            self.pending.append(compact_copy(steps[first:] if first else steps))
+            self.pending.append(compact_copy([steps[first:] if first else steps]))
             self.n_pending += len(steps) - first
         return n_chunks
 
     def unchunked(self) -> list[Steps]:
         """The steps after the last whole chunk, as one batch or none."""
-        return [expanded(part) for part in self._pending_as_one()]
-
-    def _pending_as_one(self) -> list[Steps]:
         if len(self.pending) > 1:
-            self.pending = [compact_copy(_joined(self.pending))]
+            self.pending = [compact_copy(self.pending)]
         return self.pending
 
     def parts(self, n_steps: int, n_left_out: int = 0) -> list[Steps]:
-        """The latest steps but for the very latest, without a copy. Their ``next_observations`` are not for reading."""
+        """The latest steps but for the very latest, without a copy."""
         n_chunks = max(0, -(-(n_steps - self.n_pending) // self.chunk_length))
-        stored = self.chunks[max(len(self.chunks) - n_chunks, 0) :] + self._pending_as_one()
+        stored = self.chunks[max(len(self.chunks) - n_chunks, 0) :] + self.unchunked()
         parts, steps_ago = [], sum(map(len, stored))
         for part in stored:
             first, last = max(steps_ago - n_steps, 0), min(steps_ago - n_left_out, len(part))
@@ -70,12 +69,8 @@ class Window:
         return parts
 
     def last(self, n_steps: int) -> Steps:
-        return _joined(self.parts(n_steps))
+        return Steps.join([expanded(part) for part in self.parts(n_steps)])
 
     def outline(self, n_steps: int) -> Steps:
         """As ``last``, without the observations, which may be images."""
         return Steps.join([without_observations(part) for part in self.parts(n_steps)])
-
-
-def _joined(parts: list[Steps]) -> Steps:
-    return Steps.join([expanded(part) for part in parts])

@@ -77,6 +77,8 @@ class FeatureMap:
 
     @staticmethod
     def inputs(target: Target, observations: Array) -> Array:
+        # The window may hand out successors that it has yet to look up.
+        observations = np.asarray(observations)
         if target.settings.features is not None:
             return user_features(target, observations)
         return summarize(target.observation_space, observations)

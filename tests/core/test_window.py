@@ -32,6 +32,13 @@ def test_images_come_back_as_they_went_in(space, tmp_path):
             np.testing.assert_array_equal(window.outline(n_steps).rewards, data.rewards[-n_steps:])
         rewards = np.concatenate([part.rewards for part in window.parts(200, 70)])
         np.testing.assert_array_equal(rewards, data.rewards[-200:-70])
+    learners = [
+        Evaluator(space, Discrete(2), Coin(), seed=0, estimand="fixed_point", history_bytes=2**20) for _ in "ab"
+    ]
+    for learner, length in zip(learners, (20, N), strict=True):
+        for first in range(0, N, length):
+            learner.update(data[first : first + length])
+    assert_same(*(learner.estimate() for learner in learners))
     chunk = evaluator.storage.window.chunks[0]
     assert np.shares_memory(chunk.observations, chunk.next_observations.frames)
     assert len(chunk.next_observations.frames) < 1.5 * len(chunk)
