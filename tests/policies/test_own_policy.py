@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from sb3_contrib import MaskablePPO, RecurrentPPO
+from sb3_contrib import QRDQN, MaskablePPO, RecurrentPPO
 from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from scipy import special
@@ -20,6 +20,7 @@ from stable_baselines3.sac.policies import SACPolicy
 
 from sb3_obi import EpsilonGreedy, ModelPolicy, PolicyEvaluationCallback, evaluate
 from sb3_obi.policies.sb3.model import READ
+from sb3_obi.sources.live import audit
 from tests.helpers import Bandit, Coin, Hook, assert_all_hold, quick_ppo, small
 
 FINITE, LINE = gym.spaces.Discrete(2), gym.spaces.Box(-1, 1, (1,))
@@ -182,6 +183,35 @@ def test_exploration_that_we_did_not_know_of_is_noticed(algorithm):
     with pytest.warns(UserWarning, match="has not acted as"):
         zeroed(model).learn(3000, callback=[callback, Hook(explore_more)])
     assert not callback.history[-1].bounded or 0.5 in callback.history[-1]
+
+
+@pytest.mark.slow
+def test_exploration_that_begins_late_is_noticed_by_spot_checks():
+    def explore_more(timestep):
+        if timestep == 500:
+            model.predict = lambda *_, **__: (rng.integers(2, size=1), None)
+
+    rng, callback = np.random.default_rng(0), PolicyEvaluationCallback(seed=0)
+    never = {"exploration_initial_eps": 0, "exploration_final_eps": 0, "gradient_steps": 0}
+    model = DQN("MlpPolicy", Bandit(), learning_starts=10, seed=0, **never, **small())
+    with pytest.warns(UserWarning, match="has not acted as"):
+        model.learn(2048, callback=[callback, Hook(explore_more)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", [DQN, QRDQN])
+@pytest.mark.parametrize("reseeds", [False, True])
+def test_steps_without_exploration_get_the_probabilities_that_the_network_would_give(algorithm, reseeds, monkeypatch):
+    def log_probs():
+        callback = PolicyEvaluationCallback(seed=0, estimator="scores")
+        model = algorithm("MlpPolicy", "CartPole-v1", learning_starts=10, exploration_final_eps=0.1, seed=0, **small())
+        reseed = Hook(lambda timestep: reseeds and timestep % 100 == 0 and model.action_space.seed(0))
+        model.learn(800, callback=[callback, reseed])
+        return callback.evaluator.storage.window.last(800).log_probs
+
+    spared = log_probs()
+    monkeypatch.setattr(audit, "is_spot_check", lambda n_batches: True)
+    np.testing.assert_array_equal(spared, log_probs())
 
 
 @pytest.mark.parametrize("algorithm", [PPO, DQN, SAC, TD3, MaskablePPO, RecurrentPPO])

@@ -11,6 +11,7 @@ from sb3_obi.policies.sb3 import networks
 from sb3_obi.policies.sb3.acting import ActingPolicy
 
 _FIRST_STEPS, _EVERY = 8, 256
+_FIRST_BATCHES, _EVERY_BATCHES = 64, 16
 _BEYOND_DOUBT = 6.0
 """Standard errors, for a sum that is looked at after every step."""
 
@@ -18,6 +19,11 @@ _BEYOND_DOUBT = 6.0
 def next_after(n_steps: int) -> int:
     """The step at which an on-policy algorithm is next checked."""
     return n_steps + 1 if n_steps < _FIRST_STEPS else n_steps + _EVERY - n_steps % _EVERY
+
+
+def is_spot_check(n_batches: int) -> bool:
+    """Whether to run a Q-network on this batch of steps even if the model has not been seen to explore in it."""
+    return n_batches <= _FIRST_BATCHES or n_batches % _EVERY_BATCHES == 0
 
 
 def log_probs_agree(acting: ActingPolicy, step: sb3_internals.EnvStep, handed: Array) -> bool:

@@ -70,6 +70,7 @@ class TrainingSource:
         self.unscored: list[int] = []
         self.normalized: list[Batch] = []
         self.n_actions = 0 if self.on_policy or self.continuous else int(self.model.action_space.n)
+        self.exploration_mark, self.n_batches = object(), 0
         self.recurrent = networks.is_recurrent(self.model.policy)
         self.warming_up = True
         self.lstm_memory: Memory = {}
@@ -115,7 +116,7 @@ class TrainingSource:
         self.episode_starts.append(sb3_internals.last_episode_starts(self.model))
 
     def score(self) -> None:
-        if not self.unscored or self.acting.access == OPAQUE:
+        if not self.unscored or self.acting.access == OPAQUE or self._were_all_greedy():
             self.unscored, self.normalized, self.episode_starts = [], [], []
             return
         # The steps that wait are always the latest.
@@ -134,6 +135,14 @@ class TrainingSource:
             best = self.acting.scores(observations, NO_CONTEXT).argmax(axis=1).reshape(-1, n_envs)
             self.off_greedy[places] = self.recorder.actions[places] != best
         self.unscored, self.normalized, self.episode_starts = [], [], []
+
+    def _were_all_greedy(self) -> bool:
+        """Whether the steps since the last call are known to have taken the greedy action, without the network."""
+        if not self.n_actions:
+            return False
+        before, self.exploration_mark = self.exploration_mark, sb3_internals.exploration_mark(self.model)
+        self.n_batches += 1
+        return before == self.exploration_mark and not audit.is_spot_check(self.n_batches)
 
     def _continuous_log_probs(self, observations: Batch, actions: Array, warming_up: Array) -> Array:
         envs = np.arange(len(actions)) % self.model.n_envs
