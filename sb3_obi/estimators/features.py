@@ -20,6 +20,8 @@ _MAX_INPUTS, _MAX_ONE_HOT, _IMAGE_SIDE = 128, 64, 8
 
 def user_features(target: Target, observations: Array) -> Array:
     assert target.settings.features is not None
+    # The window may hand out successors that it has yet to look up.
+    observations = np.asarray(observations)
     result = target.settings.features(spaces.unpack(target.observation_space, observations))
     values = numeric("features", result.detach().cpu() if isinstance(result, torch.Tensor) else result)
     if values.ndim != 2 or len(values) != len(observations) or not 0 < values.shape[1] <= MAX_FEATURES:
@@ -77,11 +79,9 @@ class FeatureMap:
 
     @staticmethod
     def inputs(target: Target, observations: Array) -> Array:
-        # The window may hand out successors that it has yet to look up.
-        observations = np.asarray(observations)
         if target.settings.features is not None:
             return user_features(target, observations)
-        return summarize(target.observation_space, observations)
+        return summarize(target.observation_space, np.asarray(observations))
 
     @classmethod
     def fitted(cls, target: Target, inputs: Array) -> "FeatureMap":
