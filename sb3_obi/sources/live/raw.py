@@ -92,9 +92,7 @@ class RawView:
         return self._replaced(seen, {key: unstacked(key) for key in self.keys})
 
     def following(self, before: Batch, seen: Batch, dones: Array) -> Batch:
-        """The observations that a step returned."""
-        if not self.keys:
-            return seen
+        """The observations that a step returned, where some are normalised."""
         self.check(seen)
         originals = self.normalizers[0].get_original_obs()
         stacks = {key: _pushed(part(before, key), part(originals, key)) for key in self.keys}

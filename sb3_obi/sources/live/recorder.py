@@ -1,7 +1,6 @@
 """Copy a VecEnv's steps, and hand them over in batches."""
 
 import warnings
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,9 +34,13 @@ def _rows(by_step: Array) -> Array:
     return by_step.reshape(-1, *by_step.shape[2:]).copy()
 
 
-def _set_rows(rows: list[int], column: Array, *values: Array) -> None:
-    for row, value in zip(rows, values, strict=True):
-        column[row] = value
+def _put(columns: Batch, place: int, batch: Batch) -> None:
+    """``map_batch`` would take several times as long."""
+    if isinstance(columns, np.ndarray):
+        columns[place] = batch
+    else:
+        for key in columns if isinstance(columns, dict) else range(len(columns)):
+            _put(columns[key], place, batch[key])
 
 
 class Recorder:
@@ -75,20 +78,20 @@ class Recorder:
         self.continuous = isinstance(self.view.space, Box) and self.view.space.dtype.kind == "f"
         # Most envs need nothing done, and ``record`` runs at every step of training.
         self.plain = isinstance(self.observations, np.ndarray) and not self.view.normalizers
-        self._put(0, first)
+        _put(self.observations, 0, first)
 
     def seen_at(self, place: spaces.Index) -> Batch:
-        return spaces.take(self.observations, place)
-
-    def _put(self, place: int, batch: Batch) -> None:
-        map_batch(lambda column, part: column.__setitem__(place, part), self.observations, batch)
+        return self.observations[place] if self.plain else spaces.take(self.observations, place)
 
     def record(self, step: EnvStep) -> None:
         place = self.n_held
         if self.plain:
             self.observations[place + 1], self.rewards[place] = step.new_observations, step.rewards
         else:
-            self._put(place + 1, self.view.following(self.seen_at(place), step.new_observations, step.dones))
+            following = step.new_observations
+            if self.view.keys:
+                following = self.view.following(self.seen_at(place), following, step.dones)
+            _put(self.observations, place + 1, following)
             self.rewards[place] = self.view.rewards(step.rewards)
         if not self.n_steps:
             self.actions = np.empty_like(self.actions, np.result_type(step.actions, np.int64))
@@ -131,10 +134,9 @@ class Recorder:
         n = self.n_held * self.n_envs
         next_observations = map_batch(_rows, self.seen_at(slice(1, self.n_held + 1)))
         terminated, truncated = np.zeros((2, n), bool)
-        if self.endings:
-            rows, lasts, cuts = map(list, zip(*self.endings, strict=True))
-            map_batch(partial(_set_rows, rows), next_observations, *lasts)
-            truncated[rows], terminated[rows] = cuts, np.logical_not(cuts)
+        for row, last, cut in self.endings:
+            _put(next_observations, row, last)
+            (truncated if cut else terminated)[row] = True
         observations = map_batch(_rows, self.seen_at(slice(self.n_held)))
         try:
             spaces.pack("last", self.view.space, spaces.take(next_observations, terminated))
@@ -157,6 +159,6 @@ class Recorder:
             action_masks=np.concatenate(self.masks) if self.masks else None,
             infos=infos,
         )
-        self._put(0, self.seen_at(self.n_held))
+        _put(self.observations, 0, self.seen_at(self.n_held))
         self.n_held, self.full, self.masks, self.endings, self.infos = 0, False, [], [], {}
         return transitions
