@@ -236,6 +236,14 @@ def test_each_env_has_its_own_action_noise():
     assert_near(0.5, evaluate(callback.evaluator.targets["own"].policy, envs, n_steps=4000), 0.15)
 
 
+def test_new_layers_are_seen_after_a_rollout():
+    env = Bandit(observation_space=FINITE)
+    policy = ModelPolicy(zeroed(PPO("MlpPolicy", env, **STILL)), deterministic=True)
+    assert evaluate(policy, env, n_steps=500).value < 0.2
+    policy.model.policy.action_net.bias.data = torch.tensor([0, 1.0])
+    assert policy.sample(np.zeros(1, int), np.random.default_rng(0)) == 1
+
+
 def test_loading_keeps_the_life_of_gsde_noise(tmp_path):
     model = quick_ppo("Pendulum-v1", use_sde=True)
     model.save(tmp_path / "model")

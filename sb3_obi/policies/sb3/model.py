@@ -3,6 +3,8 @@
 import math
 import os
 import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from typing import Any, Literal
 
@@ -80,6 +82,7 @@ class ModelPolicy(Policy):
         self.zoo_run = None if path is None else ZooRun.beside(path)
         self.own, self.heeds_masks = OwnMethods(model), True
         self._access: int | None = None
+        self._runner: Callable[[Batch, Context], networks.Head] | None = None
         attached = model.get_vec_normalize_env()
         # A trained model that was loaded into a new VecNormalize has lost its own.
         loaded = model.num_timesteps > 0 and sb3_internals.last_observations(model) is None
@@ -111,7 +114,19 @@ class ModelPolicy(Policy):
     def __getstate__(self) -> dict[str, Any]:
         # The model may be pickled without its env.
         self.normalizer()
-        return vars(self)
+        return vars(self) | {"_runner": None}
+
+    @contextmanager
+    def steady(self) -> Iterator[None]:
+        """While the network's layers stay as they are, there is no need to inspect them at every step."""
+        self._runner = networks.runner(self.model.policy)
+        try:
+            yield
+        finally:
+            self._runner = None
+
+    def _run(self, normalized: Batch, context: Context) -> networks.Head:
+        return (self._runner or networks.runner(self.model.policy))(normalized, context)
 
     @property
     def markov(self) -> bool:
@@ -196,7 +211,7 @@ class ModelPolicy(Policy):
     def scores(self, normalized: Batch, context: Context) -> Array:
         """For Discrete actions, numbers that are highest at the deterministic one."""
         if self.access == READ:
-            return networks.run(self.model.policy, normalized, context).mean
+            return self._run(normalized, context).mean
         return np.asarray(self.own.actions(normalized, context, True) == np.arange(self.model.action_space.n), float)
 
     def distribution(self, normalized: Batch, context: Context, for_sampling: bool = False) -> Distribution:
@@ -234,7 +249,7 @@ class ModelPolicy(Policy):
         return Categorical([epsilon_greedy(code, self._epsilon()) for code in codes])
 
     def _head(self, normalized: Batch, context: Context) -> networks.Head:
-        head = networks.run(self.model.policy, normalized, context)
+        head = self._run(normalized, context)
         if np.isnan(head.mean).any():
             raise ValueError("the policy's network gives NaN; check its weights and the observations")
         return head

@@ -1,9 +1,10 @@
 """Run the networks of SB3's policies without changing them or drawing from a global generator."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from sb3_obi.common.arrays import Array
 from sb3_obi.common.generators import global_generators_kept
 from sb3_obi.common.spaces import Batch, take
 from sb3_obi.policies.base import Context
-from sb3_obi.policies.sb3.plain_mlp import plain_layers, run_layers
+from sb3_obi.policies.sb3.plain_mlp import PlainMlp, plain_layers
 
 NEEDS_EPISODE = "a recurrent policy depends on the episode so far, not on one observation"
 _INPUTS_PER_PASS = 2**22
@@ -91,12 +92,20 @@ def passes(observations: Batch) -> Iterator[slice]:
     return (slice(first, first + length) for first in range(0, len(parts[0]), length))
 
 
-def run(network: Any, observations: Batch, context: Context) -> Head:
-    if layers := plain_layers(network):
-        mean = run_layers(layers, observations, network.observation_space)
-        if not isinstance(network.action_space, Box):
-            return Head(mean)
-        return Head(mean, np.broadcast_to(np.exp(_array(network.log_std.data)), mean.shape))
+def runner(network: Any) -> Callable[[Batch, Context], Head]:
+    """It serves until the network's layers are replaced or altered."""
+    if not (layers := plain_layers(network)):
+        return partial(_run_in_torch, network)
+    log_std = network.log_std.data.numpy() if isinstance(network.action_space, Box) else None
+    return partial(_run_plain, PlainMlp(layers, network.observation_space), log_std)
+
+
+def _run_plain(mlp: PlainMlp, log_std: Array | None, observations: Batch, context: Context) -> Head:
+    mean = mlp(observations)
+    return Head(mean, None if log_std is None else np.exp(log_std[None], dtype=np.float64).repeat(len(mean), axis=0))
+
+
+def _run_in_torch(network: Any, observations: Batch, context: Context) -> Head:
     with evaluating(network):
         if is_recurrent(network):
             return _run_recurrent(network, observations, context)

@@ -49,25 +49,35 @@ def plain_layers(network: Any) -> list[Any] | None:
     return layers if usual and layers[0].weight.is_cpu else None
 
 
-def run_layers(layers: list[Any], observations: Array, space: Any) -> Array:
-    # Unsigned, so that a negative state raises instead of counting from the end.
-    inputs = (
-        np.ravel(observations).astype(np.uint32) if type(space) is Discrete else np.asarray(observations, np.float32)
-    )
-    parts = [_run(layers, inputs[first : first + _CACHED_ROWS]) for first in range(0, len(inputs), _CACHED_ROWS)]
-    return np.concatenate(parts, dtype=np.float64)
+class PlainMlp:
+    """It shares the layers' memory, so it follows their training, but no change of the layers themselves."""
+
+    def __init__(self, layers: list[Any], space: Any) -> None:
+        self.takes_states = type(space) is Discrete
+        self.layers = [(type(layer), *_weights(layer)) for layer in layers]
+
+    def __call__(self, observations: Array) -> Array:
+        # Unsigned, so that a negative state raises instead of counting from the end.
+        inputs = np.ravel(observations).astype(np.uint32) if self.takes_states else np.asarray(observations, np.float32)
+        parts = [self._run(inputs[first : first + _CACHED_ROWS]) for first in range(0, len(inputs), _CACHED_ROWS)]
+        return np.concatenate(parts, dtype=np.float64)
+
+    def _run(self, hidden: Array) -> Array:
+        for kind, weight, bias in self.layers:
+            if kind is torch.nn.Linear:
+                # A one-hot code picks out a row.
+                hidden = weight[hidden] if hidden.ndim == 1 else hidden.dot(weight)
+                if bias is not None:
+                    hidden += bias
+            elif kind is torch.nn.ReLU:
+                np.maximum(hidden, 0, out=hidden)
+            else:
+                np.tanh(hidden, out=hidden)
+        return hidden
 
 
-def _run(layers: list[Any], hidden: Array) -> Array:
-    for layer in layers:
-        if type(layer) is torch.nn.Linear:
-            weight, bias = layer.weight.data.numpy().T, layer.bias
-            # A one-hot code picks out a row.
-            hidden = weight[hidden] if hidden.ndim == 1 else hidden.dot(weight)
-            if bias is not None:
-                hidden += bias.data.numpy()
-        elif type(layer) is torch.nn.ReLU:
-            np.maximum(hidden, 0, out=hidden)
-        else:
-            np.tanh(hidden, out=hidden)
-    return hidden
+def _weights(layer: Any) -> tuple[Any, Any]:
+    if type(layer) is not torch.nn.Linear:
+        return None, None
+    bias = layer.bias
+    return layer.weight.data.numpy().T, None if bias is None else bias.data.numpy()

@@ -1,6 +1,7 @@
 """Transitions from running a policy in an env."""
 
 from collections.abc import Generator, Iterable
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from sb3_obi.core.metrics import RETURN
 from sb3_obi.core.settings import Settings
 from sb3_obi.core.transitions import Transitions
 from sb3_obi.policies.base import Context, Memory, Policy
+from sb3_obi.policies.sb3.model import ModelPolicy
 from sb3_obi.sources.live import single_env
 from sb3_obi.sources.live.asking import ask
 from sb3_obi.sources.live.environments import has_attribute, statistics_held
@@ -134,7 +136,7 @@ def roll_out(
             whole_episodes and n_taken < n_steps + _worthwhile(settings) and not (overdue or acting.starts[-1][0])
         )
 
-    with statistics_held(env):
+    with statistics_held(env), policy.steady() if isinstance(policy, ModelPolicy) else nullcontext():
         while wants_more(n_done):
             if overdue:
                 acting = Acting(policy, env, env.reset(), settings, scored, masked)
