@@ -22,7 +22,7 @@ from sb3_obi.policies.base import Context
 from sb3_obi.policies.sb3.plain_mlp import PlainMlp, plain_layers
 
 NEEDS_EPISODE = "a recurrent policy depends on the episode so far, not on one observation"
-_INPUTS_PER_PASS = 2**22
+_INPUTS_PER_PASS = 2**20
 
 
 @dataclass(frozen=True)
