@@ -12,6 +12,7 @@ import gymnasium as gym
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
+from sb3_obi.callbacks.costs import least_gap
 from sb3_obi.callbacks.decisions import Decisions, over_all_looks
 from sb3_obi.callbacks.plain_data import from_plain_data
 from sb3_obi.callbacks.schedule import Schedule
@@ -55,7 +56,8 @@ class PolicyEvaluationCallback(BaseCallback):
         form; another policy, SB3 model, saved model or Q-table; or a dict of these by name. With "optimal" among
         them, on finite spaces, each other's distance from it is reported too
     :param log_freq: Timesteps between reports, over all envs. By default a report comes at the end of a rollout, for
-        the policy that acted, once 2,048 have passed. Every ``learn()`` also ends with one
+        the policy that acted, once 2,048 have passed for each three targets; with images, eight times as many.
+        Every ``learn()`` also ends with one
     :param eval_env: An id, Env or VecEnv in which every target is rolled out at every report. Or "auto", to roll
         out those that the training data cannot speak for in a copy of the training env. Without it the callback takes
         no steps of its own
@@ -212,7 +214,9 @@ class PolicyEvaluationCallback(BaseCallback):
         series = [(metric, name) for name in (*self._targets, *map(" - ".join, self._gaps))]
         series += [(RETURN if metric == REWARD else metric, name) for name in (*self._targets, self._recent)]
         self._report = LoggerReport(self.logger, series, self._token)
-        self._schedule = Schedule(self.model, self.log_freq)
+        self._schedule = Schedule(
+            self.model, self.log_freq, least_gap(self.model.observation_space, len(self._targets))
+        )
         self._expected_timestep = -1
 
     def _on_rollout_start(self) -> None:

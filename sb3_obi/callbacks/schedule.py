@@ -4,18 +4,16 @@ from typing import Any
 
 from sb3_obi.common import sb3_internals
 
-LEAST_GAP = 2048
-
 
 class Schedule:
     """For one ``learn()``. A rollout's last step comes before the update, so the policy is still the one that acted.
 
-    :param log_freq: None for the ends of rollouts that are at least LEAST_GAP timesteps apart
+    :param log_freq: None for the ends of rollouts that are at least ``least_gap`` timesteps apart
     """
 
-    def __init__(self, model: Any, log_freq: int | None) -> None:
+    def __init__(self, model: Any, log_freq: int | None, least_gap: int) -> None:
         self.model = model
-        self.log_freq = log_freq
+        self.log_freq, self.least_gap = log_freq, least_gap
         self.total_timesteps = sb3_internals.total_timesteps(model)
         self.reported_at: int = model.num_timesteps
         off_policy = hasattr(model, "train_freq")
@@ -34,5 +32,5 @@ class Schedule:
         if rollout_ends and now >= self.total_timesteps:
             return True
         if self.log_freq is None:
-            return bool(rollout_ends and now - self.reported_at >= LEAST_GAP)
+            return bool(rollout_ends and now - self.reported_at >= self.least_gap)
         return bool(now // self.log_freq > self.reported_at // self.log_freq)
