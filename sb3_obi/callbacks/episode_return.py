@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_obi.callbacks.costs import history_bytes_of_return
 from sb3_obi.common.arrays import Array
 from sb3_obi.core import metrics
 from sb3_obi.core.estimate import Estimate
@@ -59,7 +60,8 @@ class EpisodeReturn:
         """
         state, given = self.state() if kept else None, first.settings
         keywords = {name: getattr(given, name) for name in _SHARED}
-        keywords |= {"time_limit": given.time_limit, "history_bytes": max(given.history_bytes // 4, 2**20)}
+        keywords["time_limit"] = given.time_limit
+        keywords["history_bytes"] = history_bytes_of_return(first.observation_space, given.history_bytes)
         metric = metrics.RETURN if given.metric == metrics.REWARD else given.metric
         self.settings = Settings.of(keywords | {"metric": metric, "horizon": None, "time_limit": NO_LIMIT})
         self.recent = deque(self.recent if kept else (), n_recent)
