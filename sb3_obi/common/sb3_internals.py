@@ -17,7 +17,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 from sb3_obi.common.arrays import Array
 from sb3_obi.common.spaces import Batch
 
-_FORWARD_METHODS = {"forward", "forward_actor", "extract_features", "get_distribution", "_get_action_dist_from_latent"}
+_FORWARD_METHODS = {"forward", "forward_actor", "extract_features", "get_distribution"}
+_FORWARD_METHODS |= {"_get_action_dist_from_latent", "get_action_dist_params"}
 _ACTING_METHODS = ("predict", "_predict", "forward", "get_distribution", "obs_to_tensor", "unscale_action")
 
 

@@ -19,7 +19,10 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from stable_baselines3.sac.policies import SACPolicy
 
 from sb3_obi import EpsilonGreedy, ModelPolicy, PolicyEvaluationCallback, evaluate
+from sb3_obi.policies.base import NO_CONTEXT
+from sb3_obi.policies.sb3 import networks
 from sb3_obi.policies.sb3.model import READ
+from sb3_obi.policies.sb3.plain_mlp import plain_layers
 from sb3_obi.sources.live import audit
 from tests.helpers import Bandit, Coin, Hook, assert_all_hold, quick_ppo, small
 
@@ -234,6 +237,23 @@ def test_each_env_has_its_own_action_noise():
     assert_near(0.1, callback.estimate("narrow"))
     assert_near(0.5, callback.estimate("own"), 0.15)
     assert_near(0.5, evaluate(callback.evaluator.targets["own"].policy, envs, n_steps=4000), 0.15)
+
+
+@pytest.mark.parametrize("algorithm", [SAC, TD3])
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("net_arch", [[], [8, 8]])
+def test_off_policy_actors_run_in_numpy_as_in_torch(algorithm, hooked, net_arch):
+    network = algorithm("MlpPolicy", "Pendulum-v1", buffer_size=1, policy_kwargs={"net_arch": net_arch}, seed=0).policy
+    if hooked:
+        network.actor.mu.register_forward_hook(lambda module, inputs, output: -output)
+    assert (plain_layers(network) is None) == (hooked or (algorithm is SAC and not net_arch))
+    # Large enough for SAC's limits on its spread to matter.
+    observations = 30 * np.random.default_rng(0).normal(size=(1500, 3)).astype(np.float32)
+    head, inputs = networks.runner(network)(observations, NO_CONTEXT), torch.tensor(observations)
+    with torch.no_grad():
+        mean, log_std, _ = network.actor.get_action_dist_params(inputs) if algorithm is SAC else (network(inputs), 0, 0)
+    np.testing.assert_allclose(head.mean, mean, atol=1e-4)
+    assert head.std is None if algorithm is TD3 else np.allclose(np.log(head.std), log_std, atol=1e-4)
 
 
 def test_new_layers_are_seen_after_a_rollout():

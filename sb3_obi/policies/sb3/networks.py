@@ -13,6 +13,8 @@ from gymnasium.spaces import Box
 from stable_baselines3.common import distributions as sb3_distributions
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import maybe_transpose
+from stable_baselines3.sac import policies as sac_policies
+from stable_baselines3.td3.policies import TD3Policy
 
 from sb3_obi.common import sb3_internals
 from sb3_obi.common.arrays import Array
@@ -96,8 +98,16 @@ def runner(network: Any) -> Callable[[Batch, Context], Head]:
     """It serves until the network's layers are replaced or altered."""
     if not (layers := plain_layers(network)):
         return partial(_run_in_torch, network)
-    log_std = network.log_std.data.numpy() if isinstance(network.action_space, Box) else None
-    return partial(_run_plain, PlainMlp(layers, network.observation_space), log_std)
+    mlp = PlainMlp(layers, network.observation_space)
+    if isinstance(network, sac_policies.SACPolicy):
+        return partial(_run_plain_sac, mlp, PlainMlp([network.actor.mu]), PlainMlp([network.actor.log_std]))
+    has_noise = isinstance(network.action_space, Box) and not isinstance(network, TD3Policy)
+    return partial(_run_plain, mlp, network.log_std.data.numpy() if has_noise else None)
+
+
+def _run_plain_sac(trunk: PlainMlp, mean: PlainMlp, log_std: PlainMlp, observations: Batch, context: Context) -> Head:
+    hidden = trunk(observations)
+    return Head(mean(hidden), np.exp(log_std(hidden).clip(sac_policies.LOG_STD_MIN, sac_policies.LOG_STD_MAX)))
 
 
 def _run_plain(mlp: PlainMlp, log_std: Array | None, observations: Batch, context: Context) -> Head:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete
+from stable_baselines3 import sac, td3
 from stable_baselines3.common.distributions import CategoricalDistribution, DiagGaussianDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import FlattenExtractor, MlpExtractor
@@ -18,8 +19,12 @@ _CACHED_ROWS = 1024
 
 
 def plain_layers(network: Any) -> list[Any] | None:
-    """From observations to Q-values, logits or mean actions; None if anything on the way has been customised."""
-    outer: list[torch.nn.Module]
+    """From observations to Q-values, logits, mean actions, or for SAC the input of its two heads.
+
+    None if anything on the way has been customised.
+    """
+    outer: list[Any]
+    actor: Any
     if type(network) is DQNPolicy and type(q_net := network.q_net) is QNetwork:
         outer = [q_net]
         extractor = q_net.features_extractor
@@ -34,6 +39,10 @@ def plain_layers(network: Any) -> list[Any] | None:
         extractor = network.pi_features_extractor
         stack = network.mlp_extractor.policy_net
         last = [network.action_net]
+    elif type(network) is td3.policies.TD3Policy and type(actor := network.actor) is td3.policies.Actor:
+        outer, extractor, stack, last = [actor], actor.features_extractor, actor.mu, []
+    elif type(network) is sac.policies.SACPolicy and _has_plain_heads(actor := network.actor):
+        outer, extractor, stack, last = [actor, actor.mu, actor.log_std], actor.features_extractor, actor.latent_pi, []
     else:
         return None
     space = network.observation_space
@@ -45,14 +54,19 @@ def plain_layers(network: Any) -> list[Any] | None:
         map(sb3_internals.is_altered, [*outer, extractor, stack, *layers])
     ):
         return None
-    usual = type(layers[0]) is torch.nn.Linear and all(type(layer) in _LAYERS for layer in layers)
+    usual = layers and type(layers[0]) is torch.nn.Linear and all(type(layer) in _LAYERS for layer in layers)
     return layers if usual and layers[0].weight.is_cpu else None
+
+
+def _has_plain_heads(actor: Any) -> bool:
+    """With gSDE, ``log_std`` is no layer."""
+    return type(actor) is sac.policies.Actor and {type(actor.mu), type(actor.log_std)} == {torch.nn.Linear}
 
 
 class PlainMlp:
     """It shares the layers' memory, so it follows their training, but no change of the layers themselves."""
 
-    def __init__(self, layers: list[Any], space: Any) -> None:
+    def __init__(self, layers: list[Any], space: Any = None) -> None:
         self.takes_states = type(space) is Discrete
         self.layers = [(type(layer), *_weights(layer)) for layer in layers]
 
