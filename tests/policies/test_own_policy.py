@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from sb3_contrib import MaskablePPO, RecurrentPPO
+from sb3_contrib import QRDQN, MaskablePPO, RecurrentPPO
 from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from scipy import special
@@ -19,7 +19,11 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from stable_baselines3.sac.policies import SACPolicy
 
 from sb3_obi import EpsilonGreedy, ModelPolicy, PolicyEvaluationCallback, evaluate
+from sb3_obi.policies.base import NO_CONTEXT
+from sb3_obi.policies.sb3 import networks
 from sb3_obi.policies.sb3.model import READ
+from sb3_obi.policies.sb3.plain_mlp import plain_layers
+from sb3_obi.sources.live import audit
 from tests.helpers import Bandit, Coin, Hook, assert_all_hold, quick_ppo, small
 
 FINITE, LINE = gym.spaces.Discrete(2), gym.spaces.Box(-1, 1, (1,))
@@ -184,6 +188,35 @@ def test_exploration_that_we_did_not_know_of_is_noticed(algorithm):
     assert not callback.history[-1].bounded or 0.5 in callback.history[-1]
 
 
+@pytest.mark.slow
+def test_exploration_that_begins_late_is_noticed_by_spot_checks():
+    def explore_more(timestep):
+        if timestep == 500:
+            model.predict = lambda *_, **__: (rng.integers(2, size=1), None)
+
+    rng, callback = np.random.default_rng(0), PolicyEvaluationCallback(seed=0)
+    never = {"exploration_initial_eps": 0, "exploration_final_eps": 0, "gradient_steps": 0}
+    model = DQN("MlpPolicy", Bandit(), learning_starts=10, seed=0, **never, **small())
+    with pytest.warns(UserWarning, match="has not acted as"):
+        model.learn(2048, callback=[callback, Hook(explore_more)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", [DQN, QRDQN])
+@pytest.mark.parametrize("reseeds", [False, True])
+def test_steps_without_exploration_get_the_probabilities_that_the_network_would_give(algorithm, reseeds, monkeypatch):
+    def log_probs():
+        callback = PolicyEvaluationCallback(seed=0, estimator="scores")
+        model = algorithm("MlpPolicy", "CartPole-v1", learning_starts=10, exploration_final_eps=0.1, seed=0, **small())
+        reseed = Hook(lambda timestep: reseeds and timestep % 100 == 0 and model.action_space.seed(0))
+        model.learn(800, callback=[callback, reseed])
+        return callback.evaluator.storage.window.last(800).log_probs
+
+    spared = log_probs()
+    monkeypatch.setattr(audit, "is_spot_check", lambda n_batches: True)
+    np.testing.assert_array_equal(spared, log_probs())
+
+
 @pytest.mark.parametrize("algorithm", [PPO, DQN, SAC, TD3, MaskablePPO, RecurrentPPO])
 def test_stock_models_are_read(algorithm):
     policy = "MlpLstmPolicy" if algorithm is RecurrentPPO else "MlpPolicy"
@@ -204,6 +237,31 @@ def test_each_env_has_its_own_action_noise():
     assert_near(0.1, callback.estimate("narrow"))
     assert_near(0.5, callback.estimate("own"), 0.15)
     assert_near(0.5, evaluate(callback.evaluator.targets["own"].policy, envs, n_steps=4000), 0.15)
+
+
+@pytest.mark.parametrize("algorithm", [SAC, TD3])
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("net_arch", [[], [8, 8]])
+def test_off_policy_actors_run_in_numpy_as_in_torch(algorithm, hooked, net_arch):
+    network = algorithm("MlpPolicy", "Pendulum-v1", buffer_size=1, policy_kwargs={"net_arch": net_arch}, seed=0).policy
+    if hooked:
+        network.actor.mu.register_forward_hook(lambda module, inputs, output: -output)
+    assert (plain_layers(network) is None) == (hooked or (algorithm is SAC and not net_arch))
+    # Large enough for SAC's limits on its spread to matter.
+    observations = 30 * np.random.default_rng(0).normal(size=(1500, 3)).astype(np.float32)
+    head, inputs = networks.runner(network)(observations, NO_CONTEXT), torch.tensor(observations)
+    with torch.no_grad():
+        mean, log_std, _ = network.actor.get_action_dist_params(inputs) if algorithm is SAC else (network(inputs), 0, 0)
+    np.testing.assert_allclose(head.mean, mean, atol=1e-4)
+    assert head.std is None if algorithm is TD3 else np.allclose(np.log(head.std), log_std, atol=1e-4)
+
+
+def test_new_layers_are_seen_after_a_rollout():
+    env = Bandit(observation_space=FINITE)
+    policy = ModelPolicy(zeroed(PPO("MlpPolicy", env, **STILL)), deterministic=True)
+    assert evaluate(policy, env, n_steps=500).value < 0.2
+    policy.model.policy.action_net.bias.data = torch.tensor([0, 1.0])
+    assert policy.sample(np.zeros(1, int), np.random.default_rng(0)) == 1
 
 
 def test_loading_keeps_the_life_of_gsde_noise(tmp_path):

@@ -3,11 +3,13 @@
 import math
 import os
 import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import accumulate, pairwise
 from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces as gym_spaces
-from scipy import special
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecNormalize
@@ -80,6 +82,7 @@ class ModelPolicy(Policy):
         self.zoo_run = None if path is None else ZooRun.beside(path)
         self.own, self.heeds_masks = OwnMethods(model), True
         self._access: int | None = None
+        self._runner: Callable[[Batch, Context], networks.Head] | None = None
         attached = model.get_vec_normalize_env()
         # A trained model that was loaded into a new VecNormalize has lost its own.
         loaded = model.num_timesteps > 0 and sb3_internals.last_observations(model) is None
@@ -111,7 +114,19 @@ class ModelPolicy(Policy):
     def __getstate__(self) -> dict[str, Any]:
         # The model may be pickled without its env.
         self.normalizer()
-        return vars(self)
+        return vars(self) | {"_runner": None}
+
+    @contextmanager
+    def steady(self) -> Iterator[None]:
+        """While the network's layers stay as they are, there is no need to inspect them at every step."""
+        self._runner = networks.runner(self.model.policy)
+        try:
+            yield
+        finally:
+            self._runner = None
+
+    def _run(self, normalized: Batch, context: Context) -> networks.Head:
+        return (self._runner or networks.runner(self.model.policy))(normalized, context)
 
     @property
     def markov(self) -> bool:
@@ -173,7 +188,7 @@ class ModelPolicy(Policy):
     def fingerprint(self) -> int:
         checksum = zlib.crc32(repr(self._settings()).encode(), self.normalizer().fingerprint())
         for tensor in getattr(self.model.policy, "actor", self.model.policy).state_dict().values():
-            checksum = zlib.crc32(tensor.cpu().numpy().tobytes(), checksum)
+            checksum = zlib.crc32(np.ascontiguousarray(tensor.cpu().numpy()).data, checksum)
         return checksum
 
     def _settings(self) -> tuple[object, ...]:
@@ -196,7 +211,7 @@ class ModelPolicy(Policy):
     def scores(self, normalized: Batch, context: Context) -> Array:
         """For Discrete actions, numbers that are highest at the deterministic one."""
         if self.access == READ:
-            return networks.run(self.model.policy, normalized, context).mean
+            return self._run(normalized, context).mean
         return np.asarray(self.own.actions(normalized, context, True) == np.arange(self.model.action_space.n), float)
 
     def distribution(self, normalized: Batch, context: Context, for_sampling: bool = False) -> Distribution:
@@ -234,7 +249,7 @@ class ModelPolicy(Policy):
         return Categorical([epsilon_greedy(code, self._epsilon()) for code in codes])
 
     def _head(self, normalized: Batch, context: Context) -> networks.Head:
-        head = networks.run(self.model.policy, normalized, context)
+        head = self._run(normalized, context)
         if np.isnan(head.mean).any():
             raise ValueError("the policy's network gives NaN; check its weights and the observations")
         return head
@@ -253,10 +268,10 @@ class ModelPolicy(Policy):
             logits = np.stack([np.zeros_like(logits), logits], axis=2).reshape(len(logits), -1)
         if masks is not None:
             logits = np.where(masks, logits, -1e8)
-        components = np.split(logits, np.cumsum(sizes)[:-1], axis=1)
+        components = [logits[:, first:last] for first, last in pairwise([0, *accumulate(sizes)])]
         if deterministic:
             return Categorical([epsilon_greedy(component, 0.0) for component in components])
-        return Categorical([special.softmax(component, axis=1) for component in components])
+        return Categorical([_softmax(component) for component in components])
 
     def _continuous(self, head: networks.Head, context: Context, deterministic: bool) -> Distribution:
         bounds = Bounds.of(self.model.action_space)
@@ -290,6 +305,13 @@ class ModelPolicy(Policy):
         return min(frequency, float(steps) if unit.value == "step" else math.inf)
 
 
+def _softmax(logits: Array) -> Array:
+    # Reductions are slow along a short last axis.
+    by_action = np.ascontiguousarray(logits.T)
+    odds = np.exp(by_action - by_action.max(axis=0))
+    return np.asarray(odds / odds.sum(axis=0)).T
+
+
 def _seed(rng: np.random.Generator) -> int:
     return int(rng.integers(2**31))
 
@@ -298,7 +320,7 @@ def _sizes(space: Any) -> list[int]:
     """The number of choices in each component of a discrete action."""
     if isinstance(space, gym_spaces.MultiBinary):
         return [2] * math.prod(space.shape)
-    return list(np.ravel(space.nvec if isinstance(space, gym_spaces.MultiDiscrete) else space.n))
+    return list(space.nvec.flat) if isinstance(space, gym_spaces.MultiDiscrete) else [space.n]
 
 
 def _accepts(own: Space, given: Space) -> bool:

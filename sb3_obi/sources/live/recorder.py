@@ -34,6 +34,15 @@ def _rows(by_step: Array) -> Array:
     return by_step.reshape(-1, *by_step.shape[2:]).copy()
 
 
+def _put(columns: Batch, place: int, batch: Batch) -> None:
+    """``map_batch`` would take several times as long."""
+    if isinstance(columns, np.ndarray):
+        columns[place] = batch
+    else:
+        for key in columns if isinstance(columns, dict) else range(len(columns)):
+            _put(columns[key], place, batch[key])
+
+
 class Recorder:
     """Holds up to ``capacity`` steps, in arrays that it makes once.
 
@@ -62,42 +71,42 @@ class Recorder:
         self.masks: list[Array] = []
         self.endings: list[tuple[int, Batch, bool]] = []
         self.n_held = self.n_steps = 0
+        self.full = False
         self.began_at = np.zeros(self.n_envs, np.int64)
         self.warned: set[str] = set()
         self.monitored = is_monitored(env)
+        self.continuous = isinstance(self.view.space, Box) and self.view.space.dtype.kind == "f"
         # Most envs need nothing done, and ``record`` runs at every step of training.
         self.plain = isinstance(self.observations, np.ndarray) and not self.view.normalizers
-        self._put(0, first)
-
-    @property
-    def full(self) -> bool:
-        return self.n_held == self.capacity
+        _put(self.observations, 0, first)
 
     def seen_at(self, place: spaces.Index) -> Batch:
-        return spaces.take(self.observations, place)
-
-    def _put(self, place: int, batch: Batch) -> None:
-        map_batch(lambda column, part: column.__setitem__(place, part), self.observations, batch)
+        return self.observations[place] if self.plain else spaces.take(self.observations, place)
 
     def record(self, step: EnvStep) -> None:
         place = self.n_held
         if self.plain:
             self.observations[place + 1], self.rewards[place] = step.new_observations, step.rewards
         else:
-            self._put(place + 1, self.view.following(self.seen_at(place), step.new_observations, step.dones))
+            following = step.new_observations
+            if self.view.keys:
+                following = self.view.following(self.seen_at(place), following, step.dones)
+            _put(self.observations, place + 1, following)
             self.rewards[place] = self.view.rewards(step.rewards)
         if not self.n_steps:
             self.actions = np.empty_like(self.actions, np.result_type(step.actions, np.int64))
         self.actions[place] = step.actions
         self.n_steps += 1
         if True in step.dones.tolist():
+            before = self.seen_at(place)
             for env in step.dones.nonzero()[0].tolist():
-                self._end_episode(env, self.seen_at(place), step.infos[env])
+                self._end_episode(env, before, step.infos[env])
         if self.keeps_every_info:
             self.infos.update(enumerate(map(dict, step.infos), place * self.n_envs))
         if step.action_masks is not None:
             self.masks.append(np.array(step.action_masks, bool).reshape(self.n_envs, -1))
         self.n_held = place + 1
+        self.full = self.n_held == self.capacity
 
     def _end_episode(self, env: int, before: Batch, info: dict[str, Any]) -> None:
         truncated = bool(info.get("TimeLimit.truncated", False))
@@ -111,8 +120,7 @@ class Recorder:
             last, clipped = self.view.terminal(before, info["terminal_observation"], env)
         if truncated and clipped:
             self._warn(_CLIPPED)
-        continuous = isinstance(self.view.space, Box) and self.view.space.dtype.kind == "f"
-        if truncated and continuous and np.array_equal(last, reset) and not np.array_equal(last, before[env]):
+        if truncated and self.continuous and np.array_equal(last, reset) and not np.array_equal(last, before[env]):
             self._warn(_ALIASED)
         self.endings.append((self.n_held * self.n_envs + env, last, truncated))
 
@@ -127,7 +135,7 @@ class Recorder:
         next_observations = map_batch(_rows, self.seen_at(slice(1, self.n_held + 1)))
         terminated, truncated = np.zeros((2, n), bool)
         for row, last, cut in self.endings:
-            map_batch(lambda column, value, row=row: column.__setitem__(row, value), next_observations, last)
+            _put(next_observations, row, last)
             (truncated if cut else terminated)[row] = True
         observations = map_batch(_rows, self.seen_at(slice(self.n_held)))
         try:
@@ -151,6 +159,6 @@ class Recorder:
             action_masks=np.concatenate(self.masks) if self.masks else None,
             infos=infos,
         )
-        self._put(0, self.seen_at(self.n_held))
-        self.n_held, self.masks, self.endings, self.infos = 0, [], [], {}
+        _put(self.observations, 0, self.seen_at(self.n_held))
+        self.n_held, self.full, self.masks, self.endings, self.infos = 0, False, [], [], {}
         return transitions

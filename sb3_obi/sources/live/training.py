@@ -60,6 +60,9 @@ class TrainingSource:
         # Whether the model has just been seen to act otherwise than we took it to.
         self.misread, self.typicality = False, audit.Typicality()
         self.log_probs = np.empty((self.recorder.capacity, self.model.n_envs))
+        self.next_audit = 1
+        # An on-policy algorithm's own log-probabilities, which serve unless its actions are clipped.
+        self.handed: list[float] = []
         # Every step's chance of a uniformly random action, and for DQN whether the action was not the greedy one.
         self.epsilons: list[float] = []
         self.off_greedy = np.zeros(self.log_probs.shape, bool)
@@ -67,6 +70,7 @@ class TrainingSource:
         self.unscored: list[int] = []
         self.normalized: list[Batch] = []
         self.n_actions = 0 if self.on_policy or self.continuous else int(self.model.action_space.n)
+        self.exploration_mark, self.n_batches = object(), 0
         self.recurrent = networks.is_recurrent(self.model.policy)
         self.warming_up = True
         self.lstm_memory: Memory = {}
@@ -83,9 +87,11 @@ class TrainingSource:
             return
         place = recorder.n_held - 1
         if self.on_policy:
-            self.log_probs[place] = sb3_internals.sampled_log_probs(local_variables)
-            if audit.is_due(recorder.n_steps) and not audit.log_probs_agree(self.acting, step, self.log_probs[place]):
-                self.misread = True
+            handed = sb3_internals.sampled_log_probs(local_variables)
+            self.handed += handed
+            if recorder.n_steps >= self.next_audit:
+                self.next_audit = audit.next_after(recorder.n_steps)
+                self.misread |= not audit.log_probs_agree(self.acting, step, np.array(handed))
             if not self.continuous:
                 return
         warm_up = self.warming_up = self.warming_up and self.acting.warms_up(model.num_timesteps - model.n_envs)
@@ -110,7 +116,7 @@ class TrainingSource:
         self.episode_starts.append(sb3_internals.last_episode_starts(self.model))
 
     def score(self) -> None:
-        if not self.unscored or self.acting.access == OPAQUE:
+        if not self.unscored or self.acting.access == OPAQUE or self._were_all_greedy():
             self.unscored, self.normalized, self.episode_starts = [], [], []
             return
         # The steps that wait are always the latest.
@@ -129,6 +135,14 @@ class TrainingSource:
             best = self.acting.scores(observations, NO_CONTEXT).argmax(axis=1).reshape(-1, n_envs)
             self.off_greedy[places] = self.recorder.actions[places] != best
         self.unscored, self.normalized, self.episode_starts = [], [], []
+
+    def _were_all_greedy(self) -> bool:
+        """Whether the steps since the last call are known to have taken the greedy action, without the network."""
+        if not self.n_actions:
+            return False
+        before, self.exploration_mark = self.exploration_mark, sb3_internals.exploration_mark(self.model)
+        self.n_batches += 1
+        return before == self.exploration_mark and not audit.is_spot_check(self.n_batches)
 
     def _continuous_log_probs(self, observations: Batch, actions: Array, warming_up: Array) -> Array:
         envs = np.arange(len(actions)) % self.model.n_envs
@@ -151,6 +165,8 @@ class TrainingSource:
         epsilons = np.array(self.epsilons)[:, None]
         if self.acting.access == OPAQUE:
             self.log_probs[held] = np.nan
+        elif self.on_policy and not self.continuous:
+            self.log_probs[held] = np.reshape(self.handed, (-1, self.model.n_envs))
         elif self.n_actions:
             self.log_probs[held] = np.log(epsilons / self.n_actions + (1 - epsilons) * ~self.off_greedy[held])
             chances = epsilons[:, 0] * (1 - 1 / self.n_actions)
@@ -159,7 +175,7 @@ class TrainingSource:
         if self.typicality.fails:
             self.misread, self.typicality = True, audit.Typicality()
         log_probs = np.ma.masked_invalid(self.log_probs[held].ravel())
-        self.epsilons = []
+        self.epsilons, self.handed = [], []
         self.off_greedy[held] = False
         transitions = self.recorder.take()
         actions = sb3_internals.as_executed(self.model, np.asarray(transitions.actions))

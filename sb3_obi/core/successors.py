@@ -1,0 +1,66 @@
+"""Store a large observation once, though it is both one step's successor and the next step's start."""
+
+from dataclasses import dataclass, replace
+from typing import cast
+
+import numpy as np
+
+from sb3_obi.common.arrays import Array
+from sb3_obi.core.episodes import previous_rows
+from sb3_obi.core.transitions import Steps
+
+_LARGE_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class _Successors:
+    """Stands for ``frames[rows]``, as far as slicing, measuring and ``np.asarray`` go."""
+
+    frames: Array
+    rows: Array
+
+    def __getitem__(self, rows: Array | slice) -> "_Successors":
+        return _Successors(self.frames, self.rows[rows])
+
+    @property
+    def nbytes(self) -> int:
+        """As if it were stored, so that the window holds as many steps however they are kept."""
+        return len(self.rows) * self.frames[:1].nbytes
+
+    def __array__(self, dtype: None = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.frames[self.rows], dtype)
+
+
+def compact_copy(parts: list[Steps]) -> Steps:
+    """Joined. Take ``np.asarray`` of its ``next_observations`` before reading them."""
+    if parts[0].observations[:1].nbytes < _LARGE_BYTES:
+        return Steps.join(parts)
+    if len(parts) == 1 and isinstance(parts[0].next_observations, _Successors):
+        return parts[0]
+    steps = Steps.join([without_observations(part) for part in parts])
+    here = [row for part in parts for row in _rows(part.observations)]
+    there = [row for part in parts for row in _rows(part.next_observations)]
+    rows = np.full(len(steps), -1)
+    for row, before in enumerate(previous_rows(steps.envs, np.ones(len(steps), np.int64)).tolist()):
+        if before >= 0 and there[before].tobytes() == here[row].tobytes():
+            rows[before] = row
+    apart = np.flatnonzero(rows < 0)
+    rows[apart] = len(steps) + np.arange(len(apart))
+    frames = np.concatenate(here + [there[row] for row in apart])
+    return replace(steps, observations=frames[: len(steps)], next_observations=cast(Array, _Successors(frames, rows)))
+
+
+def _rows(column: Array | _Successors) -> list[Array]:
+    """Views, each a batch of one."""
+    frames, rows = (column.frames, column.rows) if isinstance(column, _Successors) else (column, range(len(column)))
+    return [frames[row : row + 1] for row in rows]
+
+
+def expanded(steps: Steps) -> Steps:
+    is_compact = isinstance(steps.next_observations, _Successors)
+    return replace(steps, next_observations=np.asarray(steps.next_observations)) if is_compact else steps
+
+
+def without_observations(steps: Steps) -> Steps:
+    nothing = np.empty((len(steps), 0))
+    return replace(steps, observations=nothing, next_observations=nothing)
