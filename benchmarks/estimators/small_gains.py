@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
+from scipy import stats
 
 from benchmarks.tasks.simulate import Simulator
 from sb3_obi import EpsilonGreedy, TabularPolicy, compare, evaluate_policies, exact_value, optimal_q_table
@@ -31,8 +32,8 @@ def differences(new, old, n_steps, seed, with_probabilities):
 
 
 def cell(truth, estimates):
-    """The noise is the width of a normal interval with the estimates' own spread over the runs."""
-    noise = 2 * 1.96 * np.std([estimate.value for estimate in estimates])
+    """The noise is the width of a normal interval with the estimates' interquartile range over the runs."""
+    noise = 2 * 1.96 * stats.iqr([estimate.value for estimate in estimates], scale="normal")
     width = np.median([estimate.width for estimate in estimates])
     coverage = np.mean([estimate.bounded and truth in estimate for estimate in estimates])
     return f"{coverage:.1%}, {width:.4f}, {width / noise:.2f}"

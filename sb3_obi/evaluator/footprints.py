@@ -12,6 +12,7 @@ from sb3_obi.common.arrays import Array
 from sb3_obi.core.footprint import Footprint, Reliance
 from sb3_obi.core.target import MAX_ACTIONS, Target
 from sb3_obi.core.transitions import Steps
+from sb3_obi.core.window import Window
 from sb3_obi.estimators.counts.tabular import TabularSolution, target_probabilities
 from sb3_obi.evaluator.snapshot import Snapshot
 from sb3_obi.policies.base import Context, Policy
@@ -33,7 +34,7 @@ def footprint(snapshot: Snapshot, target: Target) -> Footprint | None:
     made_up = spaces.examples(target.observation_space, n_rows // 8 + 1)
     counted = snapshot.counts.values(target, snapshot.data) if snapshot.counts and snapshot.is_counted(target) else None
     if counted is not None:
-        # Unlike the others, these states are not all among those that were met.
+        # The states that were met are in its reliance on the counts.
         listed = spaces.size(target.observation_space) <= n_rows
         states = (
             np.arange(counted.model.counts.n_states) if listed else spaces.to_indices(target.observation_space, made_up)
@@ -45,13 +46,18 @@ def footprint(snapshot: Snapshot, target: Target) -> Footprint | None:
     if not len(window):
         found = Footprint(episodes.checksum, identity, unseen[:0], unseen, math.inf)
     else:
-        # A power of two takes the same rows however the window is cut into chunks.
-        stride = 2 ** max(math.ceil(math.log2(len(window) / n_rows)), 0)
-        steps = Steps.join([chunk[::stride] for chunk in window.chunks + window.unchunked()])
+        steps = _sample(window, n_rows)
         data = Footprint.checksum(episodes.n_steps, steps.actions, steps.rewards, steps.times)
         length = min(target.settings.time_scale, episodes.endings.oldest)
         found = Footprint(data, identity, chances_at(target, steps.observations, steps.masks), unseen, length)
     return replace(found, reliance=_reliance(counted) if counted else None)
+
+
+def _sample(window: Window, n_rows: int) -> Steps:
+    """The same rows however the window is cut into chunks. A stride could meet only one age of the episodes."""
+    rows = np.sort(np.random.default_rng(0).choice(len(window), min(n_rows, len(window)), replace=False))
+    chunks, places = np.divmod(rows, window.chunk_length)
+    return Steps.join([chunk[places[chunks == i]] for i, chunk in enumerate(window.chunks + window.unchunked())])
 
 
 def _identity(policy: Policy, of_data: int) -> int | None:

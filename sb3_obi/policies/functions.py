@@ -34,6 +34,7 @@ class FunctionPolicy(Policy):
 
     observation_space: Space
     action_space: Space
+    examples: Array
 
     def __init__(self, function: Callable[[Any], Any], vocabulary: Vocabulary = NUMBERS) -> None:
         self.function, self.vocabulary = function, vocabulary
@@ -63,8 +64,6 @@ class FunctionPolicy(Policy):
                 given = ("a batch" if bound.takes_batches else "one") + " by name" * bound.takes_frames
                 failures.append(f"Given {given}, {type(error).__name__}: {str(error)[:300]}.")
         raise ValueError(f"it must turn observations into actions or their probabilities. {' '.join(failures)}")
-
-    examples: Array
 
     def fingerprint(self) -> int:
         return zlib.crc32(self._ask(self.examples).round(5).tobytes())

@@ -102,7 +102,7 @@ class TabularSolution:
         returns = np.concatenate([self.outcomes(self.next_values), self.values[0, self.tried > 0]])
         self.lowest = min(float(returns.min()), episodes.lowest_return)
         self.highest = max(float(returns.max()), episodes.highest_return)
-        self.varies = model.reward.any() and self.highest - self.lowest > 1e-9 * np.abs(returns).max()
+        self.varies = model.reward.any() and not self.highest - self.lowest <= 1e-9 * np.abs(returns).max()
         if not self.varies and target.settings.finite_range:
             (self.lowest, self.highest), self.varies = target.settings.finite_range, True
 
