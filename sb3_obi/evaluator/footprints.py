@@ -10,6 +10,7 @@ import numpy as np
 from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array
 from sb3_obi.core.footprint import Footprint, Reliance
+from sb3_obi.core.successors import expanded
 from sb3_obi.core.target import MAX_ACTIONS, Target
 from sb3_obi.core.transitions import Steps
 from sb3_obi.core.window import Window
@@ -57,7 +58,9 @@ def _sample(window: Window, n_rows: int) -> Steps:
     """The same rows however the window is cut into chunks. A stride could meet only one age of the episodes."""
     rows = np.sort(np.random.default_rng(0).choice(len(window), min(n_rows, len(window)), replace=False))
     chunks, places = np.divmod(rows, window.chunk_length)
-    return Steps.join([chunk[places[chunks == i]] for i, chunk in enumerate(window.chunks + window.unchunked())])
+    return Steps.join(
+        [expanded(chunk[places[chunks == i]]) for i, chunk in enumerate(window.chunks + window.unchunked())]
+    )
 
 
 def _identity(policy: Policy, of_data: int) -> int | None:
