@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -59,7 +60,7 @@ def _rolled_out(target: Target, env: VecEnv, n_steps: int, **limit: int | None) 
     settings: dict[str, Any] = {**vars(target.settings), **limit, "trained_on_data": False, "estimator": "scores"}
     settings["seed"] = target.weights.seed ^ target.stamp()
     estimate = evaluate({target.name: target.policy}, env, n_steps=n_steps, progress_bar=False, **settings)
-    return estimate.remarking("From rollouts in eval_env.")
+    return replace(estimate, footprint=None).remarking("From rollouts in eval_env.")
 
 
 class NamedEnv(_Rollouts):
