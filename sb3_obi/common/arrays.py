@@ -45,7 +45,10 @@ def product(left: Any, right: Any, device: str) -> Any:
 
 
 def has_device(device: str) -> bool:
-    return device == "cpu" or (torch.device(device).index or 0) < torch.cuda.device_count()
+    if device == "cpu":
+        return True
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    return device in gpus or (device == "cuda" and bool(gpus))
 
 
 def check_device(device: object) -> None:
