@@ -106,4 +106,4 @@ def _reliance(solution: TabularSolution) -> Reliance | None:
     chances[:, -1] = (acted_in | ~known) & ~chances.any(axis=1)
     tries[model.pair_state, model.pair_action] = model.pair_count
     values = solution.values[0] * (model.visits > 0) / (solution.highest - solution.lowest + 1e-300)
-    return Reliance(chances, solution.visits(None), tries, values)
+    return Reliance(chances, solution.visits, tries, values)

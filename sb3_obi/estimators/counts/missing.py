@@ -24,7 +24,7 @@ class Gaps:
         model, policy = solution.model, solution.target.policy
         if not len(model.start_state):
             return cls()
-        visits = solution.visits(None)
+        visits = solution.visits
         reached = np.flatnonzero((visits > 1e-12) & (model.states < model.counts.n_states))
         states = model.states[reached]
         n_actions = int(spaces.size(solution.target.action_space))

@@ -127,7 +127,7 @@ class TabularSolution:
         lost = (n * self.variances + _PRIOR_SAMPLES * pooled[model.pair_state]) / (n - 1 + _PRIOR_SAMPLES)
         lost *= self.inclusion_chance
         # The state's other actions may be far riskier than the target's, so this at most doubles the total.
-        visits = self.visits(None) if len(model.start_state) else model.visits
+        visits = self.visits if len(model.start_state) else model.visits
         weights = (visits[model.pair_state] * self.share) ** 2 / n
         return np.asarray(lost * min(1, weights @ self.variances / max(weights @ (lost / n), 1e-300)))
 
@@ -200,9 +200,10 @@ class TabularSolution:
         np.add.at(c, np.searchsorted(model.states, states[met]), start.probabilities[met])
         return c, float(start.probabilities[~met].sum())
 
-    def visits(self, start: Start | None) -> Array:
-        """The discounted number of visits to each state."""
-        return np.asarray(sum(present for present, _ in self.chain.visits(self.start_vector(start)[0], self.values)))
+    @cached_property
+    def visits(self) -> Array:
+        """The discounted number of visits to each state, from the data's own starts."""
+        return np.asarray(sum(present for present, _ in self.chain.visits(self.start_vector(None)[0], self.values)))
 
     def _untried_guards(self, value: float, c: Array, never_met: float, unseen: float, visits: Array) -> list[Guard]:
         low, high = self.lowest, self.highest
