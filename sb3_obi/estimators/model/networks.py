@@ -52,7 +52,8 @@ class Networks:
         batches = torch.from_numpy(rng.integers(inputs.shape[1], size=(n_steps, 1, _BATCH))).to(inputs.device)
         with torch.inference_mode(False), torch.enable_grad():
             learning = Networks([weights.clone().requires_grad_() for weights in self.layers])
-            optimizer = torch.optim.Adam(learning.layers, fused=True)
+            # Earlier versions fuse it only on a GPU.
+            optimizer = torch.optim.Adam(learning.layers, fused=torch.__version__ >= "2.4")
             for step, rows in enumerate(batches):
                 optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min((step + 1) / 20, 1 - step / n_steps)
                 errors = learning(inputs[members, rows]) - outputs[members, rows]
