@@ -9,7 +9,17 @@ import pytest
 from stable_baselines3 import PPO
 
 from benchmarks.estimators import small_gains
-from sb3_obi import Column, EpsilonGreedy, Evaluator, compare, evaluate, evaluate_policies, exact_value, optimal_q_table
+from sb3_obi import (
+    Column,
+    EpsilonGreedy,
+    Evaluator,
+    TabularPolicy,
+    compare,
+    evaluate,
+    evaluate_policies,
+    exact_value,
+    optimal_q_table,
+)
 from tests.helpers import LAKE, RUNS, SEPSIS, Coin, assert_mostly, drift_data, fed, lake_data, lake_evaluator
 
 Q = optimal_q_table(LAKE)
@@ -61,8 +71,8 @@ def test_an_action_that_both_take_and_the_data_avoid_may_lead_to_where_they_part
     states = np.arange(3000) % 3 > 0
     actions = states & (np.arange(3000) % 2 > 0)
     log = pd.DataFrame({"observation": states, "action": actions, "reward": actions})
-    difference = compare(*(evaluate(np.array([1, action]), log) for action in (1, 0)))
-    assert 2 / 3 + 0.99 / 3 in difference
+    difference = compare(*(evaluate(TabularPolicy([[0.5, 0.5], row]), log) for row in ([0, 1], [1, 0])))
+    assert 2 / 3 + 0.5 * 0.99 / 3 in difference
 
 
 def test_in_a_bandit_only_the_contexts_where_they_part_count():

@@ -25,7 +25,9 @@ def test_a_learner_that_fits_only_luck_is_worth_nothing():
             columns = {"observation": np.arange(600) % 10, "action": rng.integers(2, size=600), "action_prob": 0.5}
             yield evaluate_learner(best_means, pd.DataFrame(columns | {"reward": rng.normal(size=600)}), seed=seed)
 
-    assert_covers(0, estimates(), widest=0.4)
+    found = list(estimates())
+    assert_covers(0, found, widest=0.4)
+    assert np.std([each.value for each in found]) < 1.1 * np.mean([each.std_error for each in found])
 
 
 def test_a_group_is_never_both_learnt_from_and_judged(tmp_path):
