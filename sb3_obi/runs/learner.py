@@ -95,12 +95,15 @@ def evaluate_learner(
         "gamma": getattr(policies[0].model, "gamma", None) if given.get("metric", REWARD) == REWARD else None
     } | given
     estimate = evaluate({"learner": ByFold(policies)}, held_out, None, None, seed, **for_first_parts(given) | joint)
-    sample = steps.observations[:: len(steps) // _SAMPLED_STEPS + 1]
-    fitted = _allowing_for_overlap(estimate.fit, _unsteadiness(policies, sample, both))
+    fitted = _allowing_for_overlap(estimate.fit, _unsteadiness(policies, _sample(steps).observations, both))
     return replace(estimate.restated(fit=fitted), footprint=None).remarking(
         f"This is the mean value of the {n_folds} policies that were each learnt from {1 - 1 / n_folds:.0%} of the "
         "log, not that of one learnt from all of it."
     )
+
+
+def _sample(steps: Steps) -> Steps:
+    return steps[np.random.default_rng(0).permutation(len(steps))[:_SAMPLED_STEPS]]
 
 
 def _stamp(given: PolicyLike, feed: LogFeed, steps: Steps) -> tuple[int, bytes]:
@@ -110,7 +113,7 @@ def _stamp(given: PolicyLike, feed: LogFeed, steps: Steps) -> tuple[int, bytes]:
     target = Target("", conversion.bound("policy from fit", opened[""], *both), *both, Settings(), Weights(0, 2))
     if isinstance(target.policy, StandIn) or not target.policy.markov:
         raise ValueError("fit must return a policy that acts on the present observation alone")
-    sample = steps[:: len(steps) // _SAMPLED_STEPS + 1]
+    sample = _sample(steps)
     return target.stamp(), target.log_probs(sample.observations, sample.actions, Context()).round(5).tobytes()
 
 
