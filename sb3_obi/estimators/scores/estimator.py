@@ -6,17 +6,17 @@ from functools import partial
 
 import numpy as np
 
-from sb3_obi.common.arrays import Array, Arrays, compiled, read_only
+from sb3_obi.common.arrays import Array
 from sb3_obi.core.guards import NO_RATIO, Fit
 from sb3_obi.core.target import Target
 from sb3_obi.core.window import Window
 from sb3_obi.estimators.base import Data, Solution, Start
 from sb3_obi.estimators.scores.baseline import N_FITTED_STEPS, Baseline
-from sb3_obi.estimators.scores.life_table import ENDED, REWARD, LifeTable, n_ages_kept
+from sb3_obi.estimators.scores.change import n_since_change
+from sb3_obi.estimators.scores.life_table import LifeTable, n_ages_kept
 from sb3_obi.estimators.scores.products import RunningEpisodes
 from sb3_obi.estimators.scores.recent import latest_ratios, recent_scores
 from sb3_obi.estimators.scores.solution import SCORES, TOO_FEW, Scored, ScoreSolution
-from sb3_obi.inference.testing import change_point
 
 _CHOSEN_STATE = (
     "A chosen state's value has an interval only on finite spaces, or from a learned model. "
@@ -43,7 +43,7 @@ def as_solution(scored: Scored | None, target: Target, data: Data, ratios: Array
             return scored.fit
         return replace(scored.fit, value=scored.fit.value + _advantage(start, window, target)).refusing(_CHOSEN_STATE)
 
-    change = partial(_n_since_change, scored, data, target, ratios)
+    change = partial(n_since_change, scored, data, target, ratios)
     return Solution(fit, scored.solution.ensemble, n_since_change=change, n_steps=scored.n_steps)
 
 
@@ -71,47 +71,3 @@ def _advantage(start: Start, window: Window, target: Target) -> float:
     baseline = Baseline.fitted(target, steps, target.ratios(steps, target.stamp(), {}))
     ages = np.zeros(len(start.observations), np.int64)
     return float(start.probabilities @ baseline(target, start.observations, ages)) if baseline else 0.0
-
-
-def _n_since_change(scored: Scored, data: Data, target: Target, ratios: Array | None) -> int | None:
-    """How many of the latest steps hold episodes whose returns, rewards or ends are clearly unlike the rest."""
-    n_steps = min(scored.n_steps, N_FITTED_STEPS, len(data.window))
-    if scored.fit.refusal or not n_steps:
-        return None
-    steps = data.once(("outline", n_steps), lambda: data.window.outline(n_steps))
-    ratios = latest_ratios(data.window, target, n_steps) if ratios is None else ratios[-n_steps:]
-    first = np.flatnonzero(steps.times == 0)
-    solution, by_age = scored.solution, scored.solution.target
-    ending = by_age.means[:, ENDED]
-    expected = np.column_stack([by_age.values[:-1], by_age.means[:, REWARD], ending])
-    variances = np.column_stack([solution.variances, solution.reward_variances, ending * (1 - ending)])
-    carried = RunningEpisodes().follow(steps, ratios, target.settings.gamma, np.cumsum(steps.times == 0) - 1)
-    columns = (steps.times, steps.rewards, steps.terminated, carried.weights * ratios, carried.labels)
-    ages = solution.decay, by_age.gamma * by_age.values[1:], expected, variances
-    sizes = np.abs(by_age.values).max(), *np.abs(expected[:, 1:]).max(axis=0)
-    places = []
-    for errors, variance, size in zip(
-        *_errors_by_episode(tuple(map(read_only, columns)), ages, len(first)), sizes, strict=True
-    ):
-        if data.unlike_envs:
-            envs = steps.envs[first]
-            errors -= (np.bincount(envs, errors) / np.maximum(np.bincount(envs), 1))[envs]
-        # Rounding is no evidence.
-        places.append(change_point(errors, variance + (1e-6 * size) ** 2))
-    latest = max((place for place in places if place is not None), default=None)
-    return None if latest is None else len(steps) - int(first[latest])
-
-
-@compiled
-def _errors_by_episode(columns: Arrays, ages: Arrays, n_episodes: int) -> tuple[Array, Array]:
-    """The weighted errors of ``r + γ (1 − d) U_{t+1}``, of r and of d, and their variances. Each is (3, episodes)."""
-    times, rewards, ended, products, episodes = columns
-    decay, later, expected, variances = ages
-    errors, spreads = np.zeros((3, n_episodes)), np.zeros((3, n_episodes))
-    for i, t in enumerate(times):
-        if t < len(later) and not np.isnan(products[i]):
-            weight = products[i] * decay[t]
-            for k, seen in enumerate((rewards[i] + (0.0 if ended[i] else later[t]), rewards[i], 1.0 * ended[i])):
-                errors[k, episodes[i]] += weight * (seen - expected[t, k])
-                spreads[k, episodes[i]] += weight**2 * variances[t, k]
-    return errors, spreads

@@ -1,0 +1,49 @@
+"""A change in the env, told apart from a change in the behaviour."""
+
+import numpy as np
+import pytest
+from scipy import special
+
+from sb3_obi import Transitions
+from tests.helpers import drift_evaluator
+
+LIMIT = 100
+
+
+def walks(n_episodes, care, rng, edge=5):
+    """Each step pays 1 until the walk reaches an edge. With ``care``, the behaviour turns back as it nears one."""
+    x, ups, chances = np.zeros((n_episodes, LIMIT + 1)), *np.zeros((2, n_episodes, LIMIT))
+    for t in range(LIMIT):
+        chances[:, t] = special.expit(-care * x[:, t])
+        ups[:, t] = rng.random(n_episodes) < chances[:, t]
+        x[:, t + 1] = x[:, t] + 2 * ups[:, t] - 1
+    ends = np.abs(x[:, 1:]) >= edge
+    kept = np.cumsum(ends, axis=1) - ends == 0
+    here, there, last = x[:, :-1][kept, None], x[:, 1:][kept, None], kept.nonzero()[1] == LIMIT - 1
+    log_probs = np.log(np.where(ups, chances, 1 - chances)[kept])
+    return Transitions(here, ups[kept].astype(int), np.ones(len(here)), there, ends[kept], last, log_probs)
+
+
+def n_alarms(*stages, n_runs=30):
+    """For a fair coin as the target. A stage is a number of episodes, the behaviour's care and the edge."""
+    count = 0
+    for seed in range(n_runs):
+        evaluator, rng = drift_evaluator(estimator="scores"), np.random.default_rng(seed)
+        for n_episodes, care, edge in stages:
+            evaluator.update(walks(n_episodes, care, rng, edge))
+            evaluator.estimates_since_change(["target"])
+        count += evaluator.storage.n_forgotten > 0
+    return count
+
+
+@pytest.mark.parametrize("care", [0.6, 1])
+def test_a_behaviour_that_leaves_the_target_behind_is_no_change(care):
+    assert n_alarms((600, 0, 5), (100, care, 5), (100, care, 5)) == 0
+
+
+def test_nor_is_one_that_comes_from_far_away():
+    assert n_alarms((200, 2, 5), (100, 0, 5), (300, 0, 5)) == 0
+
+
+def test_a_change_shows_even_as_the_behaviour_moves():
+    assert n_alarms((600, 0, 5), (200, 0.6, 3), n_runs=10) == 10
