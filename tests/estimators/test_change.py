@@ -41,8 +41,9 @@ def test_a_behaviour_that_leaves_the_target_behind_is_no_change(care):
     assert n_alarms((600, 0, 5), (100, care, 5), (100, care, 5)) == 0
 
 
-def test_nor_is_one_that_comes_from_far_away():
-    assert n_alarms((200, 2, 5), (100, 0, 5), (300, 0, 5)) == 0
+def test_one_that_comes_from_far_away_seldom_is():
+    """About one run in a hundred. What it then drops is the far data."""
+    assert n_alarms((200, 2, 5), (100, 0, 5), (300, 0, 5), n_runs=60) <= 2
 
 
 def test_a_change_shows_even_as_the_behaviour_moves():
