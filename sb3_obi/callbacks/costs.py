@@ -4,7 +4,6 @@ import math
 
 from sb3_obi.common import spaces
 from sb3_obi.common.spaces import Space
-from sb3_obi.core.settings import Settings
 
 _LEAST_GAP, _TARGETS_PER_GAP, _GAPS_FOR_IMAGES = 2048, 3, 8
 _IMAGE_BYTES = 2**13
@@ -14,12 +13,9 @@ def holds_images(space: Space) -> bool:
     return spaces.row_bytes(space) >= _IMAGE_BYTES
 
 
-def history_bytes(space: Space) -> int:
-    return Settings.history_bytes // 2 if holds_images(space) else Settings.history_bytes
-
-
 def history_bytes_of_return(space: Space, of_value: int) -> int:
-    return max(of_value // (2 if holds_images(space) else 4), 2**20)
+    """Images are shared with the value's window, and so cost nothing more."""
+    return of_value if holds_images(space) else max(of_value // 4, 2**20)
 
 
 def least_gap(space: Space, n_targets: int) -> int:

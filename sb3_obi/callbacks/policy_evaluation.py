@@ -68,8 +68,7 @@ class PolicyEvaluationCallback(BaseCallback):
     :param callback_on_new_best: Called then. Training stops if it returns False
     :param callback_after_eval: Called after each report, likewise; see ``StopTrainingOnLowerBound``
     :param verbose: 1 prints each estimate
-    :param settings: The keywords of ``Settings``. ``gamma`` defaults to the model's, and with images ``history_bytes``
-        to 128 MiB
+    :param settings: The keywords of ``Settings``. ``gamma`` defaults to the model's
     """
 
     def __init__(

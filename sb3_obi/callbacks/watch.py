@@ -11,7 +11,6 @@ import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_obi.callbacks.costs import history_bytes
 from sb3_obi.callbacks.episode_return import EpisodeReturn
 from sb3_obi.callbacks.eval_env import CopiedEnv, NamedEnv
 from sb3_obi.common import sb3_internals, spaces
@@ -91,8 +90,7 @@ class Watch:
             rollouts = CopiedEnv(env, eval_steps) if is_auto else NamedEnv(eval_env, env, eval_steps)
         limit = rollouts.time_limit if isinstance(rollouts, NamedEnv) else environments.time_limit(env)
         gamma = getattr(model, "gamma", None) if self.keywords.get("metric", REWARD) == REWARD else 1
-        keywords = {"gamma": gamma, "time_limit": limit or NO_LIMIT, "history_bytes": history_bytes(both[0])}
-        keywords |= self.keywords
+        keywords = {"gamma": gamma, "time_limit": limit or NO_LIMIT} | self.keywords
         state, task, kept = self.saved, environments.task_of(env), True
         if self.evaluator is not None and self.env is not None:
             # Data from another task would give a narrow interval around the wrong value.
@@ -274,6 +272,8 @@ class Watch:
         elif transitions is not None and recorded is not None:
             for each in filter(None, (evaluator, second)):
                 each.update(recorded if each.settings.metric == RETURN else transitions, on_policy=self._actor())
+            if second is not None:
+                second.storage.window.share_with(evaluator.storage.window)
             if self.rollouts is None and np.ma.is_masked(transitions.behavior_log_probs):
                 self.warn_once(NO_RATIOS)
 

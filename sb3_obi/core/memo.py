@@ -12,6 +12,7 @@ import numpy as np
 
 from sb3_obi.common.arrays import Array, compiled, read_only
 from sb3_obi.core.numbering import Numbering
+from sb3_obi.lsa.weights import mix
 from sb3_obi.policies.base import Memory
 
 _MOST_ROWS_CARRIED = 2**17
@@ -93,13 +94,5 @@ def _mix_in(hashes: Array, words: Array) -> None:
         # In a sum, no word waits for the one before.
         total = hashes[i]
         for j in range(words.shape[1]):
-            total += _scrambled(np.uint64(words[i, j]) + np.uint64(j + 1) * np.uint64(0x9E3779B97F4A7C15))
-        hashes[i] = _scrambled(total)
-
-
-@compiled
-def _scrambled(word: np.uint64) -> np.uint64:
-    """SplitMix64's last step, in which each bit moves every other."""
-    word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    word = (word ^ (word >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return word ^ (word >> np.uint64(31))
+            total += mix(np.uint64(words[i, j]) + np.uint64(j + 1) * np.uint64(0x9E3779B97F4A7C15))
+        hashes[i] = mix(total)

@@ -47,7 +47,21 @@ def compact_copy(parts: list[Steps]) -> Steps:
     apart = np.flatnonzero(rows < 0)
     rows[apart] = len(steps) + np.arange(len(apart))
     frames = np.concatenate(here + [there[row] for row in apart])
+    return _viewing(steps, frames, rows)
+
+
+def _viewing(steps: Steps, frames: Array, rows: Array) -> Steps:
     return replace(steps, observations=frames[: len(steps)], next_observations=cast(Array, _Successors(frames, rows)))
+
+
+def sharing(steps: Steps, other: Steps) -> Steps:
+    """With the other's frames in place of its own, if they are equal."""
+    own, theirs = steps.next_observations, other.next_observations
+    if not (isinstance(own, _Successors) and isinstance(theirs, _Successors)) or own.frames is theirs.frames:
+        return steps
+    # Row by row, as one comparison would take as much memory again.
+    equal = len(own.frames) == len(theirs.frames) and all(map(np.array_equal, own.frames, theirs.frames))
+    return _viewing(steps, theirs.frames, own.rows) if equal else steps
 
 
 def _rows(column: Array | _Successors) -> list[Array]:

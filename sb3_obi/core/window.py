@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from sb3_obi.core.successors import compact_copy, expanded, without_observations
+from sb3_obi.core.successors import compact_copy, expanded, sharing, without_observations
 from sb3_obi.core.transitions import Steps
 
 USUAL_STEPS, _STEPS_PER_ENV = 65_536, 2048
@@ -30,7 +30,7 @@ class Window:
     def _borrow(self, steps: Steps, on_chunk: Callable[[Steps], None]) -> int:
         """Returns the number of new chunks. They may share the caller's memory, as most will soon be dropped."""
         if not len(self):
-            self.chunk_length = max(1, min(self.chunk_length, self.max_bytes // steps.row_bytes // 8))
+            self.chunk_length = max(1, min(self.chunk_length, self.max_bytes // steps.row_bytes // 16))
         first, n_chunks = 0, 0
         while len(steps) - first + self.n_pending >= self.chunk_length:
             last = first + self.chunk_length - self.n_pending
@@ -49,6 +49,22 @@ class Window:
             self.pending.append(compact_copy([steps[first:] if first else steps]))
             self.n_pending += len(steps) - first
         return n_chunks
+
+    def compact(self) -> None:
+        """Store each image once again, as files and pickles hold it twice."""
+        for stored in (self.chunks, self.pending):
+            for place, steps in enumerate(stored):
+                stored[place] = compact_copy([expanded(steps)])
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self.compact()
+
+    def share_with(self, other: "Window") -> None:
+        """Where it has taken the same images, keep them only once."""
+        for own, theirs in ((self.chunks, other.chunks), (self.pending, other.pending)):
+            for back in range(1, min(len(own), len(theirs)) + 1):
+                own[-back] = sharing(own[-back], theirs[-back])
 
     def unchunked(self) -> list[Steps]:
         """The steps after the last whole chunk, as one batch or none."""

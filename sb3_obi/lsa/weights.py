@@ -28,7 +28,7 @@ _HELD_BLOCKS = 256
 
 
 @compiled
-def _mix(state: np.uint64) -> np.uint64:
+def mix(state: np.uint64) -> np.uint64:
     """One output of SplitMix64 (Steele, Lea and Flood, 2014)."""
     state += np.uint64(0x9E3779B97F4A7C15)
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -38,8 +38,8 @@ def _mix(state: np.uint64) -> np.uint64:
 
 @compiled
 def _first_word(seed: int, block: int) -> np.uint64:
-    """Its bits are the block's first 64 signs. Each later word is a ``_mix`` of the one before."""
-    return _mix(_mix(np.uint64(seed)) ^ np.uint64(block))
+    """Its bits are the block's first 64 signs. Each later word is a ``mix`` of the one before."""
+    return mix(mix(np.uint64(seed)) ^ np.uint64(block))
 
 
 @compiled
@@ -53,7 +53,7 @@ def fill_signs(seed: int, block: int, signs: Array) -> None:
     for first in range(0, len(signs), 64):
         for bit in range(np.uint64(min(64, len(signs) - first))):
             signs[np.uint64(first) + bit] = _signed(1, word, bit)
-        word = _mix(word)
+        word = mix(word)
 
 
 @compiled
@@ -108,7 +108,7 @@ def _scatter(total: Array, rows: Array, values: Array, words: Array) -> None:
             for bit in range(np.uint64(min(64, total.shape[1] - first))):
                 term = (_signed(a, p, bit) + _signed(b, q, bit)) + (_signed(c, r, bit) + _signed(d, s, bit))
                 total[row, np.uint64(first) + bit] += term
-            p, q, r, s = _mix(p), _mix(q), _mix(r), _mix(s)
+            p, q, r, s = mix(p), mix(q), mix(r), mix(s)
 
 
 @dataclass(frozen=True)

@@ -121,7 +121,7 @@ class _Bounded(Distribution):
     bounds: Bounds
 
     @abstractmethod
-    def _log_density(self, x: Array) -> Array: ...
+    def log_density(self, x: Array) -> Array: ...
 
     @abstractmethod
     def _log_tail(self, x: Array, side: int) -> Array:
@@ -131,7 +131,7 @@ class _Bounded(Distribution):
         margin = 2 * _EDGE * self.bounds.radius
         low, high = self.bounds.low + margin, self.bounds.high - margin
         with np.errstate(divide="ignore", invalid="ignore"):
-            log_probs = self._log_density(np.clip(actions, low, high))
+            log_probs = self.log_density(np.clip(actions, low, high))
             log_probs = np.where(actions <= low, self._log_tail(low, -1), log_probs)
             return np.asarray(np.where(actions >= high, self._log_tail(high, 1), log_probs).sum(axis=1))
 
@@ -140,7 +140,7 @@ class ClippedGaussian(_Bounded):
     def sample(self, rng: np.random.Generator) -> Array:
         return self.bounds.clip(rng.normal(self.mean, self.std))
 
-    def _log_density(self, x: Array) -> Array:
+    def log_density(self, x: Array) -> Array:
         return np.asarray(-0.5 * ((x - self.mean) / self.std) ** 2 - np.log(self.std * np.sqrt(2 * np.pi)))
 
     def _log_tail(self, x: Array, side: int) -> Array:
@@ -153,9 +153,9 @@ class SquashedGaussian(ClippedGaussian):
     def sample(self, rng: np.random.Generator) -> Array:
         return self.bounds.from_unit(np.tanh(rng.normal(self.mean, self.std)))
 
-    def _log_density(self, x: Array) -> Array:
+    def log_density(self, x: Array) -> Array:
         unit = self.bounds.to_unit(x)
-        return np.asarray(super()._log_density(np.arctanh(unit)) - np.log((1 - unit**2) * self.bounds.radius))
+        return np.asarray(super().log_density(np.arctanh(unit)) - np.log((1 - unit**2) * self.bounds.radius))
 
     def _log_tail(self, x: Array, side: int) -> Array:
         return super()._log_tail(np.arctanh(self.bounds.to_unit(x)), side)
@@ -172,7 +172,7 @@ class NoisyUniform(_Bounded):
         std = np.maximum(self.std, 1e-9 * self.bounds.radius)
         return (self.bounds.low + self.mean - x) / std, (self.bounds.high + self.mean - x) / std, std
 
-    def _log_density(self, x: Array) -> Array:
+    def log_density(self, x: Array) -> Array:
         low, high, _ = self._scores(x)
         return np.asarray(np.log((special.ndtr(high) - special.ndtr(low)) / (2 * self.bounds.radius)))
 

@@ -4,8 +4,8 @@ import copy
 from typing import Any
 
 import numpy as np
+import scipy
 from gymnasium.spaces import Discrete
-from scipy import optimize
 
 from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array
@@ -67,7 +67,7 @@ def _frequencies(chances: Array, is_taken: Array) -> Array:
     """By isotonic regression. A smooth classifier blurs a region where the action is never taken, and this shows it."""
     _, position, counts = np.unique(chances, return_inverse=True, return_counts=True)
     return np.asarray(
-        optimize.isotonic_regression(np.bincount(position, is_taken) / counts, weights=counts).x[position]
+        scipy.optimize.isotonic_regression(np.bincount(position, is_taken) / counts, weights=counts).x[position]
     )
 
 

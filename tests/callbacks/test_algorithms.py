@@ -279,15 +279,3 @@ def test_atari_wrappers_are_named_in_the_output():
     callback = PolicyEvaluationCallback()
     A2C("MlpPolicy", ClipRewardEnv(EpisodicLifeEnv(Game())), **small()).learn(100, callback=callback)
     assert "clipped to their signs and summed over one life" in str(callback.estimate())
-
-
-def test_an_env_that_reuses_its_observation_array_gets_a_warning():
-    class Reusing(Counter):
-        shown = np.zeros(2, np.float32)
-
-        def observe(self):
-            self.shown[:] = super().observe()
-            return self.shown
-
-    with pytest.warns(UserWarning, match="return a copy"):
-        A2C("MlpPolicy", Reusing(), **small()).learn(20, callback=PolicyEvaluationCallback())

@@ -16,14 +16,19 @@ def test_reports_are_rarer_for_images_and_for_many_targets():
     assert least_gap(ATARI, 1) == 16_384
 
 
-@pytest.mark.parametrize(
-    ("space", "given", "mebibytes"), [(VECTOR, None, (256, 64)), (ATARI, None, (128, 64)), (ATARI, 2**29, (512, 256))]
-)
-def test_fewer_images_are_kept_unless_more_are_asked_for(space, given, mebibytes):
-    callback = PolicyEvaluationCallback(history_bytes=given)
-    callback.init_callback(quick_ppo(Bandit(observation_space=space)))
-    evaluators = callback.evaluator, callback._watch.episodes.evaluator
-    assert tuple(each.settings.history_bytes // 2**20 for each in evaluators) == mebibytes
+def test_the_return_keeps_fewer_steps_than_the_value():
+    callback = PolicyEvaluationCallback()
+    callback.init_callback(quick_ppo(Bandit(observation_space=VECTOR)))
+    assert callback._watch.episodes.evaluator.settings.history_bytes == callback.evaluator.settings.history_bytes / 4
+
+
+def test_but_as_many_images_which_are_stored_once_for_both():
+    callback = PolicyEvaluationCallback(history_bytes=2**23, estimator="scores")
+    quick_ppo(Bandit(observation_space=ATARI), n_steps=256).learn(256, callback=callback)
+    of_value, of_return = (each.storage.window for each in (callback.evaluator, callback._watch.episodes.evaluator))
+    assert 100 < len(of_value) == len(of_return) < 256
+    for first, second in zip(of_value.chunks, of_return.chunks, strict=True):
+        assert np.shares_memory(first.observations, second.observations)
 
 
 @pytest.mark.slow

@@ -1,5 +1,8 @@
 """The window gives back the steps that it took, though it stores images once."""
 
+import copy
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
@@ -40,13 +43,21 @@ def test_images_come_back_as_they_went_in(space, tmp_path):
     loaded = Evaluator.load(tmp_path / "saved", Coin())
     assert_same(loaded.estimate(), evaluator.estimate())
 
-    for window in (evaluator.storage.window, loaded.storage.window):
+    for window in (evaluator.storage.window, loaded.storage.window, copy.deepcopy(evaluator.storage.window)):
         for n_steps in (2, 101, len(window)):
             np.testing.assert_array_equal(window.last(n_steps).observations, here[-n_steps:])
             np.testing.assert_array_equal(window.last(n_steps).next_observations, there[-n_steps:])
             np.testing.assert_array_equal(window.outline(n_steps).rewards, data.rewards[-n_steps:])
         rewards = np.concatenate([part.rewards for part in window.parts(200, 70)])
         np.testing.assert_array_equal(rewards, data.rewards[-200:-70])
-    chunk = evaluator.storage.window.chunks[0]
-    assert np.shares_memory(chunk.observations, chunk.next_observations.frames)
-    assert len(chunk.next_observations.frames) < 1.5 * len(chunk)
+        chunk = window.chunks[0]
+        assert np.shares_memory(chunk.observations, chunk.next_observations.frames)
+        assert len(chunk.next_observations.frames) < 1.5 * len(chunk)
+
+
+def test_windows_share_no_images_that_differ():
+    data, here, _ = steps_in(IMAGE)
+    other = replace(data, observations=255 - data.observations, next_observations=255 - data.next_observations)
+    own, theirs = (fed_in_parts(IMAGE, each, 20).storage.window for each in (data, other))
+    own.share_with(theirs)
+    np.testing.assert_array_equal(own.last(200).observations, here[-200:])

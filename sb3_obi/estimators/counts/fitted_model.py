@@ -1,6 +1,5 @@
 """The Markov model that the counts describe, and a policy's values in it."""
 
-from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -153,18 +152,12 @@ class Chain:
             return self.system.solve(start, transposed=True)[None]
         return _step_on(self._rows, start, self.horizon)
 
-    def visits(self, start: Array, values: Array) -> Iterator[tuple[Array, Array]]:
-        """Each row of the ``occupancy``, with the values one step later."""
-        return zip(self.occupancy(start), self._later(values), strict=False)
-
     def values_ahead(self, occupancy: Array, values: Array) -> Array:
         """For each triple, its successor's value one step later, summed over the visits to its state."""
         links = self.model.links
-        sums = _sum_by_link(links.source, links.successor, occupancy, self._later(values))
+        later = values if self.horizon is None else values[1:]
+        sums = _sum_by_link(links.source, links.successor, occupancy, later)
         return self.model.completed(sums[links.of_triples])
-
-    def _later(self, values: Array) -> Array:
-        return values if self.horizon is None else values[1:]
 
 
 @compiled

@@ -203,7 +203,7 @@ class TabularSolution:
     @cached_property
     def visits(self) -> Array:
         """The discounted number of visits to each state, from the data's own starts."""
-        return np.asarray(sum(present for present, _ in self.chain.visits(self.start_vector(None)[0], self.values)))
+        return np.asarray(self.chain.occupancy(self.start_vector(None)[0]).sum(axis=0))
 
     def _untried_guards(self, value: float, c: Array, never_met: float, unseen: float, visits: Array) -> list[Guard]:
         low, high = self.lowest, self.highest

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import scipy
 import torch
-from scipy import spatial
 
 from sb3_obi.common.arrays import Array
 from sb3_obi.core.episodes import previous_rows
@@ -128,8 +128,8 @@ class Dynamics:
         return states, rewards, ends
 
     @cached_property
-    def _known_ends(self) -> spatial.KDTree:
-        return spatial.KDTree(self._state_scale(self._last_steps[0][self.sample.ends]))
+    def _known_ends(self) -> "scipy.spatial.KDTree":
+        return scipy.spatial.KDTree(self._state_scale(self._last_steps[0][self.sample.ends]))
 
     @cached_property
     def _noise(self) -> Array:
@@ -147,10 +147,10 @@ class Dynamics:
         is novel if it is further from half of the episodes than the other half's steps almost ever are.
         """
         sample, scaled = self.sample, self.learned.inputs(inputs)
-        nearest = spatial.KDTree(self.learned.inputs(sample.inputs[self.tested[0]])).query(scaled)[1]
+        nearest = scipy.spatial.KDTree(self.learned.inputs(sample.inputs[self.tested[0]])).query(scaled)[1]
         halves = (np.flatnonzero(sample.halves[m]) for m in (0, N_MEMBERS // 2))
         known, others = (self.learned.inputs(sample.inputs[_evenly(rows)]) for rows in halves)
-        tree = spatial.KDTree(known)
+        tree = scipy.spatial.KDTree(known)
         is_novel = tree.query(scaled)[0] > max(np.quantile(tree.query(others[::3])[0], 0.99), _SMALL_GAP)
         disagreement = np.sqrt(np.mean((self.predict_by_all(inputs) / self.spread).var(axis=0, ddof=1), axis=1))
         return float(np.median(np.maximum(self.errors[0, nearest], disagreement))), float(is_novel.mean())
@@ -203,7 +203,7 @@ class Dynamics:
         )
         if unexplained is None or not unexplained.any():
             return 0.0
-        tree = spatial.KDTree(self.learned.inputs(sample.inputs), balanced_tree=False)
+        tree = scipy.spatial.KDTree(self.learned.inputs(sample.inputs), balanced_tree=False)
         nearest = tree.query(self.learned.inputs(inputs), _N_NEIGHBORS)[1]
         return float(max(unexplained.mean(), unexplained[nearest].mean()))
 

@@ -173,6 +173,7 @@ def _finish_window(window: Window) -> None:
     window.n_pending = sum(map(len, window.pending))
     require(window.n_pending < window.chunk_length, "too many transitions are pending")
     require(all(len(chunk) == window.chunk_length for chunk in window.chunks), "a chunk has the wrong length")
+    window.compact()
 
 
 _WINDOW = Record(

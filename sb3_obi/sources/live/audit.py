@@ -10,15 +10,16 @@ from sb3_obi.policies.distributions import Bounds, Distribution
 from sb3_obi.policies.sb3 import networks
 from sb3_obi.policies.sb3.acting import ActingPolicy
 
-_FIRST_STEPS, _EVERY = 8, 256
-_FIRST_BATCHES, _EVERY_BATCHES = 64, 16
+_FIRST_STEPS, _EVERY, _EVERY_TIMESTEPS = 8, 256, 1024
+_FIRST_BATCHES, _EVERY_BATCHES = 64, 64
 _BEYOND_DOUBT = 6.0
 """Standard errors, for a sum that is looked at after every step."""
 
 
-def next_after(n_steps: int) -> int:
+def next_after(n_steps: int, n_envs: int) -> int:
     """The step at which an on-policy algorithm is next checked."""
-    return n_steps + 1 if n_steps < _FIRST_STEPS else n_steps + _EVERY - n_steps % _EVERY
+    every = max(_EVERY, _EVERY_TIMESTEPS // n_envs)
+    return n_steps + 1 if n_steps < _FIRST_STEPS else n_steps + every - n_steps % every
 
 
 def is_spot_check(n_batches: int) -> bool:

@@ -1,16 +1,17 @@
 """Copy a VecEnv's steps, and hand them over in batches."""
 
+import math
 import warnings
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Discrete
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array
 from sb3_obi.common.sb3_internals import EnvStep
-from sb3_obi.common.spaces import Batch, map_batch
+from sb3_obi.common.spaces import Batch, Space, map_batch
 from sb3_obi.core.metrics import reads_every_info
 from sb3_obi.core.settings import Settings
 from sb3_obi.core.transitions import Transitions
@@ -18,7 +19,7 @@ from sb3_obi.sources.live.monitored import is_monitored
 from sb3_obi.sources.live.raw import RawView
 from sb3_obi.sources.live.single_env import RECORD
 
-_BATCH_ROWS, _BATCH_BYTES = 4096, 2**23
+_BATCH_ROWS, _BATCH_BYTES = 4096, 2**22
 
 _CLIPPED = (
     "VecNormalize clipped an episode's last observation, so its true value is lost; a larger clip_obs avoids this"
@@ -41,6 +42,20 @@ def _put(columns: Batch, place: int, batch: Batch) -> None:
     else:
         for key in columns if isinstance(columns, dict) else range(len(columns)):
             _put(columns[key], place, batch[key])
+
+
+def _same(first: Batch, second: Batch) -> bool:
+    unequal: list[bool] = []
+    map_batch(lambda a, b: unequal.append(not np.array_equal(a, b)), first, second)
+    return not any(unequal)
+
+
+def _most_repeats(space: Space) -> float:
+    """How many episodes in a row may be cut on the next one's first observation by chance."""
+    if isinstance(space, Discrete):
+        return math.inf
+    packed = spaces.examples(space, 1)
+    return 0 if any(leaf.dtype.kind == "f" for _, leaf in spaces.leaves(space, packed)) else 16
 
 
 class Recorder:
@@ -75,7 +90,7 @@ class Recorder:
         self.began_at = np.zeros(self.n_envs, np.int64)
         self.warned: set[str] = set()
         self.monitored = is_monitored(env)
-        self.continuous = isinstance(self.view.space, Box) and self.view.space.dtype.kind == "f"
+        self.n_repeats, self.most_repeats = 0, _most_repeats(self.view.space)
         # Most envs need nothing done, and ``record`` runs at every step of training.
         self.plain = isinstance(self.observations, np.ndarray) and not self.view.normalizers
         _put(self.observations, 0, first)
@@ -120,8 +135,10 @@ class Recorder:
             last, clipped = self.view.terminal(before, info["terminal_observation"], env)
         if truncated and clipped:
             self._warn(_CLIPPED)
-        if truncated and self.continuous and np.array_equal(last, reset) and not np.array_equal(last, before[env]):
-            self._warn(_ALIASED)
+        if truncated and not _same(last, spaces.take(before, env)):
+            self.n_repeats = self.n_repeats + 1 if _same(last, reset) else 0
+            if self.n_repeats > self.most_repeats:
+                self._warn(_ALIASED)
         self.endings.append((self.n_held * self.n_envs + env, last, truncated))
 
     def _warn(self, message: str) -> None:

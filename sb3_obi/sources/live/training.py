@@ -18,12 +18,14 @@ from sb3_obi.common.spaces import Batch, map_batch
 from sb3_obi.core.settings import Settings
 from sb3_obi.core.transitions import Transitions
 from sb3_obi.policies.base import NO_CONTEXT, Context, Memory
+from sb3_obi.policies.distributions import ClippedGaussian
 from sb3_obi.policies.sb3 import networks
 from sb3_obi.policies.sb3.acting import ActingPolicy
-from sb3_obi.policies.sb3.model import OPAQUE
+from sb3_obi.policies.sb3.model import OPAQUE, READ
 from sb3_obi.sources.live import audit
 from sb3_obi.sources.live.recorder import Recorder
 
+_ROUNDING = 1e-3
 _left_off: MutableMapping[BaseAlgorithm, tuple[tuple[Any, ...], Any]] = WeakKeyDictionary()
 
 
@@ -37,6 +39,15 @@ def check_exposes_transitions(model: BaseAlgorithm) -> None:
             f"{type(model).__name__} overrides predict or _sample_action, so the policy that acts is unknown; "
             "write it as a Policy, and use evaluate()"
         )
+
+
+def _moved_since(now: ClippedGaussian, drawn: Array, handed: Array) -> Array:
+    """``log(then / now)`` for actions before clipping, in case another callback has changed the weights meanwhile.
+
+    A ratio then leads from the policy that acted to the present one, and from that to the target.
+    """
+    gaps: Array = handed - now.log_density(drawn).sum(axis=1)
+    return gaps if np.abs(gaps).max() > _ROUNDING else np.zeros_like(gaps)
 
 
 class TrainingSource:
@@ -61,7 +72,7 @@ class TrainingSource:
         self.misread, self.typicality = False, audit.Typicality()
         self.log_probs = np.empty((self.recorder.capacity, self.model.n_envs))
         self.next_audit = 1
-        # An on-policy algorithm's own log-probabilities, which serve unless its actions are clipped.
+        # An on-policy algorithm's own log-probabilities, which know nothing of clipping.
         self.handed: list[float] = []
         # Every step's chance of a uniformly random action, and for DQN whether the action was not the greedy one.
         self.epsilons: list[float] = []
@@ -90,7 +101,7 @@ class TrainingSource:
             handed = sb3_internals.sampled_log_probs(local_variables)
             self.handed += handed
             if recorder.n_steps >= self.next_audit:
-                self.next_audit = audit.next_after(recorder.n_steps)
+                self.next_audit = audit.next_after(recorder.n_steps, model.n_envs)
                 self.misread |= not audit.log_probs_agree(self.acting, step, np.array(handed))
             if not self.continuous:
                 return
@@ -127,10 +138,7 @@ class TrainingSource:
         else:
             observations = map_batch(lambda part: part[places].reshape(-1, *part.shape[2:]), self.recorder.observations)
         if self.continuous:
-            actions = sb3_internals.as_executed(self.model, self.recorder.actions[places])
-            warming_up = np.repeat([self.epsilons[place] == 1 for place in self.unscored], n_envs)
-            log_probs = self._continuous_log_probs(observations, actions.reshape(len(warming_up), -1), warming_up)
-            self.log_probs[places] = log_probs.reshape(-1, n_envs)
+            self.log_probs[places] = self._continuous_log_probs(observations, places).reshape(-1, n_envs)
         else:
             best = self.acting.scores(observations, NO_CONTEXT).argmax(axis=1).reshape(-1, n_envs)
             self.off_greedy[places] = self.recorder.actions[places] != best
@@ -138,13 +146,17 @@ class TrainingSource:
 
     def _were_all_greedy(self) -> bool:
         """Whether the steps since the last call are known to have taken the greedy action, without the network."""
-        if not self.n_actions:
+        # A policy that acts in its own way may also explore in its own way.
+        if not self.n_actions or self.acting.access != READ:
             return False
         before, self.exploration_mark = self.exploration_mark, sb3_internals.exploration_mark(self.model)
         self.n_batches += 1
         return before == self.exploration_mark and not audit.is_spot_check(self.n_batches)
 
-    def _continuous_log_probs(self, observations: Batch, actions: Array, warming_up: Array) -> Array:
+    def _continuous_log_probs(self, observations: Batch, places: slice) -> Array:
+        warming_up = np.repeat([epsilon == 1 for epsilon in self.epsilons[places]], self.model.n_envs)
+        drawn = self.recorder.actions[places].reshape(len(warming_up), -1)
+        actions = sb3_internals.as_executed(self.model, drawn).reshape(drawn.shape)
         envs = np.arange(len(actions)) % self.model.n_envs
         starts = np.concatenate(self.episode_starts) if self.episode_starts else None
         context = Context(None, envs, starts, self.lstm_memory)
@@ -152,6 +164,8 @@ class TrainingSource:
         for phase in set(warming_up.tolist()):
             distribution = self.acting.continuous_distribution(observations, context, phase)
             of_all = distribution.log_prob(actions)
+            if self.on_policy and type(distribution) is ClippedGaussian:
+                of_all += _moved_since(distribution, drawn, np.array(self.handed[-len(drawn) :]))
             log_probs[warming_up == phase] = of_all[warming_up == phase]
             if not (self.on_policy or phase or np.isnan(of_all).any()):
                 self.typicality.add_draws(distribution, of_all, ~warming_up)
@@ -168,7 +182,8 @@ class TrainingSource:
         elif self.on_policy and not self.continuous:
             self.log_probs[held] = np.reshape(self.handed, (-1, self.model.n_envs))
         elif self.n_actions:
-            self.log_probs[held] = np.log(epsilons / self.n_actions + (1 - epsilons) * ~self.off_greedy[held])
+            with np.errstate(divide="ignore"):
+                self.log_probs[held] = np.log(epsilons / self.n_actions + (1 - epsilons) * ~self.off_greedy[held])
             chances = epsilons[:, 0] * (1 - 1 / self.n_actions)
             scored = epsilons[:, 0] < 1
             self.typicality.add_choices(self.off_greedy[held].mean(axis=1)[scored], chances[scored])
