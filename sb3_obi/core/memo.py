@@ -27,7 +27,7 @@ class Memo:
         self._is_checked = False
         self._numbering = Numbering()
         self._values: Array = np.zeros(0)
-        self._sequences: dict[bytes, tuple[Array, Memory]] = {}
+        self._sequences: dict[tuple[object, ...], tuple[Memory, Array, Memory]] = {}
 
     @contextmanager
     def held(self, learns: bool = True) -> Iterator[None]:
@@ -69,12 +69,11 @@ class Memo:
 
     def as_a_whole(self, inputs: list[Array], memory: Memory, work_out: Callable[[slice], Array]) -> Array:
         """:param work_out: For a policy with ``memory``, which it updates"""
-        if memory:
-            return work_out(slice(None))
-        key = _hashes(inputs).tobytes()
+        key = _hashes(inputs).tobytes(), *memory, *map(id, memory.values())
         if key not in self._sequences:
-            self._sequences[key] = work_out(slice(None)), dict(memory)
-        values, after = self._sequences[key]
+            # Keeping what it remembered before keeps those ids from being used again.
+            self._sequences[key] = dict(memory), work_out(slice(None)), dict(memory)
+        _, values, after = self._sequences[key]
         memory.update(after)
         return values.copy()
 

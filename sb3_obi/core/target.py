@@ -89,6 +89,11 @@ class Target:
         ratios[own] = 1.0
         return np.asarray(ratios)
 
+    def ratios_of_parts(self, parts: list[Steps]) -> Array:
+        """They follow one another. Joining them first would copy any images."""
+        stamp, memory = self.stamp(), Memory()
+        return np.concatenate([np.zeros(0), *(self.ratios(part, stamp, memory) for part in parts)])
+
     def discounts(self, steps: Steps) -> Array:
         """γ, or 0 where no reward that counts can follow."""
         if self.settings.gamma == 1:

@@ -1,6 +1,6 @@
 """A guess at how much better or worse than usual for its age a state is. It is the scores' control variate."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
@@ -36,8 +36,11 @@ class Baseline:
     age_scale: float
 
     @classmethod
-    def fitted(cls, target: Target, steps: Steps, ratios: Array) -> "Baseline | None":
-        """None if these steps say nothing about the target."""
+    def fitted(cls, target: Target, parts: list[Steps]) -> "Baseline | None":
+        """None if these steps say nothing about the target. Each part is summarised before they are joined."""
+        if not parts:
+            return None
+        ratios, steps = target.ratios_of_parts(parts), Steps.join([_summarized(target, part) for part in parts])
         usable = np.isfinite(ratios) & (ratios > 0) & (steps.times >= 0) & (steps.times < n_ages_kept(target))
         if not usable.any():
             return None
@@ -56,7 +59,7 @@ class Baseline:
             states = np.flatnonzero(np.bincount(spaces.to_indices(target.observation_space, steps.observations)))
             unfitted = cls(np.zeros(0), states, None, 1.0)
         else:
-            feature_map = FeatureMap.fitted(target, FeatureMap.inputs(target, steps.observations))
+            feature_map = FeatureMap.fitted(target, steps.observations)
             unfitted = cls(np.zeros(0), None, feature_map, max(float(np.mean(weights * times)), 1.0))
         phi = unfitted._features(target, steps.observations, times)
         next_phi = unfitted._features(target, steps.next_observations, times + 1)
@@ -71,7 +74,7 @@ class Baseline:
     def __call__(self, target: Target, observations: Array, times: Array) -> Array:
         if self.states is not None:
             return np.asarray(np.append(self.theta, 0)[self._places(target, observations)])
-        return (self._features(target, observations, times) @ self.theta).astype(np.float64)
+        return (self._features(target, FeatureMap.inputs(target, observations), times) @ self.theta).astype(np.float64)
 
     def _places(self, target: Target, observations: Array) -> Array:
         """Among ``states``, or −1."""
@@ -81,12 +84,19 @@ class Baseline:
         places[self.states] = np.arange(len(self.states))
         return np.asarray(places[states])
 
-    def _features(self, target: Target, observations: Array, times: Array) -> Rows:
+    def _features(self, target: Target, inputs: Array, times: Array) -> Rows:
         if self.states is not None:
-            places = self._places(target, observations)
+            places = self._places(target, inputs)
             return Rows.one_hot(np.maximum(places, 0), len(self.states)) * (places >= 0)
         assert self.feature_map is not None
         # Rounding keeps out denormal numbers, which are slow.
         of_age = np.exp(-np.outer(np.arange(times.max() + 1) / self.age_scale, _AGE_RATES)).round(9)
-        features = self.feature_map(FeatureMap.inputs(target, observations), of_age.take(times, axis=0))
+        features = self.feature_map(inputs, of_age.take(times, axis=0))
         return Rows(features, None, features.shape[1])
+
+
+def _summarized(target: Target, steps: Steps) -> Steps:
+    if target.countable:
+        return steps
+    here, there = (FeatureMap.inputs(target, each) for each in (steps.observations, steps.next_observations))
+    return replace(steps, observations=here, next_observations=there)

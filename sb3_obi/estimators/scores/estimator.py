@@ -65,9 +65,6 @@ def _excuse(window: Window, target: Target) -> tuple[str, int, float]:
 
 def _advantage(start: Start, window: Window, target: Target) -> float:
     """A guess at how much better these starts are than the data's."""
-    if not len(window):
-        return 0.0
-    steps = window.last(N_FITTED_STEPS)
-    baseline = Baseline.fitted(target, steps, target.ratios(steps, target.stamp(), {}))
+    baseline = Baseline.fitted(target, window.parts(N_FITTED_STEPS))
     ages = np.zeros(len(start.observations), np.int64)
     return float(start.probabilities @ baseline(target, start.observations, ages)) if baseline else 0.0

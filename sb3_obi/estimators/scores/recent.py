@@ -28,12 +28,9 @@ _LOOK_BACK = 16
 
 def latest_ratios(window: Window, target: Target, n_steps: int, known: Array | None = None) -> Array:
     """:param known: Those of the very latest steps"""
-    stamp = target.stamp()
-    if not target.policy.markov:
-        # A policy with memory has to be run again from further back.
-        return target.ratios(window.last(n_steps), stamp, {})
-    known = np.zeros(0) if known is None else known
-    return np.concatenate([*(target.ratios(part, stamp, {}) for part in window.parts(n_steps, len(known))), known])
+    # A policy with memory has to be run again from further back.
+    known = known if known is not None and target.policy.markov else np.zeros(0)
+    return np.append(target.ratios_of_parts(window.parts(n_steps, len(known))), known)
 
 
 class _Reader:

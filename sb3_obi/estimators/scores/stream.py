@@ -86,8 +86,7 @@ class ScoreStream(Estimator):
         if (controlled := wanted & (carried.weights > 0) & (np.abs(ratios - 1) > SAME_POLICY)).any():
             if self.n_steps in _REFITS:
                 # It sees only earlier steps, so it cannot know the action that it is set against.
-                earlier = window.last(N_FITTED_STEPS + steps_ago)[:-steps_ago]
-                self.baseline = Baseline.fitted(target, earlier, target.ratios(earlier, self.stamp, {}))
+                self.baseline = Baseline.fitted(target, window.parts(N_FITTED_STEPS + steps_ago, steps_ago))
             if self.baseline is not None:
                 rows = rows_where(controlled)
                 baselines[rows] = self.baseline(target, steps.observations[rows], steps.times[rows])
