@@ -94,6 +94,7 @@ class Workload:
         return sb3_obi.PolicyEvaluationCallback(self.targets(self.env), seed=0, estimator=self.estimator)
 
 
+# Runs on images last as long as the gap between their reports.
 ATARI = {"n_steps": 128, "n_epochs": 4, "batch_size": 256}
 WORKLOADS = {
     **{f"PPO, {env}": Workload(PPO, env, 16_384) for env in (LAKE, SEPSIS, CARTPOLE, PENDULUM)},
@@ -106,8 +107,8 @@ WORKLOADS = {
     },
     "PPO, Dict observations": Workload(PPO, in_parts, 8192, policy="MultiInputPolicy"),
     f"RecurrentPPO, {CARTPOLE}": Workload(RecurrentPPO, CARTPOLE, 8192, 8, {"n_epochs": 4}, "MlpLstmPolicy"),
-    "PPO, images, 8 envs": Workload(PPO, images, 6144, 8, ATARI, "CnnPolicy"),
-    "DQN, images": Workload(DQN, images, 4096, 1, {"buffer_size": 4096}, "CnnPolicy"),
+    "PPO, images, 8 envs": Workload(PPO, images, 16_384, 8, ATARI, "CnnPolicy"),
+    "DQN, images": Workload(DQN, images, 16_384, 1, {"buffer_size": 4096}, "CnnPolicy"),
     "PPO, 100,000 states, 16 envs": Workload(PPO, ring, 6144, 16, {"n_steps": 128, "n_epochs": 1, "batch_size": 256}),
     **{f"PPO, {env}, ten targets": Workload(PPO, env, 16_384, targets=ten_targets) for env in (SEPSIS, CARTPOLE)},
     f"PPO, {CARTPOLE}, 256 envs, long": Workload(PPO, CARTPOLE, 2**21, 256, {"n_epochs": 1, "n_steps": 128}),

@@ -1,5 +1,6 @@
 """Store a large observation once, though it is both one step's successor and the next step's start."""
 
+import mmap
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -46,8 +47,13 @@ def compact_copy(parts: list[Steps]) -> Steps:
             rows[before] = row
     apart = np.flatnonzero(rows < 0)
     rows[apart] = len(steps) + np.arange(len(apart))
-    frames = np.concatenate(here + [there[row] for row in apart])
-    return _viewing(steps, frames, rows)
+    return _viewing(steps, _joined_off_the_heap(here + [there[row] for row in apart]), rows)
+
+
+def _joined_off_the_heap(frames: list[Array]) -> Array:
+    """Long-lived blocks would split the heap, so that training could not use its gaps again."""
+    memory = mmap.mmap(-1, len(frames) * frames[0].nbytes, access=mmap.ACCESS_COPY)
+    return np.concatenate(frames, out=np.ndarray((len(frames), *frames[0].shape[1:]), frames[0].dtype, memory))
 
 
 def _viewing(steps: Steps, frames: Array, rows: Array) -> Steps:

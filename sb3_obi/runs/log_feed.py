@@ -56,6 +56,7 @@ class LogFeed:
         self.limits = {"horizon": self.log.time_limit}
         self.caveat: str | None = None
         self.log_probs: Array | None = None
+        self.guessed_actions: Space | None = None
 
     def reading(self, advice: tuple[str, ...]) -> "LogFeed":
         """The same log, with these columns as the second part of each observation."""
@@ -97,10 +98,11 @@ class LogFeed:
                 raise ValueError(_BY_ROW)
             if isinstance(states, Discrete) and isinstance(actions, Discrete) and not (states.start or actions.start):
                 states, actions = Discrete(max(int(states.n), len(table))), Discrete(max(actions.n, table.max() + 1))
+        self.guessed_actions = actions
         return states, actions
 
     def caveat_for(self, evaluator: Evaluator) -> str | None:
-        guessed = "_inferred" in vars(self) and evaluator.action_space is self._inferred[1]
+        guessed = evaluator.action_space is self.guessed_actions
         matters = any(target.policy.markov for target in evaluator.targets.values())
         continuous = guessed and matters and isinstance(evaluator.action_space, Box)
         return " ".join(filter(None, (self.caveat, _CONTINUOUS * continuous))) or None
