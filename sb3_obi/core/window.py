@@ -6,6 +6,7 @@ from sb3_obi.core.successors import compact_copy, expanded, sharing, without_obs
 from sb3_obi.core.transitions import Steps
 
 USUAL_STEPS, _STEPS_PER_ENV = 65_536, 2048
+_CHUNK_BYTES = 2**24
 
 
 class Window:
@@ -30,7 +31,8 @@ class Window:
     def _borrow(self, steps: Steps, on_chunk: Callable[[Steps], None]) -> int:
         """Returns the number of new chunks. They may share the caller's memory, as most will soon be dropped."""
         if not len(self):
-            self.chunk_length = max(1, min(self.chunk_length, self.max_bytes // steps.row_bytes // 16))
+            n_fitting = min(self.max_bytes // 8, _CHUNK_BYTES) // steps.row_bytes
+            self.chunk_length = max(1, min(self.chunk_length, n_fitting))
         first, n_chunks = 0, 0
         while len(steps) - first + self.n_pending >= self.chunk_length:
             last = first + self.chunk_length - self.n_pending
