@@ -36,7 +36,7 @@ def compact_copy(parts: list[Steps]) -> Steps:
     """Joined. Take ``np.asarray`` of its ``next_observations`` before reading them."""
     if parts[0].observations[:1].nbytes < _LARGE_BYTES:
         return Steps.join(parts)
-    if len(parts) == 1 and isinstance(parts[0].next_observations, _Successors):
+    if len(parts) == 1 and is_compact(parts[0]):
         return parts[0]
     steps = Steps.join([without_observations(part) for part in parts])
     here = [row for part in parts for row in _rows(part.observations)]
@@ -76,9 +76,12 @@ def _rows(column: Array | _Successors) -> list[Array]:
     return [frames[row : row + 1] for row in rows]
 
 
+def is_compact(steps: Steps) -> bool:
+    return isinstance(steps.next_observations, _Successors)
+
+
 def expanded(steps: Steps) -> Steps:
-    is_compact = isinstance(steps.next_observations, _Successors)
-    return replace(steps, next_observations=np.asarray(steps.next_observations)) if is_compact else steps
+    return replace(steps, next_observations=np.asarray(steps.next_observations)) if is_compact(steps) else steps
 
 
 def without_observations(steps: Steps) -> Steps:

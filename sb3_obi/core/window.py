@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from sb3_obi.core.successors import compact_copy, expanded, sharing, without_observations
+from sb3_obi.core.successors import compact_copy, expanded, is_compact, sharing, without_observations
 from sb3_obi.core.transitions import Steps
 
 USUAL_STEPS, _STEPS_PER_ENV = 65_536, 2048
@@ -67,6 +67,12 @@ class Window:
         for own, theirs in ((self.chunks, other.chunks), (self.pending, other.pending)):
             for back in range(1, min(len(own), len(theirs)) + 1):
                 own[-back] = sharing(own[-back], theirs[-back])
+
+    def from_a_boundary(self, n_steps: int) -> Steps:
+        """As ``last``; but images begin where a chunk does, so that another window can go on sharing them."""
+        if self.chunks and is_compact(self.chunks[-1]) and n_steps > 2 * self.chunk_length:
+            n_steps -= (n_steps - self.n_pending) % self.chunk_length
+        return self.last(n_steps)
 
     def unchunked(self) -> list[Steps]:
         """The steps after the last whole chunk, as one batch or none."""

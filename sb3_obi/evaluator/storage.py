@@ -98,7 +98,7 @@ class Storage:
 
     def keep_only(self, n_steps: int, targets: list[Target]) -> None:
         """Forget all but the latest steps. Episodes under way carry on."""
-        steps, counts = self.window.last(n_steps), self.counts
+        steps, counts = self.window.from_a_boundary(n_steps), self.counts
         self.n_forgotten = self.episodes.n_steps - len(steps)
         self.episodes.forget_all_but(steps)
         self.model.forget()

@@ -12,7 +12,9 @@ def suffix_sums(values: Array) -> Array:
     return values[::-1].cumsum()[::-1]
 
 
-def change_point(errors: Array, variances: Array, allowances: Array | float = 0.0) -> int | None:
+def change_point(
+    errors: Array, variances: Array, allowances: Array | float = 0.0, scales: Array | None = None
+) -> int | None:
     """The index from which episodes' errors have clearly moved from zero to one side, if there is one (Page, 1954).
 
     The sum of each suffix is set against the largest of three variances. That of independent steps, ``variances``,
@@ -21,11 +23,12 @@ def change_point(errors: Array, variances: Array, allowances: Array | float = 0.
     The best of so many suffixes must pass one standard error more than a single test.
 
     :param allowances: How much of each suffix's sum may have another cause
+    :param scales: The episodes' squared weights, lest a few heavy ones set the variance between neighbours for all
     """
     if len(errors) < 2:
         return None
-    jumps = errors[1:] - errors[:-1]
-    variances = np.maximum(variances, jumps @ jumps / len(jumps) / 2)
+    scales = np.ones(len(errors)) if scales is None else scales
+    variances = np.maximum(variances, np.mean(np.diff(errors) ** 2 / (scales[1:] + scales[:-1])))
     sums, expected, squares = map(suffix_sums, (errors, variances, errors**2))
     own = squares - sums**2 / np.arange(len(errors) + 1, 1, -1)
     scores = np.fmax((np.abs(sums) - allowances) / np.sqrt(np.maximum(expected, own) + 1e-300), 0)

@@ -62,7 +62,7 @@ class Reusing(gym.Env):
     def __init__(self, space, in_parts):
         self.array = np.zeros(1, space.dtype)
         self.observation_space = gym.spaces.Dict(part=space) if in_parts else space
-        self.shown = {"part": self.array} if in_parts else self.array
+        self.shown = {"part": self.array, "undeclared": 0} if in_parts else self.array
 
     def reset(self, *, seed=None, options=None):
         self.array[:] = 0
@@ -77,7 +77,7 @@ class Reusing(gym.Env):
 @pytest.mark.parametrize("space", [gym.spaces.Box(0, 1, (1,)), gym.spaces.MultiDiscrete([2])])
 def test_an_env_that_reuses_its_observation_array_gets_a_warning(space, in_parts):
     env = gym.wrappers.TimeLimit(Reusing(space, in_parts), 3)
-    model = PPO("MultiInputPolicy" if in_parts else "MlpPolicy", env, n_steps=64, n_epochs=1)
+    model = DQN("MultiInputPolicy" if in_parts else "MlpPolicy", env, buffer_size=100)
     with pytest.warns(UserWarning, match="return a copy"):
         model.learn(64, callback=PolicyEvaluationCallback(estimator="scores"))
 

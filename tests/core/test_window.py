@@ -61,3 +61,13 @@ def test_windows_share_no_images_that_differ():
     own, theirs = (fed_in_parts(IMAGE, each, 20).storage.window for each in (data, other))
     own.share_with(theirs)
     np.testing.assert_array_equal(own.last(200).observations, here[-200:])
+
+
+def test_windows_that_forget_unlike_amounts_go_on_sharing():
+    data = steps_in(IMAGE)[0]
+    first, second = (fed_in_parts(IMAGE, data[:500], 20) for _ in range(2))
+    for evaluator, n_steps in ((first, 190), (second, 251)):
+        evaluator.storage.keep_only(n_steps, list(evaluator.targets.values()))
+        evaluator.update(data[500:])
+    first.storage.window.share_with(second.storage.window)
+    assert np.shares_memory(first.storage.window.chunks[-1].observations, second.storage.window.chunks[-1].observations)

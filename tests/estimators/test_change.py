@@ -5,7 +5,7 @@ import pytest
 from scipy import special
 
 from sb3_obi import Transitions
-from tests.helpers import drift_evaluator
+from tests.helpers import RUNS, assert_covers, drift_evaluator
 
 LIMIT = 100
 
@@ -24,27 +24,32 @@ def walks(n_episodes, care, rng, edge=5):
     return Transitions(here, ups[kept].astype(int), np.ones(len(here)), there, ends[kept], last, log_probs)
 
 
-def n_alarms(*stages, n_runs=30):
+def followed(*stages, seed):
     """For a fair coin as the target. A stage is a number of episodes, the behaviour's care and the edge."""
-    count = 0
-    for seed in range(n_runs):
-        evaluator, rng = drift_evaluator(estimator="scores"), np.random.default_rng(seed)
-        for n_episodes, care, edge in stages:
-            evaluator.update(walks(n_episodes, care, rng, edge))
-            evaluator.estimates_since_change(["target"])
-        count += evaluator.storage.n_forgotten > 0
-    return count
+    evaluator, rng = drift_evaluator(estimator="scores"), np.random.default_rng(seed)
+    for n_episodes, care, edge in stages:
+        evaluator.update(walks(n_episodes, care, rng, edge))
+        estimate = evaluator.estimates_since_change(["target"])["target"]
+    return estimate
 
 
+def value(edge):
+    moves = (np.eye(2 * edge - 1, k=1) + np.eye(2 * edge - 1, k=-1)) / 2
+    return np.linalg.inv(np.eye(len(moves)) - 0.99 * moves)[edge - 1].sum()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("care", [0.6, 1])
 def test_a_behaviour_that_leaves_the_target_behind_is_no_change(care):
-    assert n_alarms((600, 0, 5), (100, care, 5), (100, care, 5)) == 0
+    stages = (600, 0, 5), (100, care, 5), (100, care, 5)
+    assert [followed(*stages, seed=seed).caveat for seed in range(30)] == [None] * 30
 
 
-def test_one_that_comes_from_far_away_seldom_is():
-    """About one run in a hundred. What it then drops is the far data."""
-    assert n_alarms((200, 2, 5), (100, 0, 5), (300, 0, 5), n_runs=60) <= 2
+@pytest.mark.slow
+def test_a_change_shows_after_a_behaviour_has_come_from_far_away():
+    stages = (30, 2, 5), (200, 0, 5), (90, 0, 3)
+    assert_covers(value(3), (followed(*stages, seed=seed) for seed in range(RUNS)), widest=3)
 
 
 def test_a_change_shows_even_as_the_behaviour_moves():
-    assert n_alarms((600, 0, 5), (200, 0.6, 3), n_runs=10) == 10
+    assert all("changed" in followed((600, 0, 5), (200, 0.6, 3), seed=seed).caveat for seed in range(10))

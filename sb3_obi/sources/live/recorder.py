@@ -26,7 +26,7 @@ _CLIPPED = (
 )
 _ALIASED = (
     "An episode's last observation equals the first of the next. If the env reuses one array, make it return a "
-    "copy: the last observation is being overwritten"
+    "copy: the last observation is being overwritten. If episodes do end where they begin, all is well"
 )
 
 
@@ -45,6 +45,7 @@ def _put(columns: Batch, place: int, batch: Batch) -> None:
 
 
 def _same(first: Batch, second: Batch) -> bool:
+    """In the parts that the first has."""
     unequal: list[bool] = []
     map_batch(lambda a, b: unequal.append(not np.array_equal(a, b)), first, second)
     return not any(unequal)
@@ -55,7 +56,7 @@ def _most_repeats(space: Space) -> float:
     if isinstance(space, Discrete):
         return math.inf
     packed = spaces.examples(space, 1)
-    return 0 if any(leaf.dtype.kind == "f" for _, leaf in spaces.leaves(space, packed)) else 16
+    return 0 if all(leaf.dtype.kind == "f" for _, leaf in spaces.leaves(space, packed)) else 16
 
 
 class Recorder:
@@ -135,8 +136,8 @@ class Recorder:
             last, clipped = self.view.terminal(before, info["terminal_observation"], env)
         if truncated and clipped:
             self._warn(_CLIPPED)
-        if truncated and not _same(last, spaces.take(before, env)):
-            self.n_repeats = self.n_repeats + 1 if _same(last, reset) else 0
+        if truncated and not _same(spaces.take(before, env), last):
+            self.n_repeats = self.n_repeats + 1 if _same(reset, last) else 0
             if self.n_repeats > self.most_repeats:
                 self._warn(_ALIASED)
         self.endings.append((self.n_held * self.n_envs + env, last, truncated))
