@@ -65,6 +65,7 @@ class Run:
 
 RUNS = {
     "ppo-lander": Run(PPO, "LunarLander-v3", 300_000, 400, 3, 16, LANDER),
+    "ppo-lander-plain": Run(PPO, "LunarLander-v3", 100_000, 200, 3),
     "ppo-hopper": Run(PPO, "Hopper-v5", 81_920, 400, 3),
     "ppo-256": Run(PPO, "CartPole-v1", 8 * 256 * 512, 40_000, 3, 256, {"n_steps": 512, "batch_size": 1024}),
     "ppo-256-short": Run(PPO, "CartPole-v1", 16 * 256 * 128, 20_000, 3, 256, {"n_steps": 128, "batch_size": 1024}),

@@ -16,7 +16,7 @@ RUNS = {
     "DQN, LunarLander": (DQN, "LunarLander-v3", 20_480),
     "SAC, Hopper": (SAC, "Hopper-v5", 6144),
     "TD3, Hopper": (TD3, "Hopper-v5", 6144),
-    "PPO, SpaceInvaders": (PPO, "ale_py:SpaceInvadersNoFrameskip-v4", 6144),
+    "PPO, SpaceInvaders": (PPO, "ale_py:SpaceInvadersNoFrameskip-v4", 32_768),
 }
 
 

@@ -31,6 +31,10 @@ class Snapshot:
         self.storage, self.counts = storage, storage.counts
         self.data = Data(storage.episodes, storage.window, bool(storage.merged), storage.trained)
 
+    def __del__(self) -> None:
+        # The results refer to the data that hold them, so their arrays would wait for the garbage collector.
+        self.data.results.clear()
+
     def solve(self, target: Target) -> Solution:
         if not self.data.episodes.has_data:
             return Solution.unbounded("No data yet.", target.weights.n_columns, math.nan)

@@ -1,6 +1,8 @@
 """The window gives back the steps that it took, though it stores images once."""
 
 import copy
+import gc
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -71,3 +73,16 @@ def test_windows_that_forget_unlike_amounts_go_on_sharing():
         evaluator.update(data[500:])
     first.storage.window.share_with(second.storage.window)
     assert np.shares_memory(first.storage.window.chunks[-1].observations, second.storage.window.chunks[-1].observations)
+
+
+@pytest.mark.parametrize("space", [IMAGE, Discrete(5)])
+def test_stored_steps_go_with_their_evaluator_without_waiting_for_a_collection(space):
+    evaluator = fed_in_parts(space, steps_in(space)[0], N)
+    gc.disable()
+    try:
+        evaluator.estimate()
+        window = weakref.ref(evaluator.storage.window)
+        del evaluator
+        assert window() is None
+    finally:
+        gc.enable()
