@@ -28,5 +28,5 @@ parser.add_argument("--steps", type=int, default=30_000, help="Of training.")
 model = DQN("MlpPolicy", "CartPole-v1", learning_rate=1e-3, target_update_interval=500, seed=0)
 model.learn(parser.parse_args().steps)
 
-print(evaluate({"From the log": model}, log_of_a_clumsy_controller(300)))
+print(evaluate({"From the log": model}, log_of_a_clumsy_controller(300), estimator="model"))
 print(evaluate({"From real episodes": model}, "CartPole-v1", n_episodes=2000))

@@ -10,6 +10,8 @@ from sb3_obi import EpsilonGreedy, Evaluator, Transitions, exact_value, merge, o
 
 ENV, N_STEPS = "obi/Sepsis-v0", 15_000
 proposed, learnt = optimal_q_table(ENV), q_learning(ENV)
+# The charts hold all that matters, and patients respond alike in every hospital.
+KNOWN = {"markov": True, "stationary": True}
 HOSPITALS = {
     "strict": EpsilonGreedy(proposed, 0.05),
     "loose": EpsilonGreedy(proposed, 0.3),
@@ -33,7 +35,7 @@ def records(env, behavior, seed):
 with tempfile.TemporaryDirectory() as outbox:
     for number, (name, behavior) in enumerate(HOSPITALS.items()):
         env = gym.make(ENV)
-        site = Evaluator(env.observation_space, env.action_space, {"proposed": proposed}, seed=0)
+        site = Evaluator(env.observation_space, env.action_space, {"proposed": proposed}, seed=0, **KNOWN)
         site.update(records(env, behavior, number))
         site.summary().save(Path(outbox, f"{name}.obi"))
         print(f"At the {name} hospital, {site.estimate()}")

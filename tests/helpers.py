@@ -13,6 +13,8 @@ from sb3_obi import EpsilonGreedy, Evaluator, Policy, Transitions, optimal_q_tab
 from sb3_obi.common import spaces as packing
 
 LAKE, SEPSIS = "obi/FrozenLake4x4-v0", "obi/Sepsis-v0"
+STATED = {"markov": True, "stationary": True}
+"""For data from an env that meets both, in tests of something else."""
 
 
 def small():

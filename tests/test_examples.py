@@ -103,7 +103,7 @@ def test_docstring_examples(name):
 
 
 def test_the_typed_keywords_are_the_settings():
-    assert {*Keywords.__annotations__, "seed", "time_limit"} == set(vars(Settings()))
+    assert {*Keywords.__annotations__, "seed", "time_limit", "counts_events"} == set(vars(Settings()))
 
 
 def test_sepsis_sites(run):

@@ -1,4 +1,4 @@
-"""The default callback on greedy and far targets, with no ``eval_env``, against Monte Carlo runs of each policy.
+"""The callback with ``estimator="model"``, on greedy and far targets, against Monte Carlo runs of each policy.
 
 Some runs need ``pip install "gymnasium[mujoco,box2d]"``. Seeds from 100 were used for design.
 """
@@ -67,7 +67,8 @@ def measure(name, seeds, cache, verbose):
             return covers
 
     for seed in seeds:
-        callback, began = timed(Judged({target: target for target in targets}, seed=seed)), time.perf_counter()
+        callback = timed(Judged({target: target for target in targets}, seed=seed, estimator="model"))
+        began = time.perf_counter()
         algorithm("MlpPolicy", env_id, seed=seed).learn(n_steps, callback=callback)
         seconds += callback.seconds, time.perf_counter() - began
         if verbose:

@@ -1,4 +1,4 @@
-"""Coverage and width of the default interval on finite spaces, against exact values."""
+"""Coverage and width on finite spaces, against exact values: by default, and with the assumptions stated."""
 
 import argparse
 from dataclasses import dataclass, field
@@ -46,6 +46,7 @@ class Case:
         return exact_value(env, target, self.gamma), estimates
 
 
+STATED = {"markov": True, "stationary": True}
 HIDDEN = {"p_diabetes": 0.2}
 CASES = {
     "FrozenLake 8x8, on-policy, ε = 0.2": Case(LAKE, 0.2, 0.2, 50_000, bound=0.0320),
@@ -63,24 +64,28 @@ CASES = {
 }
 
 
+def summary(truth, estimates):
+    """The coverage and median width of those that are bounded, and their share if that is not all."""
+    bounded = [estimate for estimate in estimates if estimate.bounded]
+    coverage, width = np.mean([truth in each for each in bounded]), np.median([each.width for each in bounded])
+    share = f" ({len(bounded) / len(estimates):.0%})" * (len(bounded) < len(estimates))
+    return f"{coverage:.1%}, {width:.3g}{share}"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=400)
     n_runs = parser.parse_args().runs
-    print("| Case | Steps | True value | Coverage | Bounded | Median width | Width / bound | Hidden state found |")
-    print("|---|---|---|---|---|---|---|---|")
+    print("| Case | Steps | True value | By default | With both assumptions stated | Its width over the bound |")
+    print("|---" * 6 + "|")
     for name, case in CASES.items():
-        truth, estimates = case.run(n_runs)
-        coverage = np.mean([truth in estimate for estimate in estimates])
-        bounded = np.mean([estimate.bounded for estimate in estimates])
-        hidden = np.mean(["hide" in (estimate.note or "") for estimate in estimates])
-        width = np.median([estimate.width for estimate in estimates])
-        ratio = f"{width / case.efficiency_bound():.2f}" if case.gamma < 1 and not case.env_options else ""
-        print(
-            f"| {name} | {case.n_steps:,} | {truth:.5f} | {coverage:.1%} | {bounded:.0%} | {width:.4f} "
-            f"| {ratio} | {hidden:.1%} |",
-            flush=True,
-        )
+        truth, by_default = case.run(n_runs)
+        cells = [name, f"{case.n_steps:,}", f"{truth:.5f}", summary(truth, by_default), "", ""]
+        if not case.env_options:
+            stated = case.run(n_runs, **STATED)[1]
+            width = np.median([estimate.width for estimate in stated])
+            cells[4:] = summary(truth, stated), f"{width / case.efficiency_bound():.2f}" if case.gamma < 1 else ""
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

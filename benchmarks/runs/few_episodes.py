@@ -77,7 +77,7 @@ def equal_shares(returns, lengths, tolerance, rng, n_trials=100):
     The size is chosen knowing the truth, which favours it. The second number needs no test, only the right top mean.
     """
     good, found = returns.mean(axis=1) >= returns.mean(axis=1).max() - tolerance, [np.nan, np.nan]
-    for n in reversed(looks(MOST_EPISODES)):
+    for n in reversed(looks(MOST_EPISODES, 0.05, N_RACED)[0]):
         drawn = returns[:, rng.integers(N_EPISODES, size=(n_trials, n))]
         leaders = drawn.mean(axis=2).argmax(axis=0)
         leads = drawn[leaders, np.arange(n_trials)] - drawn

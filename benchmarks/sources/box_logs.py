@@ -72,7 +72,7 @@ def main():
             [monte_carlo_values(envs, lambda x, p=p: p.sample(x, rng), GAMMA)[0] for p in policies.values()]
         )
         began = time.perf_counter()
-        estimates = list(evaluate_policies(policies, log, gamma=GAMMA).values())
+        estimates = list(evaluate_policies(policies, log, gamma=GAMMA, estimator="model").values())
         seconds, bounded = (
             time.perf_counter() - began,
             [(e, t) for e, t in zip(estimates, truths, strict=True) if e.bounded],

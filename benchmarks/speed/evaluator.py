@@ -107,6 +107,7 @@ def main():
     print("| Case | Transitions | Baseline, µs | Ours, µs | Ratio |\n|---|---|---|---|---|")
     million = sepsis(1_000_000)
     compare("Sepsis, default", *million)
+    compare("Sepsis, both assumptions stated", *million, markov=True, stationary=True)
     compare("Sepsis, short", *sepsis(50_000))
     compare("Sepsis, 16 envs", *interleaved(*million, 16))
     compare("Sepsis, stochastic target", *finite("obi/Sepsis-v0", 1_000_000, 0.05, 0.02))

@@ -112,7 +112,9 @@ WORKLOADS = {
     "PPO, 100,000 states, 16 envs": Workload(PPO, ring, 6144, 16, {"n_steps": 128, "n_epochs": 1, "batch_size": 256}),
     **{f"PPO, {env}, ten targets": Workload(PPO, env, 16_384, targets=ten_targets) for env in (SEPSIS, CARTPOLE)},
     f"PPO, {CARTPOLE}, 256 envs, long": Workload(PPO, CARTPOLE, 2**21, 256, {"n_epochs": 1, "n_steps": 128}),
-    **{f"{a.__name__}, {CARTPOLE}, learned model": Workload(a, CARTPOLE, 20_480, estimator="auto") for a in (A2C, DQN)},
+    **{
+        f"{a.__name__}, {CARTPOLE}, learned model": Workload(a, CARTPOLE, 20_480, estimator="model") for a in (A2C, DQN)
+    },
 }
 
 

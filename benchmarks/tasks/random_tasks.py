@@ -57,13 +57,15 @@ class StatePolicy(Policy):
 class Task:
     """Visible state 0 is met only at the start. Arrays are indexed by hidden state, visible state and choice."""
 
+    longest = 300
+
     def __init__(self, seed, **fixed):
         rng = self.rng = np.random.default_rng([seed, 21])
         traits = {name: options[rng.integers(len(options))] for name, options in TRAITS.items()} | fixed
         if traits["target"] == "greedy":
             traits["actions"] = "discrete"
         self.traits = traits
-        self.length = int(log_uniform(rng, 1, 300))
+        self.length = int(log_uniform(rng, 1, self.longest))
         self.n_episodes = int(log_uniform(rng, 30, min(5000, MOST_STEPS / self.length)))
         self.gamma = 1.0 if traits["gamma"] == "1" else float(rng.choice([0.9, 0.99, 0.999]))
         self.limit = self.length if traits["lengths"] == "equal" else 10 * self.length

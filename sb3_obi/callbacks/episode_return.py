@@ -30,6 +30,8 @@ _SHARED = (
     "seed",
     "trained_on_data",
     "estimator",
+    "markov",
+    "stationary",
     "device",
 )
 
@@ -49,6 +51,7 @@ class EpisodeReturn:
         self.sums: EpisodeSums | None = None
         self.lengths: EpisodeSums | None = None
         self.longest = 0.0
+        self.counts_events = False
 
     def state(self) -> dict[str, Any] | None:
         return self.evaluator.state() if self.evaluator else self.saved
@@ -89,7 +92,8 @@ class EpisodeReturn:
         # Only the return is over a whole game, and the time limit ends any of them.
         batch = recorded if is_return else replace(batch, timed_out=batch.truncated)
         ends = np.flatnonzero(np.logical_or(batch.terminated, batch.truncated))
-        sums = self.sums(metrics.measured(self.settings.metric, batch), ends)
+        measured = metrics.measured(self.settings.metric, batch)
+        sums, self.counts_events = self.sums(measured, ends), measured.dtype == bool
         self.recent.extend(sums[~np.isnan(sums)].tolist())
         self.longest = float(np.nanmax(self.lengths(np.ones(len(batch)), ends), initial=self.longest))
         return recorded
@@ -101,9 +105,9 @@ class EpisodeReturn:
         return np.asarray(self.sums.totals[self.lengths.totals > self.longest])
 
     def of_recent(self, name: str, n_transitions: int) -> Estimate:
-        returns = Returns(np.array(self.recent), is_rate=self.settings.metric == metrics.SUCCESS)
+        returns = Returns(np.array(self.recent), is_rate=self.settings.is_rate or self.counts_events)
         estimate = Estimate.of_returns(returns, name, self.settings, n_transitions).remarking(_AS_PLAYED)
-        if not len(running := self.outlasting()) or returns.is_rate:
+        if not len(running := self.outlasting()) or returns.is_binary:
             return estimate
         # Each is taken to last as long again.
         shift = float((2 * running - estimate.value).sum()) / (len(returns) + len(running))

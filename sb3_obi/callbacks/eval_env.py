@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 from gymnasium.wrappers.utils import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -14,11 +13,8 @@ from sb3_obi.core.estimate import Estimate
 from sb3_obi.core.metrics import name_of
 from sb3_obi.core.settings import NO_LIMIT
 from sb3_obi.core.target import Target
-from sb3_obi.estimators.model.estimator import MOST_STARTS
-from sb3_obi.estimators.model.solution import MODEL
 from sb3_obi.estimators.scores.distance import FAR
 from sb3_obi.evaluator.evaluator import Evaluator
-from sb3_obi.inference.intervals import IntervalRule
 from sb3_obi.policies import conversion
 from sb3_obi.policies.stand_ins import StandIn
 from sb3_obi.runs.evaluate import evaluate
@@ -58,6 +54,8 @@ class _Rollouts:
 def _rolled_out(target: Target, env: VecEnv, n_steps: int, **limit: int | None) -> Estimate:
     """Seeded by the policy, so the result does not depend on when, or how often, it was asked for."""
     settings: dict[str, Any] = {**vars(target.settings), **limit, "trained_on_data": False, "estimator": "scores"}
+    # What holds of the training env need not hold of this one, which evaluate looks at for itself.
+    settings |= {"markov": None, "stationary": None}
     settings["seed"] = target.weights.seed ^ target.stamp()
     estimate = evaluate({target.name: target.policy}, env, n_steps=n_steps, progress_bar=False, **settings)
     return replace(estimate, footprint=None).remarking("From rollouts in eval_env.")
@@ -109,32 +107,13 @@ class CopiedEnv(_Rollouts):
 
     def improve(self, evaluator: Evaluator, from_training: Estimate) -> Estimate:
         target, diagnostics = evaluator.targets[from_training.target], from_training.diagnostics
-        is_modelled = from_training.bounded and from_training.estimator == MODEL
         near = diagnostics.get("mismatch", 0) < FAR and diagnostics.get("unseen_mass", 0) < _MUCH_UNSEEN
-        if (from_training.bounded and near and not is_modelled) or isinstance(target.policy, StandIn):
+        if (from_training.bounded and near) or isinstance(target.policy, StandIn):
             return from_training
         if self.open_env is not None:
             self.make = copying.copy_of(_AUTO, self.open_env, tried=False)
         with closing(self.make()) as env:
-            if is_modelled and (checked := self._checked(evaluator, from_training, env)):
-                return checked
             # A short rollout from the same seed shows whether the env is still as it was.
             trial = _rolled_out(target, env, min(self.n_steps, _TRIAL_STEPS))
             from_rollouts = self._estimate(target, env, (evaluator.storage.n_forgotten, repr(trial.value)))
         return from_rollouts if from_rollouts.bounded or not from_training.bounded else from_training
-
-    def _checked(self, evaluator: Evaluator, modelled: Estimate, env: VecEnv) -> Estimate | None:
-        """The model's estimate from the copy's own starts, if a quarter of a rollout bears it out.
-
-        Four times those steps would halve the real estimate's width, so the model's must be narrower than that.
-        """
-        target = evaluator.targets[modelled.target]
-        real = _rolled_out(target, env, max(self.n_steps // 4, 1))
-        env.seed(target.weights.seed % 2**31)
-        fresh = evaluator.estimate_from_sample(target.name, np.concatenate([env.reset() for _ in range(MOST_STARTS)]))
-        agrees = real.bounded and fresh.bounded and 0 in fresh.fit.less(real.fit).interval(IntervalRule("se"))[0]
-        return (
-            fresh.remarking("Checked against rollouts in eval_env.")
-            if agrees and 2 * fresh.width < real.width
-            else None
-        )

@@ -171,6 +171,8 @@ class PolicyEvaluationCallback(BaseCallback):
             "best_mean_reward": self.best_mean_reward,
             "best": self.best,
             "task": self._watch.task,
+            "stated": self._watch.stated,
+            "table": self._watch.table,
             "trouble": self._watch.trouble,
         }
         files.write(path, "PolicyEvaluationCallback", state)
@@ -186,6 +188,7 @@ class PolicyEvaluationCallback(BaseCallback):
         """
         state = files.read(path, "PolicyEvaluationCallback")
         settings = files.settings_again(state["evaluator"]["settings"], features, arguments.pop("metric", None))
+        settings |= {name: arguments.pop(name, is_stated) for name, is_stated in state["stated"].items()}
         callback = cls(files.targets_again(state["targets"], target), **state["arguments"] | arguments, **settings)
         callback._decisions.best = state["best"]
         callback.history, callback.return_history = History(state["history"]), History(state["return_history"])
@@ -193,6 +196,7 @@ class PolicyEvaluationCallback(BaseCallback):
         callback._watch.saved, callback._watch.episodes.saved = state["evaluator"], state["returns"]
         callback._watch.episodes.recent.extend(state["recent"])
         callback._watch.task, callback._watch.trouble = state["task"], state["trouble"]
+        callback._watch.table = state["table"]
         return callback
 
     def __deepcopy__(self, memo: object) -> Any:
@@ -272,6 +276,7 @@ class PolicyEvaluationCallback(BaseCallback):
 
     def _extend_history(self) -> None:
         watch = self._watch
+        watch.check_table()
         values = watch.estimates(list(self._targets), reporting=True)
         returns = (
             [replace(e, metric=RETURN) for e in values]
@@ -279,6 +284,7 @@ class PolicyEvaluationCallback(BaseCallback):
             else watch.returns(list(self._targets), True)
         )
         returns = self._over_all_looks([*returns, watch.recent(self._recent)])
+        watch.gap = None
         by_name = dict(zip(self._targets, self._over_all_looks(values), strict=True))
         self.history += by_name.values()
         self.history += [compare(by_name[best], by_name[other]) for best, other in self._gaps]

@@ -20,6 +20,7 @@ from sb3_obi.core.guards import Fit
 from sb3_obi.core.memo import Memo
 from sb3_obi.core.metrics import RETURN, REWARD, name_of
 from sb3_obi.core.settings import NO_LIMIT
+from sb3_obi.core.transitions import Transitions
 from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.policies import conversion
 from sb3_obi.policies.base import Policy
@@ -29,6 +30,7 @@ from sb3_obi.policies.sb3.model import OPAQUE, ModelPolicy, Statistics
 from sb3_obi.reporting.missing_bands import MissingBands
 from sb3_obi.sources.live import environments, raw
 from sb3_obi.sources.live.environments import AnyEnv
+from sb3_obi.sources.live.known_tables import table_checksum
 from sb3_obi.sources.live.monitored import records_what_is_seen
 from sb3_obi.sources.live.training import TrainingSource, check_exposes_transitions
 
@@ -38,6 +40,7 @@ NO_RATIOS = (
     "This model's actions have no usable probabilities (no noise, noise with memory, gSDE, or its own way to act), so "
     "only steps taken by a target itself can be used for it. Pass eval_env='auto' to roll the targets out."
 )
+_LEFT_OUT = "Some steps of training could not be used, as for a NaN, and are left out."
 _MISREAD = "The model has not acted as its network's outputs say, so the steps so far are left out of the evaluation."
 
 
@@ -63,7 +66,11 @@ class Watch:
         self.env: VecEnv | None = None
         self.task: str | None = None
         self.caveats: dict[str, str | None] = {}
+        # The checksum of the transition table that has described the env throughout the data, if one has.
+        self.table: int | None = None
         self.trouble: str | None = None
+        # Why some steps since the last report were left out, if any were.
+        self.gap: str | None = None
         self.warned: set[str] = set()
         self.missing_bands = MissingBands()
         self.memos: dict[str, Memo] = {}
@@ -113,6 +120,7 @@ class Watch:
         for target in evaluator.targets.values() if isinstance(rollouts, NamedEnv) else ():
             assert isinstance(rollouts, NamedEnv)
             rollouts.check(target)
+        self.table = self.table if evaluator.n_transitions else table_checksum(env)
         self.evaluator, self.acting, self.rollouts = evaluator, acting, rollouts
         self.saved, self.env, self.task = None, env, task.text
         measures = evaluator.settings.metric, RETURN
@@ -127,7 +135,20 @@ class Watch:
                 self.episodes.evaluator.storage.model = evaluator.storage.model
         except ValueError as error:
             self.warn_once(f"The targets' episode returns are not drawn: {error}")
+        self.check_table()
         return kept
+
+    @property
+    def stated(self) -> dict[str, bool]:
+        """The assumptions that the user has stated."""
+        return {name: self.keywords.get(name, False) for name in ("markov", "stationary")}
+
+    def check_table(self) -> None:
+        """While a known table describes the env and stays the same, both assumptions hold without being stated."""
+        if self.table is not None and self.env is not None and table_checksum(self.env) != self.table:
+            self.table = None
+        for evaluator in filter(None, (self.evaluator, self.episodes.evaluator)):
+            evaluator.assume(**{name: is_stated or self.table is not None for name, is_stated in self.stated.items()})
 
     def begin(self, saw_last_step: bool, with_masks: bool) -> None:
         assert self.evaluator is not None
@@ -204,7 +225,8 @@ class Watch:
 
     def recent(self, name: str) -> Estimate:
         estimate = self.episodes.of_recent(name, self.updated().n_transitions)
-        estimate = estimate if self.trouble is None else estimate.restated(fit=estimate.fit.refusing(self.trouble))
+        if reason := self.trouble or self.gap:
+            estimate = estimate.restated(fit=estimate.fit.refusing(reason))
         return replace(estimate.remarking(self.caveats[estimate.metric]), timestep=self._timestep)
 
     def _safely(self, evaluator: Evaluator, names: list[str], reporting: bool) -> list[Estimate]:
@@ -225,7 +247,7 @@ class Watch:
         self._say(self.missing_bands.follow(report))
 
     def _say(self, explanations: list[str]) -> None:
-        for explanation in explanations if self.trouble is None and NO_RATIOS not in self.warned else ():
+        for explanation in explanations if self.trouble is None and not self.warned & {NO_RATIOS, _LEFT_OUT} else ():
             self.warn_once(explanation)
 
     def warn_once(self, message: str) -> None:
@@ -241,10 +263,10 @@ class Watch:
     def _estimates(self, evaluator: Evaluator, names: list[str], reporting: bool) -> list[Estimate]:
         if isinstance(self.rollouts, NamedEnv):
             return [self.rollouts.estimate(evaluator.targets[name], self._timestep) for name in names]
-        found = evaluator.estimates_since_change(names) if reporting else evaluator.estimates(names)
+        found = evaluator.report(names) if reporting else evaluator.estimates(names)
         estimates = [estimate.remarking(self.caveats[estimate.metric]) for estimate in found.values()]
-        if self.trouble is not None:
-            return [estimate.restated(fit=estimate.fit.refusing(self.trouble)) for estimate in estimates]
+        if reason := self.trouble or self.gap:
+            return [estimate.restated(fit=estimate.fit.refusing(reason)) for estimate in estimates]
         if self.rollouts is None:
             return estimates
         return [self.rollouts.improve(evaluator, estimate) for estimate in estimates]
@@ -259,6 +281,25 @@ class Watch:
 
     def _feed(self, source: TrainingSource, evaluator: Evaluator) -> None:
         transitions = source.take()
+        try:
+            self._pass_on(transitions, source, evaluator)
+        except ValueError as error:
+            self._leave_out(error)
+
+    def _leave_out(self, error: ValueError) -> None:
+        """Go on without a batch of steps that holds something unusable, such as a NaN. The next report says so."""
+        assert self.env is not None
+        assert self.evaluator is not None
+        self.evaluator.restart(mid_episode=True)
+        self.episodes.begin(self.env, carries_on=False, mid_episode=True)
+        self.gap = f"Some steps before timestep {self._timestep} could not be used: {error}."
+        for evaluator in filter(None, (self.evaluator, self.episodes.evaluator)):
+            evaluator.storage.episodes.endings.note(False, [_LEFT_OUT])
+        if _LEFT_OUT not in self.warned:
+            self.warned.add(_LEFT_OUT)
+            self.warn_once(self.gap)
+
+    def _pass_on(self, transitions: Transitions | None, source: TrainingSource, evaluator: Evaluator) -> None:
         recorded = transitions and self.episodes.follow(transitions)
         second = None if isinstance(self.rollouts, NamedEnv) else self.episodes.evaluator
         if source.misread:

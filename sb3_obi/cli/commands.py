@@ -40,6 +40,8 @@ _OPTIONS = (
         help="What a log's last rows are, if it has no end flag.",
     ),
     click.option("--return-range", type=(float, float), metavar="LOW HIGH", help="The returns that are possible."),
+    click.option("--markov", is_flag=True, default=None, help="State that an observation holds all that matters."),
+    click.option("--stationary", is_flag=True, default=None, help="State that the env never changed during the log."),
     click.option("--json", "as_json", is_flag=True, help="Print only JSON, with null for infinities."),
 )
 

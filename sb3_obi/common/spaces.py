@@ -36,6 +36,13 @@ def take(batch: Batch, rows: Index) -> Batch:
     return map_batch(lambda part: part[rows], batch)
 
 
+def length(batch: Batch) -> int:
+    """The number of rows."""
+    lengths: list[int] = []
+    map_batch(lambda part: lengths.append(len(part)), batch)
+    return lengths[0]
+
+
 def check_supported(name: str, space: object) -> None:
     if not isinstance(space, spaces.Space):
         raise TypeError(f"{name} must be a Gymnasium space, got {type(space).__name__}")

@@ -58,7 +58,9 @@ def compare(
         # An estimator that does little for either value may do much for their difference.
         for estimator in dict.fromkeys(each.fit.runner_up.estimator for each in (a, b) if each.fit.runner_up):
             other = _difference(a, b, _fit_by(estimator, a.fit), _fit_by(estimator, b.fit))
-            fit = other if clearly_narrower(other, fit) else fit
+            # A near tie goes to the counts, as the scores are narrowest when they lack their heaviest episodes.
+            wins = not clearly_narrower(fit, other) if other.estimator == COUNTS else clearly_narrower(other, fit)
+            fit = other if wins else fit
         if (paired := _by_episode(a, b)) and not (_knows_more(a, b) and clearly_narrower(fit, paired)):
             fit = paired
         if _are_copies(a, b):

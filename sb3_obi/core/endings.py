@@ -35,7 +35,7 @@ class Endings:
         self.by_kind = np.zeros((4, 1), np.int64)
         self.n_taken_for_limit = self.n_left_out = self.oldest = 0
         self.by_env = LengthsByEnv()
-        self.from_a_file = self.has_reset_rows = False
+        self.from_a_file = self.has_reset_rows = self.counts_events = False
         self.remarks: list[str] = []
 
     def note(self, from_a_file: bool, remarks: Iterable[str]) -> None:
@@ -77,6 +77,7 @@ class Endings:
         self.n_left_out += other.n_left_out
         self.oldest = max(self.oldest, other.oldest)
         self.has_reset_rows |= other.has_reset_rows
+        self.counts_events |= other.counts_events
         self.note(other.from_a_file, other.remarks)
 
     def as_seen(self, settings: Settings) -> Settings:
@@ -91,7 +92,8 @@ class Endings:
             limit = max(_OPEN_MARGIN * self.oldest, LEAST_OPEN_HORIZON)
         elif limit is not None and self.oldest > limit:
             limit = 2 * self.oldest
-        return replace(settings, horizon=min(limit or MAX_HORIZON, settings.last_counted_step))
+        horizon = min(limit or MAX_HORIZON, settings.last_counted_step)
+        return replace(settings, horizon=horizon, counts_events=self.counts_events)
 
     def has_one_limit(self, seen: Settings) -> bool:
         """Whether the env has timed out no episode before the horizon."""

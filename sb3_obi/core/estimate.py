@@ -43,7 +43,7 @@ class MissingPair:
 class Estimate:
     """A policy's value, and an interval that holds the truth with chance ``confidence_level``.
 
-    :param value: The best guess, even where the interval is unbounded
+    :param value: The best guess. Where the interval is unbounded it may be far off, so it is then not printed or drawn
     :param std_error: The spread of the replicates. The interval may be wider than this implies
     :param replicates: The bootstrap replicates of the value, (n_bootstrap,); empty if the interval needs none
     :param timestep: The model's ``num_timesteps`` in training; otherwise ``n_transitions``
@@ -204,7 +204,10 @@ class Estimate:
     def _numbers(self) -> tuple[str, str]:
         digits = digits_for(self.value, self.lower, self.upper)
         bounds = f"[{self.lower:.{digits}f}, {self.upper:.{digits}f}]" if self.bounded else "unbounded"
-        return f"{self.value:.{digits}f}", f"{100 * self.confidence_level:g}% interval {bounds}"
+        return (
+            f"{self.value:.{digits}f}" if self.bounded else "unknown",
+            f"{100 * self.confidence_level:g}% interval {bounds}",
+        )
 
     def __str__(self) -> str:
         summary = (

@@ -12,12 +12,16 @@ from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property, reduce
 
 import numpy as np
+from scipy import special
 
 from sb3_obi.common.arrays import Array
 from sb3_obi.inference.intervals import UNBOUNDED, Interval, IntervalRule
 
 NUMERICAL_TROUBLE = "The numbers overflowed or became NaN; check the rewards, the features and the policy."
-NO_VARIATION = "No reward has varied yet, so nothing shows how large one can be. More steps may show one."
+NO_VARIATION = (
+    "No reward has varied yet, so nothing shows how large one can be. "
+    "More steps may show one, or state the lowest and highest possible return as return_range=."
+)
 NO_START = "No episode has been seen from its start; more steps, or start_states, would give one."
 OWN_EPISODES = (
     "If you have the env, run the policy in it: pass eval_env='auto' in training, or the env to evaluate(). "
@@ -74,12 +78,19 @@ class Pad:
     """Allow for a bias of up to ``below`` or ``above``. A negative one counts as none.
 
     :param for_unseen: It is the worst case for what the target does and the data lack
+    :param is_measured: The bias was measured with its sign, so two like pads cancel in a difference
     """
 
     below: float
     above: float
     note: str
     for_unseen: bool = False
+    is_measured: bool = False
+
+    @classmethod
+    def towards(cls, shift: float, note: str) -> "Pad":
+        """The truth may lie up to this far from the estimate, on that side alone."""
+        return cls(-shift, shift, note, is_measured=True)
 
     def added_to(self, interval: Interval) -> Interval:
         return Interval(interval.lower - max(self.below, 0), interval.upper + max(self.above, 0))
@@ -145,8 +156,44 @@ class RareOutcome:
         return Interval(self.value - chance * max(self.loss, 0), self.value + chance * max(self.gain, 0))
 
 
-Reach = Include | Cover | Difference | RareOutcome
-Guard = Unbounded | Remark | Within | Pad | Reach
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    """Reach to the quantiles of a mixture of normal distributions, which have these chances."""
+
+    chances: Array
+    means: Array
+    std_errors: Array
+    note: str = "Widened because the env may change as training goes on; if it never does, pass stationary=True."
+
+    def reach(self, rule: IntervalRule) -> Interval:
+        return Interval(self._lower_end(1, rule.tail), -self._lower_end(-1, rule.tail))
+
+    def _lower_end(self, sign: int, tail: float) -> float:
+        """It lies among the components' own quantiles, and is found on a grid between those."""
+        ends = sign * self.means + special.ndtri(tail) * self.std_errors
+        grid = np.union1d(np.linspace(ends.min(), ends.max(), 64), ends)
+        below = special.ndtr((grid[:, None] - sign * self.means) / self.std_errors) @ self.chances
+        return float(np.interp(math.log(tail), np.log(below + 1e-300), grid))
+
+
+@dataclass(frozen=True)
+class Binomial:
+    """Each episode gives 0 or 1, so Clopper and Pearson's exact interval (1934) takes the place of the bootstrap's."""
+
+    value: float
+    n_episodes: float
+    note: str = ""
+
+    def reach(self, rule: IntervalRule) -> Interval:
+        ones = min(max(self.value, 0), 1) * self.n_episodes
+        zeros = self.n_episodes - ones
+        lower = special.betaincinv(ones, zeros + 1, rule.tail) if ones > 0 else 0
+        upper = 1 - special.betaincinv(zeros, ones + 1, rule.tail) if zeros > 0 else 1
+        return Interval(float(lower), float(upper))
+
+
+Reach = Include | Cover | Difference | RareOutcome | Mixture
+Guard = Unbounded | Remark | Within | Pad | Binomial | Reach
 
 
 @dataclass(frozen=True)
@@ -200,6 +247,19 @@ class Fit:
         """At the usual level, so that no choice of estimator depends on the level or kind of interval asked for."""
         return self.interval(IntervalRule("se"))[0].width
 
+    def revised(self, value: float, deviations: Array, worth: float) -> "Fit":
+        """The same fit around another value, from data that are worth this share of the episodes."""
+        shift, guards = value - self.value, list[Guard]()
+        for guard in self.guards:
+            if isinstance(guard, RareOutcome):
+                guard = replace(guard, value=guard.value + shift, n_chances=guard.n_chances * worth)
+            elif isinstance(guard, Binomial):
+                guard = Binomial(value, guard.n_episodes * worth)
+            elif isinstance(guard, Include):
+                guard = replace(guard, values=Interval(guard.values.lower + shift, guard.values.upper + shift))
+            guards.append(guard)
+        return replace(self, value=value, deviations=deviations, guards=tuple(guards))
+
     def only(self, share: float) -> "Fit":
         """With this share of its worst cases for the unseen."""
         guards: list[Guard] = []
@@ -213,25 +273,31 @@ class Fit:
         return replace(self, guards=tuple(guards))
 
     def less(self, other: "Fit", pads_named: tuple[str, str] = ("", "")) -> "Fit":
-        """Replicate by replicate. Pads are added, since pairing cannot be trusted to cancel a bias.
+        """Replicate by replicate. Bounds on a bias are added, since pairing cannot be trusted to cancel it.
 
         :param pads_named: What to put before the notes of each fit's guards
         """
         guards: list[Guard] = [Difference(self, other)]
+        shifts: dict[str, float] = {}
         for fit, name, sign in zip((self, other), pads_named, (1, -1), strict=True):
             for guard in (Unbounded(fit.refusal),) if fit.refusal else fit.guards:
-                if isinstance(guard, Pad):
+                if isinstance(guard, Pad) and guard.is_measured:
+                    shifts[guard.note] = shifts.get(guard.note, 0) + sign * guard.above
+                elif isinstance(guard, Pad):
                     below, above = (guard.below, guard.above)[::sign]
                     guards.append(Pad(below, above, name + guard.note))
                 elif isinstance(guard, Remark | Unbounded):
                     guards.append(replace(guard, note=name + guard.note))
+        guards += [Pad.towards(shift, note) for note, shift in shifts.items()]
         if (ours := self.possible) and (theirs := other.possible):
             guards.append(Within(Interval(ours.lower - theirs.upper, ours.upper - theirs.lower)))
         n_effective = min(self.n_effective, other.n_effective)
         return Fit(self.value - other.value, self.deviations - other.deviations, n_effective, tuple(guards))
 
     def reached(self, interval: Interval, rule: IntervalRule) -> Interval:
-        return reduce(operator.or_, (guard.reach(rule) for guard in self.guards if isinstance(guard, Reach)), interval)
+        """The interval, widened to what the replicates do not show. They do show a mixture's spread."""
+        reaches = (each.reach(rule) for each in self.guards if isinstance(each, Reach) and type(each) is not Mixture)
+        return reduce(operator.or_, reaches, interval)
 
     def padded(self, interval: Interval) -> Interval:
         for guard in self.guards:
@@ -242,7 +308,8 @@ class Fit:
         """The guarded interval, and the notes of the guards that would each widen it noticeably."""
         if refusal := self.refusal:
             return UNBOUNDED, refusal
-        central = rule(self.value, self.deviations, self.n_effective)
+        exact = next((guard for guard in self.guards if isinstance(guard, Binomial)), None)
+        central = exact.reach(rule) if exact else rule(self.value, self.deviations, self.n_effective)
         alone = [central | guard.reach(rule) if isinstance(guard, Reach) else central for guard in self.guards]
         whole = self.padded(reduce(operator.or_, alone, central))
         if not math.isfinite(whole.width):

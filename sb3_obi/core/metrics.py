@@ -43,7 +43,7 @@ def reads_every_info(metric: Metric) -> bool:
 
 
 def measured(metric: Metric, transitions: Transitions) -> Array:
-    """Each step's part of the metric."""
+    """Each step's part of the metric. Booleans stay booleans."""
     rewards = np.ravel(transitions.rewards)
     if metric in (REWARD, RETURN):
         return rewards
@@ -97,7 +97,7 @@ def _entries(transitions: Transitions, key: str, rows: Array) -> Array:
 
 
 def _numbers(name: str, values: Any, n: int) -> Array:
-    numbers = finite(name, values).astype(np.float64)
+    numbers = finite(name, values)
     if numbers.size != n:
         raise ValueError(f"{name} must be one number for each step, got the shape {numbers.shape[1:]}")
-    return numbers.ravel()
+    return numbers.ravel() if numbers.dtype == bool else numbers.ravel().astype(np.float64)

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 
 from sb3_obi.common.arrays import Array
-from sb3_obi.core.guards import NO_VARIATION, Difference, Fit, Guard, Include, RareOutcome, Unbounded, Within
+from sb3_obi.core.guards import NO_VARIATION, Binomial, Difference, Fit, Guard, Include, RareOutcome, Unbounded, Within
 from sb3_obi.inference.intervals import Interval
 from sb3_obi.lsa.weights import Weights
 
@@ -18,12 +18,15 @@ _TOO_FEW = "Fewer than two episodes have ended; play more."
 _PARTING = 0.3
 """Of the rule of three. At 95% it allows for about one more episode, in which two policies part ways."""
 
+_UNSEEN_PART = 1 / 3
+"""A CVaR waits until any outcome that makes up this much of its tail would have shown in the episodes."""
+
 
 @dataclass(frozen=True, eq=False)
 class Returns:
     """
     :param seed: Episode k was played from this seed plus k, if they were seeded
-    :param is_rate: Each is 0 or 1
+    :param is_rate: Each is known to lie between 0 and 1, whether or not any has been above 0
     """
 
     values: Array
@@ -36,20 +39,30 @@ class Returns:
     def first(self, n_episodes: int) -> "Returns":
         return replace(self, values=self.values[:n_episodes])
 
+    @property
+    def is_binary(self) -> bool:
+        """Whether each is 0 or 1. A run of zeros shows that only for a known rate."""
+        return bool(np.isin(self.values, (0, 1)).all() and (self.is_rate or self.values.any()))
+
     def mean(self, weights: Weights) -> Fit:
-        """What the episode scores come to on such episodes: the t interval, and the rule of three."""
+        """The t interval with the rule of three; or for zeros and ones, the exact binomial interval."""
         fit = _mean(self.values, weights)
-        if fit.refusal or self.is_rate:
-            return fit.guarded(RareOutcome(fit.value, max(len(self), 1), fit.value, 1 - fit.value), RATE)
+        if fit.refusal:
+            return fit
+        if self.is_binary:
+            return replace(fit, guards=(Binomial(fit.value, len(self)), RATE))
         return fit.guarded(self._early_end()) if self.values.any() else fit.refusing(NO_VARIATION)
 
     def _early_end(self) -> RareOutcome:
-        """Episodes that tie at the highest or lowest return have shown no mishap, and one could end at any step."""
+        """Where most episodes tie at the highest or lowest return, as at a time limit, one could end at any step.
+
+        Fewer ties than that are to be expected of whole numbers, and the other episodes then show the spread.
+        """
         value, n = float(self.values.mean()), len(self)
-        if self.is_rate:
+        if self.is_binary:
             return RareOutcome(value, n, float(value == 1), float(value == 0))
         n_tied = max(np.count_nonzero(self.values == extreme) for extreme in (self.values.min(), self.values.max()))
-        return RareOutcome(value, n, value, -value, (n_tied > 1) * n_tied / n)
+        return RareOutcome(value, n, value, -value, (2 * n_tied > n) * n_tied / n)
 
     def less(self, other: "Returns", weights: Weights) -> Fit:
         """Episode by episode, on the seeds that both have played: the paired t interval, and the rule of three.
@@ -61,7 +74,7 @@ class Returns:
         fit = _mean(both[0].values - both[1].values, weights)
         if fit.refusal:
             return fit
-        if not (self.is_rate or both[0].values.any() or both[1].values.any()):
+        if not (self.is_binary or both[0].values.any() or both[1].values.any()):
             return fit.refusing(NO_VARIATION)
         spread = min(float(each.values.std(ddof=1)) for each in both)
         first, second = (Fit(end.value, np.zeros(0), n, (end,)) for end in (each._early_end() for each in both))
@@ -91,8 +104,9 @@ class Returns:
         quantile = self.quantile(share, tail, weights)
         terms = quantile.value - np.maximum(quantile.value - self.values, 0) / share
         fit = replace(_mean(terms, weights), n_effective=share * len(self))
-        if quantile.refusal:
-            return fit.refusing(quantile.refusal)
+        unseen = _UNSEEN_PART * share
+        if quantile.refusal or (1 - unseen) ** len(self) > tail:
+            return fit.refusing(_too_few_for(min(unseen, 1 - share), tail))
         early_end = self._early_end()
         lowest_tied = np.count_nonzero(self.values == self.values.min()) > 1
         # Few episodes are in the tail, so a rare one may lie a standard deviation below the lowest.

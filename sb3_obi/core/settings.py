@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from sb3_obi.common.arrays import check_choice, check_count, check_device, check_real, numeric
 from sb3_obi.common.spaces import Batch
 from sb3_obi.core.methods import METHODS
-from sb3_obi.core.metrics import RETURN, REWARD, Metric, check_metric
+from sb3_obi.core.metrics import RETURN, REWARD, SUCCESS, Metric, check_metric
 from sb3_obi.inference.intervals import IntervalRule
 from sb3_obi.inference.spread import SCHEME_OF_KIND
 from sb3_obi.lsa.step_sizes import StepSize, check_step_size
@@ -45,6 +45,8 @@ class Keywords(TypedDict, total=False):
     n_bootstrap: int
     confidence_level: float
     device: str
+    markov: bool
+    stationary: bool
     trained_on_data: bool
     history_bytes: int
 
@@ -63,7 +65,7 @@ class Settings:
     :param features: A function from a batch of observations to an (n, d) array
     :param trace_decay: The λ of TD(λ)
     :param estimand: "value", or "fixed_point" for TD's limit with these features, which may not be the value
-    :param estimator: On Box observations, "scores" or "model" forces that one
+    :param estimator: "model" lets a learned model of the env give the answer, on Box observations
     :param interval: "quantile", "se", or "auto" for their union; "anytime" holds however often you look;
         "plugin", "batch_means" and "random_scaling" need no ensemble
     :param alternative: "greater" for a lower bound alone, "less" for an upper one
@@ -72,9 +74,14 @@ class Settings:
     :param confidence_level: The chance that the interval holds the truth
     :param seed: Seeds the bootstrap. No global generator is used
     :param device: Where dense features are solved, the learned model runs, and ``ensemble()`` is put
+    :param markov: State that an observation holds all that matters of the episode's past. On finite spaces, the
+        interval is then narrower
+    :param stationary: State that the env stays the same throughout the training or the log. The interval is then
+        narrower
     :param trained_on_data: The targets were fitted to these very data. Assumed of any target that changes
     :param history_bytes: The most that stored transitions may take
     :param time_limit: The one that a live env states. Unlike ``horizon``, it gives way to the episodes that are seen
+    :param counts_events: The metric has been seen to be True or False, so even a run of zeros shows its scale
     """
 
     gamma: float = 0.99
@@ -97,6 +104,9 @@ class Settings:
     metric: Metric = REWARD
     estimator: str = "auto"
     return_range: tuple[float, float] | None = None
+    markov: bool = False
+    stationary: bool = False
+    counts_events: bool = False
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any], **defaults: Any) -> "Settings":
@@ -132,8 +142,9 @@ class Settings:
         for name, least in (("horizon", 1), ("time_limit", NO_LIMIT), ("seed", 0)):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), least)
-        if not isinstance(self.trained_on_data, bool):
-            raise TypeError(f"trained_on_data must be True or False, got {self.trained_on_data!r}")
+        for name in ("trained_on_data", "markov", "stationary"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, got {getattr(self, name)!r}")
         if self.return_range is not None:
             ends = numeric("return_range", self.return_range).astype(float)
             if ends.shape != (2,) or not ends[0] < ends[1]:
@@ -164,6 +175,11 @@ class Settings:
     @property
     def finite_range(self) -> tuple[float, float] | None:
         return self.return_range if self.return_range and all(map(math.isfinite, self.return_range)) else None
+
+    @property
+    def is_rate(self) -> bool:
+        """Whether an episode is known to give between 0 and 1, even before any has given more than 0."""
+        return self.gamma == 1 and (self.metric == SUCCESS or self.counts_events or self.return_range == (0, 1))
 
     @property
     def return_horizon(self) -> int | None:

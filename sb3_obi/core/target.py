@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete
 
 from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array
@@ -14,7 +14,7 @@ from sb3_obi.core.memo import Memo
 from sb3_obi.core.settings import Settings
 from sb3_obi.core.transitions import Steps
 from sb3_obi.lsa.weights import Weights
-from sb3_obi.policies.base import Context, Memory, Policy
+from sb3_obi.policies.base import MOST_CHANCES, Context, Memory, Policy
 from sb3_obi.policies.stand_ins import LoggedBehavior
 
 MAX_STATES, MAX_PRODUCT_STATES, MAX_ACTIONS = 1_000_000, 20_000, 4096
@@ -28,17 +28,35 @@ def can_count(observation_space: Space, action_space: Space) -> bool:
 
 @dataclass(frozen=True)
 class Target:
+    """:param n_targets: How many share the limits on memory"""
+
     name: str
     policy: Policy
     observation_space: Space
     action_space: Space
     settings: Settings
     weights: Weights
+    n_targets: int = 1
     memo: Memo = field(default_factory=Memo, compare=False)
 
     @cached_property
     def countable(self) -> bool:
         return can_count(self.observation_space, self.action_space)
+
+    @cached_property
+    def n_actions(self) -> int:
+        """For finite spaces."""
+        return int(spaces.size(self.action_space))
+
+    @cached_property
+    def _most_rows(self) -> int:
+        """For one call of the policy, which may work out every action's chance for each row."""
+        return max(MOST_CHANCES // (self.n_actions if isinstance(self.action_space, Discrete) else 1), 1)
+
+    def probabilities(self, observations: Array, masks: Array | None = None) -> Array:
+        """The chance of every action of a finite space, as (observations, actions)."""
+        batch = spaces.unpack(self.observation_space, observations)
+        return self.policy.probabilities_of_all(batch, self.action_space, masks)
 
     def stamp(self) -> int:
         """Stands for this target as it is now."""
@@ -70,6 +88,13 @@ class Target:
         return self.memo.by_row(inputs(envs if isinstance(self.action_space, Box) else masks), work_out)
 
     def _log_probs(self, observations: Array, actions: Array, context: Context) -> Array:
+        if self.policy.markov and len(actions) > (most := self._most_rows):
+            columns = context.action_masks, context.env_indices, context.episode_starts, context.ages
+            parts = []
+            for rows in (slice(first, first + most) for first in range(0, len(actions), most)):
+                masks, envs, starts, ages = (None if column is None else column[rows] for column in columns)
+                parts.append(self._log_probs(observations[rows], actions[rows], Context(masks, envs, starts, {}, ages)))
+            return np.concatenate(parts)
         batch = spaces.unpack(self.observation_space, observations)
         log_probs = np.asarray(self.policy.log_prob(batch, actions, context), dtype=np.float64)
         if log_probs.shape != (len(actions),):

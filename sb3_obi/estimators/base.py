@@ -14,6 +14,7 @@ from sb3_obi.core.guards import Fit
 from sb3_obi.core.target import Target
 from sb3_obi.core.transitions import Steps
 from sb3_obi.core.window import Window
+from sb3_obi.estimators.change import Influence, allowing_for_change, periods_of
 from sb3_obi.lsa.ensemble import Ensemble
 
 Result = TypeVar("Result")
@@ -44,15 +45,15 @@ class Solution:
 
     :param fit: The value from a start distribution; from the data's own, given None
     :param objectives: The MSPBE and NEU of any parameters
-    :param n_since_change: How many of the latest steps seem to be from another env than the rest, if any do
     :param n_steps: How many of the latest steps it has used, if it chose
+    :param is_played: The target itself played the episodes, so no model of the env may take their place
     """
 
     fit: Callable[[Start | None], Fit]
     ensemble: Callable[[], Ensemble]
     objectives: Callable[[Array], dict[str, float]] = lambda theta: {}
-    n_since_change: Callable[[], int | None] = lambda: None
     n_steps: int | None = None
+    is_played: bool = False
 
     @classmethod
     def unbounded(cls, note: str, n_columns: int, value: float = 0.0, estimator: str = "") -> "Solution":
@@ -66,12 +67,16 @@ class Data:
 
     :param is_merged: Some steps are known only by their sums
     :param trained: Whether a target has learnt from these steps
+    :param reports: The stream's length at each of the latest reports, if it is from training
+    :param steps_since_changes: For each clear change in the env that an estimate has met, the steps since
     """
 
     episodes: Episodes
     window: Window
     is_merged: bool
     trained: Callable[[Target], bool]
+    reports: list[int]
+    steps_since_changes: list[int] = field(default_factory=list)
     results: dict[Hashable, object] = field(default_factory=dict)
 
     @property
@@ -82,13 +87,33 @@ class Data:
         """Under the time limit that the episodes show."""
         return replace(target, settings=self.episodes.endings.as_seen(target.settings))
 
+    def periods(self, target: Target, is_start: Callable[[], Array], n_used: int) -> Array | None:
+        """The period of each of the latest steps, or None if the estimate need not allow for a change in the env.
+
+        :param is_start: For the stored steps that the estimate has used, whether each begins an episode
+        :param n_used: All the steps that it has used, stored or not
+        """
+        if target.settings.stationary or target.weights.is_path or not (self.reports and len(self.window)):
+            return None
+        since = self.episodes.n_steps - np.array(self.reports[::-1])
+        periods = periods_of(is_start(), since[since > 0])
+        spans_reports = ((since > 0) & (since < n_used)).any()
+        return periods if periods[-1] or (spans_reports and len(periods) < n_used) else None
+
+    def for_the_present(self, fit: Fit, periods: Array, influence: Callable[[Array], Influence]) -> Fit:
+        """Allow for a change in the env, and note one that is clear."""
+        change = allowing_for_change(fit, periods, influence)
+        if change.n_since and change.n_since < len(self.window):
+            self.steps_since_changes.append(change.n_since)
+        return change.fit
+
     def once(self, key: Hashable, work: Callable[[], Result]) -> Result:
         if key not in self.results:
             self.results[key] = work()
         return cast(Result, self.results[key])
 
 
-class Estimator(ABC):
+class Sums(ABC):
     """Sums over steps. ``stamp`` is that of the target which they are for."""
 
     stamp: int
@@ -104,6 +129,10 @@ class Estimator(ABC):
     @abstractmethod
     def merged(self, other: Self, order: Array, target: Target) -> Self:
         """Both streams, with the other's replicates put in this order. Either may be changed."""
+
+
+class Estimator(Sums):
+    """Sums that give an estimate by themselves."""
 
     @abstractmethod
     def solve(self, target: Target, data: Data) -> Solution: ...

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special
 
 from sb3_obi.core.episodes import OUT_OF_ORDER, Episodes
-from sb3_obi.core.guards import Cover, Fit, Include, Remark, Unbounded, Within, clearly_narrower
+from sb3_obi.core.guards import Binomial, Cover, Fit, Include, Remark, Unbounded, Within, clearly_narrower
 from sb3_obi.core.metrics import SUCCESS
 from sb3_obi.core.returns import RATE
 from sb3_obi.core.settings import Settings
@@ -17,8 +17,7 @@ from sb3_obi.estimators.base import Data, Solution, Start
 from sb3_obi.estimators.counts.estimator import CountsEstimator
 from sb3_obi.estimators.counts.evidence import Evidence
 from sb3_obi.estimators.model.sample import can_learn
-from sb3_obi.estimators.model.solution import MODEL
-from sb3_obi.estimators.scores.distance import FAR, SAME_POLICY
+from sb3_obi.estimators.scores.distance import SAME_POLICY
 from sb3_obi.evaluator.storage import SCALAR
 from sb3_obi.inference.intervals import Interval, IntervalRule
 from sb3_obi.inference.testing import SIGNIFICANT
@@ -27,72 +26,87 @@ from sb3_obi.policies.stand_ins import StandIn
 MARKOV = "This assumes that the observations are Markov: that they hold all that matters of the past."
 HIDDEN = "The observations appear to hide part of the state"
 UNTESTED = "The merged parts are each too small to show whether the observations hide part of the state"
-_DOUBT = "Widened to hold the estimate that does not assume Markov observations, as there are signs that they are not."
+_DOUBT = "Widened to hold two estimates that disagree: one from whole episodes, and one from single steps."
+_FULL = (
+    "The table of counts is full, so it lacks the later steps. Lower n_bootstrap to make room; or, if the observations "
+    "hold all that matters and the env never changes, pass markov=True and stationary=True."
+)
 _SCALAR_NOTE = "Widened to hold the interval that you get without step_size, as the iterates may not have converged."
 _FEATURES_NOTE = "Widened to hold an interval that does not rely on these features."
 _USUAL, _STRICT = IntervalRule("se"), IntervalRule("se", 1 - 2 * float(special.ndtr(-SIGNIFICANT)))
-_SUSPICIOUS = 3.0
-"""Standard errors: about one Markov data set in a hundred passes this in one of the tests of the past."""
 
 
-def finding(evidence: Evidence, counts: CountsEstimator, data: Data) -> str | None:
+def finding(evidence: Evidence, counts: CountsEstimator, data: Data, settings: Settings) -> str | None:
     if evidence.hides_state:
         return HIDDEN
-    return UNTESTED if data.is_merged and evidence.is_scant(counts.model(data), USUAL_STEPS) else None
+    is_untested = data.is_merged and not settings.markov and evidence.is_scant(counts.model(data), USUAL_STEPS)
+    return UNTESTED if is_untested else None
 
 
-def choose(counts: Fit, scores: Fit, evidence: Evidence, finding: str | None, lacks_probabilities: bool) -> Fit:
-    """:param finding: HIDDEN or UNTESTED, if either applies"""
-    diagnostics = {"hidden_state_score": float(evidence.z.max())}
-    on_policy = not scores.refusal and scores.diagnostics["mismatch"] < SAME_POLICY
-    counts = replace(counts, diagnostics=counts.diagnostics | diagnostics, assumption=None if on_policy else MARKOV)
-    scores = replace(scores, diagnostics=scores.diagnostics | diagnostics)
-    if finding and lacks_probabilities:
-        reason = (
-            "the logged actions may depend on hidden state. "
-            "Only the chances of the actions taken (action_prob, or behavior_log_probs) can correct for that."
-        )
-        return counts.refusing(f"{finding}, and {reason}")
+def choose(counts: Fit, scored: Solution, finding: str | None, data: Data, settings: Settings) -> Fit:
+    """The counts' fit if it is clearly narrower than the scores' and the real episodes bear it out; else the scores'.
 
+    :param finding: HIDDEN or UNTESTED, if either applies
+    """
+    scores = scored.fit(None)
     gap = counts.less(scores)
-    if finding or 0 not in gap.interval(_STRICT)[0]:
-        finding = finding or HIDDEN
+    if (finding and settings.markov) or 0 not in gap.interval(_STRICT)[0]:
         if scores.refusal:
-            return counts.refusing(f"{finding}, so only whole episodes can be used. {scores.refusal}")
-        return scores.guarded(Remark(f"{finding}, so this estimate does not assume that they are Markov."))
-    agree = 0 in gap.interval(_USUAL)[0] and (scores.refusal or evidence.z.max() < _SUSPICIOUS)
-    if scores.refusal or clearly_narrower(counts, scores, evidence.propensity_cost):
-        # Had they merely fallen back on the scores here, it would be just when those are unlucky.
-        return (
-            replace(counts, runner_up=None if scores.refusal else scores)
-            if agree
-            else counts.guarded(Cover(scores, _DOUBT))
-        )
-    return replace(scores, runner_up=counts if agree and not counts.refusal else None)
+            return counts.refusing(f"{HIDDEN}, so only whole episodes can be used. {scores.refusal}")
+        return scores.guarded(Remark(f"{HIDDEN}, or the env to have changed, so this is from whole episodes alone."))
+    agree = 0 in gap.interval(_USUAL)[0]
+    if not scores.refusal and _episodes_come_first(scored, data, settings):
+        may_stand_in = agree and not counts.refusal and (settings.markov or not scored.is_played)
+        return replace(scores, runner_up=counts if may_stand_in else None)
+    chosen, other = (counts, scores) if scores.refusal or clearly_narrower(counts, scores) else (scores, counts)
+    # To trust the narrower one here would be to trust the scores just when they lack their heaviest episodes.
+    if not agree:
+        return chosen.guarded(Cover(other, _DOUBT))
+    return replace(chosen, runner_up=None if other.refusal else other)
+
+
+def _episodes_come_first(scored: Solution, data: Data, settings: Settings) -> bool:
+    """Whether the target has played these episodes, and the counts could only add an assumption to them."""
+    scores = scored.fit(None)
+    on_policy = scores.diagnostics["mismatch"] < SAME_POLICY and (scored.n_steps or 0) >= len(data.window)
+    is_exact = any(isinstance(guard, Binomial) for guard in scores.guards)
+    return (scored.is_played or on_policy) and (is_exact or not settings.markov)
+
+
+def confounded(counts: Fit, finding: str) -> Fit:
+    """Without the chances of the actions, nothing can allow for a behaviour that saw what the observations hide."""
+    return counts.refusing(
+        f"{finding}, and the logged actions may depend on hidden state. "
+        "Only the chances of the actions taken (action_prob, or behavior_log_probs) can correct for that."
+    )
+
+
+def without_counts(scored: Solution) -> Solution:
+    """A table of counts that is full has left out the later steps, which may differ from the rest."""
+
+    def fit(start: Start | None) -> Fit:
+        scores = scored.fit(start)
+        return scores.refusing(f"{_FULL} {scores.refusal}") if scores.refusal else scores
+
+    return replace(scored, fit=fit)
 
 
 def may_use_model(target: Target) -> bool:
     settings = target.settings
-    wanted = settings.estimator != "scores" and not (settings.scheme.is_path or settings.is_open_ended)
+    wanted = not (settings.scheme.is_path or settings.is_open_ended)
     return wanted and can_learn(target) and not isinstance(target.policy, StandIn)
 
 
-def wants_model(scores: Fit, target: Target) -> bool:
-    """It costs far more than the scores, and can be clearly narrower only where they have lost most of the data."""
-    return bool(target.settings.estimator == MODEL or scores.refusal or scores.diagnostics["mismatch"] > FAR)
-
-
-def model_or_scores(modelled: Fit, scores: Fit, target: Target) -> Fit:
-    diagnostics = modelled.diagnostics | scores.diagnostics
-    if modelled.refusal and (scores.refusal or target.settings.estimator == MODEL):
-        return replace(scores, diagnostics=diagnostics).refusing(f"{scores.refusal or ''} {modelled.refusal}".strip())
+def checked_model(modelled: Fit, scores: Fit) -> Fit:
+    """The learned model's fit, widened to hold that of the real episodes where the two disagree."""
     if modelled.refusal:
-        return replace(scores, diagnostics=diagnostics)
-    if not scores.refusal and 0 not in modelled.less(scores).interval(_USUAL)[0]:
-        return modelled.guarded(
-            Cover(scores, "Widened to hold the real episodes' estimate, which the model's is far from.")
-        )
-    return modelled if target.settings.estimator == MODEL or clearly_narrower(modelled, scores) else scores
+        diagnostics = modelled.diagnostics | scores.diagnostics
+        return replace(scores, diagnostics=diagnostics).refusing(f"{scores.refusal or ''} {modelled.refusal}".strip())
+    if scores.refusal or 0 in modelled.less(scores).interval(_USUAL)[0]:
+        return modelled
+    return modelled.guarded(
+        Cover(scores, "Widened to hold the real episodes' estimate, which the model's is far from.")
+    )
 
 
 def for_chosen_start(counts: Fit, finding: str | None) -> Fit:

@@ -25,6 +25,7 @@ from sb3_obi.estimators.base import Start
 from sb3_obi.estimators.counts.estimator import CountsEstimator
 from sb3_obi.estimators.counts.missing import Gaps
 from sb3_obi.estimators.counts.optimal import check_plannable
+from sb3_obi.estimators.counts.tabular import COUNTS
 from sb3_obi.estimators.features import user_features
 from sb3_obi.estimators.fixed_point.learner import check_sizes
 from sb3_obi.estimators.model.sample import MOST_INPUTS
@@ -85,7 +86,7 @@ class Evaluator:
         )
         weights = IntervalRule(self.settings.interval).weights(self.settings.seed, self.settings.n_bootstrap)
         self.targets = {
-            name: Target(name, policy, observation_space, action_space, self.settings, weights)
+            name: Target(name, policy, observation_space, action_space, self.settings, weights, len(policies))
             for name, policy in policies.items()
         }
         check_sizes(self._target(None))
@@ -125,7 +126,9 @@ class Evaluator:
         if not len(steps):
             return
         if self.settings.metric != metrics.REWARD:
-            steps = replace(steps, rewards=metrics.measured(self.settings.metric, transitions).astype(np.float64))
+            measured = metrics.measured(self.settings.metric, transitions)
+            steps = replace(steps, rewards=measured.astype(np.float64))
+            self.storage.episodes.endings.counts_events |= measured.dtype == bool
         if transitions.groups is not None and self.settings.scheme.is_path:
             raise ValueError("groups have no place in a path's time order; use interval='plugin' or the default")
         if self.settings.features is not None:
@@ -190,23 +193,27 @@ class Evaluator:
                 )
         return estimates
 
-    def estimates_since_change(self, names: Iterable[str]) -> Estimates:
-        """As ``estimates``; but if the latest steps show that the env has changed, first forget the earlier ones."""
-        snapshot = Snapshot(self.storage)
-        wanted = [self._target(name) for name in names]
-        with np.errstate(all="ignore"):
-            if n_steps := min(filter(None, map(snapshot.n_since_change, wanted)), default=None):
-                self.storage.keep_only(n_steps, list(self.targets.values()))
-                snapshot = Snapshot(self.storage)
-            self.storage.hid_state = any(snapshot.is_counted(t) and snapshot.evidence(t).hides_state for t in wanted)
-        with self.storage.model.learning():
-            return Estimates((estimate.target, estimate) for estimate in self._estimates(snapshot, wanted, [None]))
+    def report(self, names: Iterable[str]) -> Estimates:
+        """The estimates for a report in training. From the second on, they allow for a change in the env.
 
-    def estimate_from_sample(self, name: str, states: Batch) -> Estimate:
-        """From a sample of first observations, whose own noise the interval allows for."""
-        packed = spaces.pack("states", self.observation_space, states)
-        start = Start(packed, np.full(len(packed), 1 / len(packed)), np.arange(len(packed)))
-        return self._estimates(Snapshot(self.storage), [self._target(name)], [start])[0]
+        After a change that is beyond doubt, the earlier steps are dropped for good. The allowance is right only to
+        first order around the pooled estimate, which would stay far off for a long time.
+        """
+        wanted = [self._target(name) for name in names]
+        self.storage.note_report()
+        with self.storage.model.learning():
+            snapshot = Snapshot(self.storage)
+            estimates = self._estimates(snapshot, wanted, [None])
+            if snapshot.data.steps_since_changes:
+                with np.errstate(all="ignore"):
+                    self.storage.keep_only(min(snapshot.data.steps_since_changes), list(self.targets.values()))
+                estimates = self._estimates(Snapshot(self.storage), wanted, [None])
+        return Estimates((estimate.target, estimate) for estimate in estimates)
+
+    def assume(self, markov: bool, stationary: bool) -> None:
+        """Change these two settings, for the data so far and those to come."""
+        self.settings = replace(self.settings, markov=markov, stationary=stationary)
+        self.targets = {name: replace(target, settings=self.settings) for name, target in self.targets.items()}
 
     def state_values(self, states: Batch, name: str | None = None) -> list[Estimate]:
         """The value of each state. The intervals hold one at a time, not all at once."""
@@ -246,8 +253,8 @@ class Evaluator:
         # Overflow is reported in the estimate's note.
         with np.errstate(all="ignore"):
             for target in wanted:
-                solution = snapshot.solve(target)
-                estimates += [self.describe(target.name, solution.fit(start)) for start in starts]
+                estimates += [self.describe(target.name, fit) for fit in map(snapshot.solve(target).fit, starts)]
+                snapshot.release(target)
         return estimates
 
     def describe(self, name: str, fit: Fit) -> Estimate:
@@ -256,7 +263,7 @@ class Evaluator:
         caveats = list(filter(None, [self.targets[name].policy.caveat]))
         if self.storage.lacks_probabilities and self.targets[name].policy.markov:
             caveats.append(_UNCONFOUNDED)
-        if counts is not None and counts.n_skipped:
+        if counts is not None and counts.n_skipped and fit.estimator == COUNTS:
             caveats.append(f"The table of counts is full, and left out the last {counts.n_skipped:,} transitions.")
         if n_forgotten := self.storage.n_forgotten:
             caveats.append(f"The env appears to have changed, so the first {n_forgotten:,} transitions are left out.")

@@ -14,9 +14,9 @@ from sb3_obi.core.successors import expanded
 from sb3_obi.core.target import MAX_ACTIONS, Target
 from sb3_obi.core.transitions import Steps
 from sb3_obi.core.window import Window
-from sb3_obi.estimators.counts.tabular import TabularSolution, target_probabilities
+from sb3_obi.estimators.counts.tabular import TabularSolution, target_table
 from sb3_obi.evaluator.snapshot import Snapshot
-from sb3_obi.policies.base import Context, Policy
+from sb3_obi.policies.base import Policy
 from sb3_obi.policies.epsilon_greedy import EpsilonGreedy
 from sb3_obi.policies.functions import FunctionPolicy
 from sb3_obi.policies.sb3.model import ModelPolicy
@@ -88,9 +88,7 @@ def chances_at(target: Target, observations: Array, masks: Array | None = None) 
     n, n_actions = len(observations), _n_chances(target)
     if not n * n_actions:
         return np.zeros((n, n_actions))
-    actions = spaces.from_indices(target.action_space, np.tile(np.arange(n_actions), n))
-    context = Context(None if masks is None else masks.repeat(n_actions, axis=0))
-    return np.exp(target.log_probs(observations.repeat(n_actions, axis=0), actions, context)).reshape(n, -1)
+    return target.probabilities(observations, masks)
 
 
 def _reliance(solution: TabularSolution) -> Reliance | None:
@@ -99,10 +97,9 @@ def _reliance(solution: TabularSolution) -> Reliance | None:
         return None
     known = model.states < model.counts.n_states
     acted_in = known & ((model.visits > 0) | (np.bincount(model.successor, model.continues, len(known)) > 0))
-    pairs = np.repeat(model.states[acted_in], n_actions), np.tile(np.arange(n_actions), acted_in.sum())
     # The last column is for no action at all.
     chances, tries = np.zeros((2, len(known), n_actions + 1))
-    chances[acted_in, :-1] = target_probabilities(model, solution.target, *pairs).reshape(-1, n_actions)
+    chances[acted_in, :-1] = target_table(model, solution.target, model.states[acted_in])
     chances[:, -1] = (acted_in | ~known) & ~chances.any(axis=1)
     tries[model.pair_state, model.pair_action] = model.pair_count
     values = solution.values[0] * (model.visits > 0) / (solution.highest - solution.lowest + 1e-300)

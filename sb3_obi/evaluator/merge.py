@@ -45,6 +45,10 @@ def merge(
         summary = site.summary().storage
         if repeats(merged.storage, summary):
             raise ValueError(f"{name} cannot be merged: it repeats data that an earlier one holds")
+        # An assumption holds for the whole only if it does for each part.
+        merged.assume(
+            merged.settings.markov and site.settings.markov, merged.settings.stationary and site.settings.stationary
+        )
         absorb(merged.storage, summary, list(merged.targets.values()))
     if merged is None:
         raise ValueError("evaluators must hold at least one evaluator")

@@ -3,17 +3,21 @@
 import copy
 import math
 from dataclasses import replace
+from functools import cache
+from typing import cast
 
 from sb3_obi.core.guards import Fit
 from sb3_obi.core.target import Target
-from sb3_obi.estimators.base import Data, Estimator, Solution, Start
+from sb3_obi.estimators.base import Data, Estimator, Solution, Start, Sums
 from sb3_obi.estimators.counts.evidence import Evidence
+from sb3_obi.estimators.counts.past import PastSums
 from sb3_obi.estimators.counts.tabular import COUNTS
+from sb3_obi.estimators.model.solution import MODEL
 from sb3_obi.estimators.scores.estimator import recent_solution
 from sb3_obi.estimators.scores.solution import SCORES
 from sb3_obi.estimators.scores.stream import ScoreStream
 from sb3_obi.evaluator import choice
-from sb3_obi.evaluator.storage import OPTIMAL, Storage, new_estimator
+from sb3_obi.evaluator.storage import OPTIMAL, PAST, Storage, new_estimator
 
 NEEDS_FIXED_TARGET = (
     "Batch means and random scaling read the path of one policy's estimate, so the target must not change; "
@@ -29,7 +33,7 @@ class Snapshot:
 
     def __init__(self, storage: Storage) -> None:
         self.storage, self.counts = storage, storage.counts
-        self.data = Data(storage.episodes, storage.window, bool(storage.merged), storage.trained)
+        self.data = Data(storage.episodes, storage.window, bool(storage.merged), storage.trained, storage.reports)
 
     def __del__(self) -> None:
         # The results refer to the data that hold them, so their arrays would wait for the garbage collector.
@@ -48,9 +52,13 @@ class Snapshot:
 
         return replace(solution, fit=fit)
 
+    def release(self, target: Target) -> None:
+        """Free a target's scores, which hold a copy of its sums."""
+        self.data.results.pop((SCORES, target.name), None)
+
     def _checked(self, kind: str, target: Target) -> Solution:
-        """The counts and the optimum assume Markov observations, which the data must bear out."""
-        if self.storage.kinds(target) == [SCORES] and choice.may_use_model(target):
+        """The answer of one kind of estimator. The counts are set against the scores, which assume less."""
+        if self.storage.kinds(target) == [SCORES] and target.settings.estimator == MODEL:
             return self._with_model(target)
         if kind not in (COUNTS, OPTIMAL):
             return self._solve(kind, target)
@@ -59,18 +67,26 @@ class Snapshot:
             return self.counts.solve_optimal(target, self.data, self.evidence(target))
         if not self.counts.applies(target, self.data):
             return self._solve(SCORES, target)
-        counted = self.counts.solve(target, self.data)
+        past = cache(lambda: cast(PastSums, self.estimator(PAST, target)))
+        is_corrected = PAST in self.storage.kinds_with_sums(target)
+        counted = self.counts.solve(target, self.data, past if is_corrected else None)
         if target.settings.estimand == "fixed_point":
             return counted
+        if self.counts.n_skipped and is_corrected:
+            return choice.without_counts(self._solve(SCORES, target))
         evidence = self.evidence(target)
-        lacks_probabilities = self.storage.lacks_probabilities
-        finding = choice.finding(evidence, self.counts, self.data)
+        finding = choice.finding(evidence, self.counts, self.data, target.settings)
 
-        def fit(start: Start | None) -> Fit:
+        def chosen(start: Start | None) -> Fit:
             if start is not None:
                 return choice.for_chosen_start(counted.fit(start), finding)
-            scored = self._solve(SCORES, target)
-            return choice.choose(counted.fit(None), scored.fit(None), evidence, finding, lacks_probabilities)
+            if finding and self.storage.lacks_probabilities:
+                return choice.confounded(counted.fit(None), finding)
+            return choice.choose(counted.fit(None), self._solve(SCORES, target), finding, self.data, target.settings)
+
+        def fit(start: Start | None) -> Fit:
+            result = chosen(start)
+            return replace(result, diagnostics=result.diagnostics | {"hidden_state_score": float(evidence.z.max())})
 
         return replace(counted, fit=fit)
 
@@ -78,13 +94,10 @@ class Snapshot:
         scored = self._solve(SCORES, target)
 
         def fit(start: Start | None) -> Fit:
-            scores = scored.fit(start)
-            if not choice.wants_model(scores, target):
-                return scores
             modelled = self.storage.model.fit(self.data.as_seen(target), self.data, start)
             if start is None and not modelled.refusal and self._window_begins_apart(target):
                 modelled = modelled.refusing(_OTHER_STARTS)
-            return choice.model_or_scores(modelled, scores, target)
+            return choice.checked_model(modelled, scored.fit(start))
 
         return replace(scored, fit=fit)
 
@@ -97,7 +110,7 @@ class Snapshot:
         def solve() -> Solution:
             if kind == SCORES and not self._has_sums(kind, target):
                 return recent_solution(self.data.as_seen(target), self.data)
-            return self.estimator(kind, target).solve(self.data.as_seen(target), self.data)
+            return cast(Estimator, self.estimator(kind, target)).solve(self.data.as_seen(target), self.data)
 
         return self.data.once((kind, target.name), solve)
 
@@ -105,7 +118,7 @@ class Snapshot:
         running = self.storage.estimators[target.name].get(kind)
         return running is not None and running.stamp == target.stamp()
 
-    def estimator(self, kind: str, target: Target) -> Estimator:
+    def estimator(self, kind: str, target: Target) -> Sums:
         """With every step so far, for the target as it is now. The caller may keep it."""
         window = self.data.window
         if self._has_sums(kind, target):
@@ -126,13 +139,3 @@ class Snapshot:
 
     def is_counted(self, target: Target) -> bool:
         return self.data.episodes.has_data and COUNTS in self.storage.kinds(target)
-
-    def n_since_change(self, target: Target) -> int | None:
-        """How many of the latest steps seem to come from another env than the earlier ones, if any do."""
-        kinds = self.storage.kinds(target)
-        if not self.data.episodes.has_data or target.weights.is_path:
-            return None
-        # Under hidden state, the counts drift with the policy.
-        if SCORES in kinds or self.storage.hid_state or self.data.unlike_envs:
-            return self._solve(SCORES, target).n_since_change()
-        return self.counts.n_since_change(target, self.data) if self.counts and {COUNTS, OPTIMAL} & {*kinds} else None

@@ -1,5 +1,6 @@
 """What an evaluator stores, and which estimators each target needs."""
 
+import bisect
 import warnings
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
@@ -10,9 +11,10 @@ from sb3_obi.core.episodes import Episodes
 from sb3_obi.core.target import Target
 from sb3_obi.core.transitions import Steps
 from sb3_obi.core.window import Window
-from sb3_obi.estimators.base import Estimator
+from sb3_obi.estimators.base import Sums
 from sb3_obi.estimators.counts.estimator import CountsEstimator
 from sb3_obi.estimators.counts.evidence import Evidence
+from sb3_obi.estimators.counts.past import PastSums
 from sb3_obi.estimators.counts.tabular import COUNTS
 from sb3_obi.estimators.fixed_point.learner import FIXED_POINT, FixedPointLearner
 from sb3_obi.estimators.model.estimator import LearnedModel
@@ -22,7 +24,7 @@ from sb3_obi.estimators.scores.tally import Tally
 from sb3_obi.evaluator.probe import Probe
 from sb3_obi.policies.stand_ins import Optimal
 
-SCALAR, OPTIMAL = "scalar", "optimal"
+SCALAR, OPTIMAL, PAST = "scalar", "optimal", "past"
 _PART = 2**15
 
 
@@ -45,8 +47,10 @@ def kinds_for(target: Target, countable: bool) -> list[str]:
     return [*chain, FIXED_POINT, SCORES] if scalar or settings.trace_decay else [SCORES]
 
 
-def new_estimator(kind: str, target: Target) -> Estimator:
-    return ScoreStream(target) if kind == SCORES else FixedPointLearner(target, scalar=kind == SCALAR)
+def new_estimator(kind: str, target: Target) -> Sums:
+    if kind in (SCALAR, FIXED_POINT):
+        return FixedPointLearner(target, scalar=kind == SCALAR)
+    return ScoreStream(target) if kind == SCORES else PastSums(target)
 
 
 class Storage:
@@ -65,9 +69,9 @@ class Storage:
         self.estimators = {target.name: self.new_estimators(target) for target in targets}
         self.first_stamps = {target.name: target.stamp() for target in targets}
         self.lacks_probabilities = False
-        # From the last look for a change in the env.
+        # In training: the stream's length at each report, and the steps that were dropped after a change in the env.
+        self.reports: list[int] = []
         self.n_forgotten = 0
-        self.hid_state = False
         self.probes = {target.name: Probe.of(target) for target in targets}
         # For a summary: the digests of its streams, what they said of hidden state, and who had learnt from them.
         self.merged: list[int] = []
@@ -88,13 +92,20 @@ class Storage:
         """Those of its estimators that keep sums of their own."""
         kinds = self.kinds(target)
         scored = COUNTS in kinds and target.settings.estimand == "value"
-        return [kind for kind in kinds if kind not in (COUNTS, OPTIMAL)] + [SCORES] * scored
+        corrected = scored and not (target.settings.markov and target.settings.stationary)
+        return [kind for kind in kinds if kind not in (COUNTS, OPTIMAL)] + [SCORES] * scored + [PAST] * corrected
 
-    def new_estimators(self, target: Target) -> dict[str, Estimator]:
+    def new_estimators(self, target: Target) -> dict[str, Sums]:
         return {kind: new_estimator(kind, target) for kind in self.kinds_with_sums(target)}
 
     def add(self, steps: Steps, targets: list[Target], tally: Tally | None) -> None:
         self._store(self._followed(steps, targets[0], tally), targets)
+
+    def note_report(self) -> None:
+        """Only the reports that the window reaches back to are kept, and one more."""
+        n_steps = self.episodes.n_steps
+        first = bisect.bisect(self.reports, n_steps - len(self.window))
+        self.reports = sorted({*self.reports[max(first - 1, 0) :], n_steps})
 
     def keep_only(self, n_steps: int, targets: list[Target]) -> None:
         """Forget all but the latest steps. Episodes under way carry on."""
@@ -108,15 +119,22 @@ class Storage:
         self._store([steps], targets)
 
     def catch_up(self, targets: list[Target]) -> None:
+        """Make the sums that a file from an older release lacks, if every step that was counted is stored."""
+        is_whole = len(self.window) == self.episodes.n_steps - self.episodes.endings.n_left_out - self.n_forgotten
         for target in targets:
-            stream = self._unchanged(target).get(SCORES) if target.name in self.unscored else None
-            if stream is None:
-                continue
+            own = self._unchanged(target)
+            empty = [own[SCORES]] if target.name in self.unscored and SCORES in own else []
+            if own and is_whole and PAST in self.kinds_with_sums(target) and PAST not in own:
+                empty.append(own.setdefault(PAST, PastSums(target)))
             window = Window(self.window.chunk_length, self.window.max_bytes)
             for chunk in self.window.chunks:
                 window.chunks.append(chunk)
-                stream.add(target, chunk, window)
+                for sums in empty:
+                    sums.add(target, chunk, window)
         self.unscored = []
+        if self.counts is not None and is_whole and not len(self.counts.by_age):
+            for part in self.window.parts(len(self.window)):
+                self.counts.count_ages(part)
 
     def _followed(self, steps: Steps, target: Target, tally: Tally | None) -> Iterator[Steps]:
         """In parts that stay in the cache. They usually end where the window's chunks do, which spares a copy."""
@@ -129,7 +147,7 @@ class Storage:
                 yield part
 
     def _store(self, parts: Iterable[Steps], targets: list[Target]) -> None:
-        streams: list[tuple[Target, Estimator]] | None = None
+        streams: list[tuple[Target, Sums]] | None = None
 
         def feed(chunk: Steps) -> None:
             nonlocal streams
@@ -152,7 +170,7 @@ class Storage:
             self.lacks_probabilities |= bool(steps.actors[0] < 0 and np.isnan(steps.log_probs.min()))
         return steps
 
-    def _unchanged(self, target: Target) -> dict[str, Estimator]:
+    def _unchanged(self, target: Target) -> dict[str, Sums]:
         estimators = self.estimators[target.name]
         if estimators and next(iter(estimators.values())).stamp != target.stamp():
             estimators.clear()

@@ -30,6 +30,8 @@ class Context:
 
 
 NO_CONTEXT = Context()
+MOST_CHANCES = 2**22
+"""The probabilities that one call of a policy may have to hold: 32 MiB."""
 
 
 class Policy(ABC):
@@ -66,6 +68,21 @@ class Policy(ABC):
     def log_prob(self, observations: Batch, actions: Array, context: Context = NO_CONTEXT) -> Array:
         """The log-probability, or log-density, of each action. NaN where there is no density."""
 
+    def probabilities_of_all(self, observations: Batch, action_space: Space, masks: Array | None = None) -> Array:
+        """The chance of every action of a finite space, as (observations, actions), for a Markov policy."""
+        n_actions, n_rows = int(spaces.size(action_space)), spaces.length(observations)
+        log_probs = np.empty((n_rows, n_actions))
+        # Each call may work out every action's chance for each of its rows.
+        per_call = max(MOST_CHANCES // n_actions**2, 1)
+        for first in range(0, n_rows, per_call):
+            rows = np.arange(first, min(first + per_call, n_rows)).repeat(n_actions)
+            actions = spaces.from_indices(action_space, np.arange(len(rows)) % n_actions)
+            context = Context(None if masks is None else masks[rows])
+            log_probs[rows[::n_actions]] = np.reshape(
+                self.log_prob(spaces.take(observations, rows), actions, context), (-1, n_actions)
+            )
+        return np.exp(log_probs)
+
     def fingerprint(self) -> int:
         """A number that changes when the policy does."""
         return 0
@@ -77,8 +94,5 @@ class Policy(ABC):
 
 def action_probabilities(policy: Policy, observation_space: Space, action_space: Space, states: Array) -> Array:
     """The (len(states), n_actions) table of a Markov policy on finite spaces."""
-    n_actions = int(spaces.size(action_space))
-    observations = spaces.from_indices(observation_space, np.repeat(states, n_actions))
-    actions = spaces.from_indices(action_space, np.tile(np.arange(n_actions), len(states)))
-    log_probs = policy.log_prob(spaces.unpack(observation_space, observations), actions)
-    return np.exp(log_probs).reshape(len(states), n_actions)
+    observations = spaces.unpack(observation_space, spaces.from_indices(observation_space, states))
+    return policy.probabilities_of_all(observations, action_space)

@@ -85,6 +85,11 @@ class FunctionPolicy(Policy):
         chosen = spaces.to_indices(self.action_space, np.reshape(actions, (-1, 1)))
         return Categorical([allowed(answers, context.action_masks)]).log_prob(chosen)
 
+    def probabilities_of_all(self, observations: Batch, action_space: Space, masks: Array | None = None) -> Array:
+        if isinstance(action_space, Discrete):
+            return allowed(self._answers(observations), masks)
+        return super().probabilities_of_all(observations, action_space, masks)
+
     def _answers(self, observations: Batch) -> Array:
         space = self.observation_space
         packed = spaces.pack("observations", space, observations)

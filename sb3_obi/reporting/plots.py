@@ -30,7 +30,7 @@ def _nonempty(estimates: SomeEstimates) -> list[Estimate]:
 
 def _limits(estimates: list[Estimate], *also: float) -> tuple[float, float]:
     """An axis that holds every finite number, so that what is unbounded can run to its edges."""
-    numbers = np.array([*also, *(x for e in estimates for x in (e.lower, e.value, e.upper))])
+    numbers = np.array([*also, *(x for e in estimates if e.bounded for x in (e.lower, e.value, e.upper))])
     numbers = numbers[np.isfinite(numbers)] if np.isfinite(numbers).any() else np.zeros(1)
     margin = 0.08 * (np.ptp(numbers) or max(abs(numbers[0]), 1))
     return numbers.min() - margin, numbers.max() + margin
@@ -42,7 +42,7 @@ def _label(estimates: list[Estimate]) -> str:
 
 
 def plot_history(history: SomeRuns, ax: "Axes | None" = None, *, series: str | None = None) -> "Axes":
-    """Each target's value over training, with its band. A cross marks a guess whose interval is unbounded.
+    """Each target's value over training, with its band. A report with no interval leaves a gap.
 
     :param history: Or a run's folder, or a list or dict of runs. Those under one key share their colours
     :param series: Only the curve with this tag, such as "return/recent"
@@ -64,8 +64,7 @@ def plot_history(history: SomeRuns, ax: "Axes | None" = None, *, series: str | N
             color, band = handles[name].get_color(), np.clip([lower, upper], *limits)
             ax.fill_between(steps, band[0], band[1], where=bounded, color=color, alpha=0.2, linewidth=0)
             ax.vlines(steps[bounded], *band[:, bounded], color=color, alpha=0.2)
-            if not bounded.all():
-                (handles[f"{name}, unbounded"],) = ax.plot(steps[~bounded], value[~bounded], "x", color=color)
+
     ax.set(xlabel="Timestep", ylim=limits)
     ax.set_ylabel(_label(estimates), parse_math=False)
     legend = ax.legend(handles.values(), handles, title=f"{100 * estimates[0].confidence_level:g}% bands")
@@ -83,7 +82,7 @@ def plot_comparison(estimates: SomeEstimates, ax: "Axes | None" = None) -> "Axes
     for place, row in enumerate(rows):
         color = "C0" if not differences or 0 not in row else "gray"
         ax.plot(np.clip([row.lower, row.upper], low, high), [place, place], color=color)
-        ax.plot(row.value, place, "o", color=color)
+        ax.plot(row.value if row.bounded else np.nan, place, "o", color=color)
         for end, edge, arrow in ((row.lower, low, "<"), (row.upper, high, ">")):
             if np.isinf(end):
                 ax.plot(edge, place, arrow, color=color, clip_on=False)

@@ -75,8 +75,12 @@ def _entries(label: str, estimate: Estimate) -> Iterator[tuple[str, float, set[s
     # SB3 cuts long keys short when it prints them, and raises if two then match.
     short = label if len(label) <= _LONGEST_PRINTED_LABEL else f"{label[:17]}~{zlib.crc32(label.encode()):08x}"
     for key, number in band_scalars(short, estimate).items():
-        yield key, number, {"stdout", "log"}
+        yield key, number, {"stdout", "log"} if estimate.bounded else set()
     for key, number in (band_scalars(label, estimate) | diagnostic_scalars(label, estimate)).items():
         yield key, number, {"json"} if math.isfinite(number) else set()
         # SB3 writes the CSV header unquoted.
-        yield '"' + key.replace('"', '""') + '"' if set(key) & set(',"') else key, number, {"csv"}
+        yield (
+            '"' + key.replace('"', '""') + '"' if set(key) & set(',"') else key,
+            number,
+            set() if math.isnan(number) else {"csv"},
+        )

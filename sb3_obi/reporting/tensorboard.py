@@ -1,5 +1,6 @@
 """Write estimates to TensorBoard, with a shaded band for each target."""
 
+import math
 import warnings
 from collections.abc import MutableMapping
 from contextlib import suppress
@@ -33,7 +34,9 @@ def band_scalars(label: str, estimate: Estimate) -> dict[str, float]:
 
 
 def _band(tags: list[str], estimate: Estimate) -> dict[str, float]:
-    return dict(zip(tags, (estimate.value, estimate.lower, estimate.upper), strict=True))
+    """Without an interval all three are NaN, which leaves a gap in the curve."""
+    numbers = (estimate.value, estimate.lower, estimate.upper) if estimate.bounded else (math.nan,) * 3
+    return dict(zip(tags, numbers, strict=True))
 
 
 def diagnostic_scalars(label: str, estimate: Estimate) -> dict[str, float]:
@@ -60,6 +63,7 @@ class TensorBoardReport:
         # NumPy cannot cut a range that is all rounding into bins.
         if (
             estimate.metric != RETURN
+            and estimate.bounded
             and len(estimate.replicates)
             and 1e-9 * abs(estimate.value) < estimate.std_error < 1e150
         ):

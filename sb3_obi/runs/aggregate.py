@@ -15,8 +15,9 @@ from scipy import special, stats
 from sb3_obi.common.arrays import Array, check_real
 from sb3_obi.core.comparison import Estimates
 from sb3_obi.core.estimate import MEAN, Estimate, History, table_of
-from sb3_obi.core.guards import Fit, Guard, RareOutcome
+from sb3_obi.core.guards import NO_VARIATION, Cover, Fit, Guard, Pad, RareOutcome
 from sb3_obi.core.returns import RATE
+from sb3_obi.inference.intervals import Interval
 from sb3_obi.reporting.tables import SomeRuns, runs_of
 from sb3_obi.reporting.tensorboard import tag_of
 
@@ -52,11 +53,16 @@ class Aggregate:
 
 @dataclass(frozen=True)
 class _Scores:
-    """One algorithm's runs on one task. ``errors`` is (resamples, runs): draws of each run's own error."""
+    """One algorithm's runs on one task.
+
+    :param errors: (resamples, runs): draws of each run's own noise
+    :param biases: (2, runs): how far below and above its value each run's interval allows for a bias
+    """
 
     estimates: list[Estimate]
     values: Array
     errors: Array
+    biases: Array
 
 
 def aggregate(
@@ -92,8 +98,10 @@ def aggregate(
         every = [each for sample in samples for each in sample.estimates]
         fit = _fit(statistic, samples, rng)
         fit = fit.guarded(*_guards(kind, fit.value, samples))
-        if unbounded := next((each for each in every if not math.isfinite(each.width)), None):
-            fit = fit.refusing(f"A run's own interval is not bounded on both sides. {unbounded.note or ''}".strip())
+        if unknown := next((each for each in every if not _is_known(each)), None):
+            fit = fit.refusing(f"A run's own interval is not bounded on both sides. {unknown.note or ''}".strip())
+        elif all(each.note == NO_VARIATION for each in every):
+            fit = fit.refusing(NO_VARIATION)
         n_transitions, timestep = sum(e.n_transitions for e in every), max(e.timestep for e in every)
         metric = every[0].metric if every[0].statistic == MEAN else every[0].quantity
         blank = replace(every[0], target=target, n_transitions=n_transitions, timestep=timestep, statistic=kind)
@@ -135,7 +143,8 @@ def _scores(
         raise ValueError(f"{name} needs the runs of at least two seeds, got {len(estimates)}")
     low, high = bounds
     errors = np.column_stack([_errors(estimate, rng) for estimate in estimates])
-    return _Scores(estimates, (np.array([e.value for e in estimates]) - low) / (high - low), errors / (high - low))
+    values, biases = np.array([e.value for e in estimates]), np.array(list(map(_biases, estimates))).T
+    return _Scores(estimates, (values - low) / (high - low), errors / (high - low), biases / (high - low))
 
 
 def _last(name: str, history: list[Estimate], series: str | None) -> Estimate:
@@ -145,13 +154,25 @@ def _last(name: str, history: list[Estimate], series: str | None) -> Estimate:
     return by_tag[series or next(iter(by_tag))]
 
 
+def _is_known(estimate: Estimate) -> bool:
+    """A run that has never scored has no interval of its own, but its value is as sound as any other run's."""
+    return math.isfinite(estimate.width) or estimate.note == NO_VARIATION
+
+
 def _errors(estimate: Estimate, rng: np.random.Generator) -> Array:
-    """As wide as its interval. Runs that were judged on the same seeds err together, and so do their replicates."""
+    """Runs that were judged on the same seeds or the same log err together, and so do their replicates."""
     deviations = estimate.replicates.numpy() - estimate.value
-    varies = len(deviations) and deviations.std() > 0
-    draws = np.resize(stats.zscore(deviations), _N_RESAMPLES) if varies else rng.standard_normal(_N_RESAMPLES)
-    spread = estimate.width / 2 / special.ndtri((1 + estimate.confidence_level) / 2)
-    return np.asarray(draws * (spread if math.isfinite(spread) else 0))
+    is_unseeded = estimate.returns is not None and estimate.returns.seed is None
+    if not is_unseeded and len(deviations) and deviations.std() > 0:
+        return np.resize(deviations, _N_RESAMPLES)
+    # A band that was read from TensorBoard has only its width.
+    spread = estimate.std_error or estimate.width / 2 / special.ndtri((1 + estimate.confidence_level) / 2)
+    return np.asarray(rng.standard_normal(_N_RESAMPLES) * (spread if math.isfinite(spread) else 0))
+
+
+def _biases(estimate: Estimate) -> tuple[float, float]:
+    padded = estimate.fit.padded(Interval(0, 0))
+    return padded.lower, padded.upper
 
 
 def _check_alike(scores: Mapping[str, Mapping[str, _Scores]]) -> None:
@@ -183,7 +204,7 @@ def _improvement(*tasks: Array, axis: int = -1) -> Array:
 
 
 def _fit(statistic: Statistic, samples: Sequence[_Scores], rng: np.random.Generator) -> Fit:
-    """Seeds are resampled within each task, and the runs' own errors added.
+    """Seeds are resampled within each task. Their spread holds each run's own noise, but not noise that runs share.
 
     With n seeds the bootstrap's variance is short by ``(n − 1) / n``, and is itself uncertain. So it is scaled up, and
     the t quantile has Satterthwaite's degrees of freedom. Percentiles alone cover far too seldom with five seeds.
@@ -194,12 +215,27 @@ def _fit(statistic: Statistic, samples: Sequence[_Scores], rng: np.random.Genera
         warnings.simplefilter("ignore")
         value = float(statistic(*values))
         resampled = stats.bootstrap(values, statistic, n_resamples=_N_RESAMPLES, method="percentile", random_state=rng)
-        with_errors = statistic(*(sample.values + sample.errors for sample in samples))
+        together = statistic(*(sample.values + sample.errors for sample in samples))
+        apart = statistic(*(sample.values + rng.permuted(sample.errors, axis=0) for sample in samples))
+        # The chance of improvement has two sides, so the least and the most come from opposite biases.
+        n_first = len(samples) // 2 if statistic is _improvement else len(samples)
+        lowest, highest = (
+            float(statistic(*(each.values + each.biases[end ^ (k >= n_first)] for k, each in enumerate(samples))))
+            for end in (0, 1)
+        )
     spread = resampled.bootstrap_distribution - resampled.bootstrap_distribution.mean()
-    deviations = spread * math.sqrt(sizes.min() / (sizes.min() - 1)) + with_errors - with_errors.mean()
+    own = together - together.mean()
+    shared = own * math.sqrt(max(1 - apart.var() / (together.var() + 1e-300), 0))
+    deviations = (spread + shared) * math.sqrt(sizes.min() / (sizes.min() - 1))
+    guards = (
+        Cover(Fit(value, own, math.inf), "Widened to the runs' own noise, as the seeds happen to agree more closely."),
+        Pad(value - lowest, highest - value, "Widened for the bias that the runs' own intervals allow for."),
+    )
     variances = np.array([each.var(ddof=1) for each in values]) / sizes + 1e-100
     freedom = variances.sum() ** 2 / (variances**2 / (sizes - 1)).sum()
-    return Fit(value, deviations, round(freedom + 1, 6), origin=(zlib.crc32(np.concatenate(values).tobytes()), 0))
+    return Fit(
+        value, deviations, round(freedom + 1, 6), guards, origin=(zlib.crc32(np.concatenate(values).tobytes()), 0)
+    )
 
 
 def _guards(kind: str, value: float, samples: Sequence[_Scores]) -> list[Guard]:

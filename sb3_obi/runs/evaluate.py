@@ -298,10 +298,10 @@ def _run(
 def _with_returns(
     estimate: Estimate, returns: Returns | None, n_episodes: int | None, evaluator: Evaluator
 ) -> Estimate:
-    """On just these episodes, the scores are their mean. Taken so, it has no bootstrap noise. A rate has a range."""
+    """On just these episodes, the scores are their mean. Taken so, it has no bootstrap noise."""
     if returns is not None and len(estimate.replicates) and estimate.gain == "matrix":
         plain = len(returns) == n_episodes and estimate.estimator == SCORES and estimate.fit.runner_up is None
-        if plain or (returns.is_rate and not estimate.bounded):
+        if plain or (returns.is_binary and (len(returns) == n_episodes or not estimate.bounded)):
             fit = returns.mean(estimate.weights)
             if not (fit.refusal and evaluator.settings.finite_range):
                 estimate = estimate.restated(fit=within_range(fit, evaluator.settings, evaluator.storage.episodes))

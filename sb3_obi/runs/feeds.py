@@ -10,7 +10,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_obi.common.spaces import Space
-from sb3_obi.core.metrics import RETURN, SUCCESS
+from sb3_obi.core.metrics import RETURN
 from sb3_obi.core.returns import Returns
 from sb3_obi.core.settings import NO_LIMIT, Settings
 from sb3_obi.evaluator.evaluator import Evaluator
@@ -19,8 +19,9 @@ from sb3_obi.policies.base import Policy
 from sb3_obi.policies.conversion import PolicyLike, Targets
 from sb3_obi.policies.sb3.zoo import ZooRun
 from sb3_obi.policies.stand_ins import LoggedBehavior
-from sb3_obi.sources.live import environments, single_env
+from sb3_obi.sources.live import copying, environments, repeats, single_env
 from sb3_obi.sources.live.environments import AnyEnv
+from sb3_obi.sources.live.known_tables import table_checksum
 from sb3_obi.sources.live.raw import observation_space
 from sb3_obi.sources.live.rollout import longest_episode, longest_useful_episode, needs_masks, play_round, roll_out
 from sb3_obi.sources.live.rounds import Round, Rounds, first_seed
@@ -30,6 +31,9 @@ Actor = tuple[str, Policy]
 
 _MOST_ENVS, _EPISODES_PER_ENV = 32, 8
 _STEPS_PER_TURN = 50_000
+_REPEATS = (
+    "The env takes no notice of its seed, so copies of it would repeat one another. One env played every episode."
+)
 
 
 def act(
@@ -53,7 +57,7 @@ def tallied(evaluator: Evaluator, name: str, n_seeded: int | None, seed: int | N
     return (
         None
         if values is None
-        else Returns(values, seed, target.settings.metric == SUCCESS and target.settings.gamma == 1)
+        else Returns(values, seed, evaluator.storage.episodes.endings.as_seen(target.settings).is_rate)
     )
 
 
@@ -78,7 +82,8 @@ class EnvFeed:
         self.env: VecEnv | None = None
         self.zoo_run: ZooRun | None = None
         self.behaviors: list[Policy] = []
-        self.limits: dict[str, int | None] = {}
+        self.limits: dict[str, Any] = {}
+        self.repeats = False
 
     def open(self, given: Mapping[str, PolicyLike]) -> dict[str, Policy]:
         """Make the env, and the targets. A model may borrow the env's statistics, or say what an id stands for."""
@@ -93,6 +98,10 @@ class EnvFeed:
             self.make = partial(self.zoo_run.make_env, self.given) if self.zoo_run else self.make
         self.env = self.env or self.make(1)
         self.limits = {"time_limit": environments.time_limit(self.env) or NO_LIMIT}
+        if table_checksum(self.env) is not None:
+            self.limits |= {"markov": True, "stationary": True}
+        if self.env.num_envs > 1 and repeats.share_generators(self.env):
+            self.env, self.repeats = copying.first_alone(self.env), True
         return policies
 
     def caveat_for(self, evaluator: Evaluator) -> str | None:
@@ -101,7 +110,7 @@ class EnvFeed:
     def caveat_under(self, settings: Settings) -> str | None:
         assert self.env is not None
         of_zoo = self.zoo_run.caveat if self.zoo_run else None
-        remarks = environments.reward_caveat(self.env, settings.metric), of_zoo
+        remarks = environments.reward_caveat(self.env, settings.metric), of_zoo, _REPEATS * self.repeats
         return " ".join(filter(None, remarks)) or None
 
     def returns(self, evaluator: Evaluator, name: str) -> Returns | None:
@@ -129,11 +138,13 @@ class EnvFeed:
         return min(evaluator.settings.time_limit or math.inf, longest_useful_episode(evaluator.settings))
 
     def widened(self, n_envs: float) -> VecEnv:
-        """About so many copies, if the env was given by its id."""
+        """About so many copies, if the env was given by its id and they would play episodes of their own."""
         assert self.env is not None
         if isinstance(self.given, str) and (n_copies := int(min(n_envs, _MOST_ENVS))) > self.env.num_envs:
-            self.close()
-            self.env = self.make(n_copies)
+            self.repeats = self.repeats or repeats.copies_repeat(self.env, partial(self.make, 1))
+            if not self.repeats:
+                self.close()
+                self.env = self.make(n_copies)
         return self.env
 
     def run(self, evaluator: Evaluator) -> Generator[None, None, None]:

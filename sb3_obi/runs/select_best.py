@@ -15,13 +15,13 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_obi.common.arrays import Array, check_count, check_real
 from sb3_obi.core.comparison import Estimates, Ranking, compare
 from sb3_obi.core.estimate import Estimate, table_of
-from sb3_obi.core.metrics import RETURN, SUCCESS, Metric, measured
+from sb3_obi.core.metrics import RETURN, Metric, measured
 from sb3_obi.core.settings import Settings
 from sb3_obi.policies import conversion
 from sb3_obi.policies.base import Policy
 from sb3_obi.policies.conversion import PolicyLike
 from sb3_obi.policies.sb3.loading import AnyPath
-from sb3_obi.runs.contest import Contestant, looks, race
+from sb3_obi.runs.contest import Contestant, error_rates_of_unseen, looks, race, rarest_shown
 from sb3_obi.runs.feeds import EnvFeed
 from sb3_obi.sources.live.environments import AnyEnv
 from sb3_obi.sources.live.rollout import longest_episode, needs_masks, play_round
@@ -59,12 +59,22 @@ class Selection(Ranking):
     def verdict(self) -> str:
         margin = f" within {self.tolerance:g} of" * bool(self.tolerance)
         if not self.rivals:
-            return (
-                f"{self.best} is{margin} the best, {100 * self.confidence_level:g}% sure, from {self.n_steps:,} steps."
-            )
+            sure = f"{100 * self.confidence_level:g}% sure, from {self.n_steps:,} steps"
+            return f"{self.best} is{margin} the best, {sure}. {self._unseen}"
         return (
             f"{self.best} leads, but the episodes ran out while {', '.join(self.rivals)} might be better. "
             "Raise tolerance or n_episodes."
+        )
+
+    @property
+    def _unseen(self) -> str:
+        """How rare an outcome the episodes could have missed."""
+        n_played = [len(self.estimates[name].returns or ()) for name in self.order]
+        rates = error_rates_of_unseen(1 - self.confidence_level, len(self.order))
+        winner, loser = (1 / rarest_shown(n, rate) for n, rate in zip((n_played[0], min(n_played)), rates, strict=True))
+        of_losers = f", or a jackpot of another policy's rarer than 1 in {loser:.0f}" * (len(self.order) > 1)
+        return (
+            f"It could have missed a failure of {self.best}'s that is rarer than 1 episode in {winner:.0f}{of_losers}."
         )
 
     def __str__(self) -> str:
@@ -110,7 +120,7 @@ def select_best(
         for name, policy in named.items():
             bound = conversion.bound(f"policy {name!r}", policy, *feed.spaces(named))
             playing = partial(play, bound, envs, settings, feed.first_seed)
-            contestants[name] = Contestant(playing, feed.first_seed, metric == SUCCESS)
+            contestants[name] = Contestant(playing, feed.first_seed, settings.is_rate)
         leader, rivals, alive = race(contestants, tolerance, 1 - confidence_level, n_episodes)
         caveat = feed.caveat_under(settings)
 
@@ -120,7 +130,9 @@ def select_best(
     )
     behind = {name: compare(estimates[leader], estimate).value for name, estimate in estimates.items()}
     order = sorted(estimates, key=lambda name: (name != leader, behind[name]))
-    level = 1 - (1 - confidence_level) / max(math.comb(len(order), 2), 1) / len(looks(n_episodes))
+    level = 1 - (1 - confidence_level) / max(math.comb(len(order), 2), 1) / len(
+        looks(n_episodes, 1 - confidence_level, len(order))[0]
+    )
     pairs = ((a, b) for place, a in enumerate(order) for b in order[place + 1 :])
     differences = {(a, b): compare(estimates[a], estimates[b], confidence_level=level) for a, b in pairs}
     return Selection(order, differences, confidence_level, estimates, rivals, alive, tolerance)

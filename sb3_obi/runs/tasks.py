@@ -22,7 +22,7 @@ from sb3_obi.policies.conversion import Targets
 from sb3_obi.runs.feeds import EnvFeed, act
 from sb3_obi.runs.log_feed import GivenSpaces, LogFeed
 from sb3_obi.runs.workers import Workers, packed
-from sb3_obi.sources.live import copying
+from sb3_obi.sources.live import copying, repeats
 from sb3_obi.sources.live.environments import AnyEnv
 from sb3_obi.sources.logs.base import Layout
 from sb3_obi.sources.logs.opening import is_path, open_part
@@ -62,6 +62,11 @@ class EnvTasks(EnvFeed):
         n_tasks = len(actors) * count_tasks(self.n_rows // len(actors), max(_FEWEST_STEPS, episodes))
         assert self.env is not None
         make_env = partial(self.make, 1) if self.zoo_run else copying.maker_of(self.given, self.env)
+        if self.repeats or repeats.copies_repeat(
+            self.env, partial(copying.made_apart, make_env, np.random.default_rng(0))
+        ):
+            self.repeats = True
+            return super().run(evaluator)
         job = packed((evaluator, make_env, actors, entropy))
         tasks = ((job, index, (self.n_rows + index) // n_tasks) for index in range(n_tasks))
         return _add_up(evaluator, self.workers.in_order(collect, tasks))

@@ -20,8 +20,6 @@ from tests.helpers import (
     drift_data,
     drift_evaluator,
     fed,
-    lake_data,
-    lake_evaluator,
     quick_ppo,
     small,
 )
@@ -106,11 +104,15 @@ def test_hidden_state_is_not_taken_for_a_change():
 
 
 def test_the_few_episodes_after_a_change_count_as_few():
-    data = lake_data(8000)
-    last = np.flatnonzero(data.terminated | data.truncated)[-16] + 1
-    evaluator = fed(lake_evaluator(), replace(data, rewards=data.rewards + 10 * (np.arange(8000) >= last)))
-    (estimate,) = evaluator.estimates_since_change(["target"]).values()
-    assert (evaluator.storage.n_forgotten, estimate.fit.n_effective <= 16) == (last, True)
+    evaluator = drift_evaluator()
+    for period in range(8):
+        data = drift_data(100, 0.5, period)
+        evaluator.update(replace(data, rewards=data.rewards + 10 * (period == 7)))
+        (estimate,) = evaluator.report(["target"]).values()
+    # One period from before the change is kept.
+    assert evaluator.storage.n_forgotten == sum(len(drift_data(100, 0.5, period)) for period in range(6))
+    assert estimate.fit.n_effective <= 200
+    assert_all_hold(11 * Drift.value(0.5, 0.99), [estimate])
 
 
 def test_what_a_changed_target_gains_on_old_steps_may_be_luck():
@@ -121,19 +123,20 @@ def test_what_a_changed_target_gains_on_old_steps_may_be_luck():
     assert evaluator.estimate().lower < as_played.value
 
 
-def harder_lake(env):
-    env.unwrapped.P = gym.make(LAKE, is_slippery=False).unwrapped.P
+def pay_for_each_step(env):
+    for outcomes in env.unwrapped.P.values():
+        for action, possible in outcomes.items():
+            outcomes[action] = [(chance, state, reward + 1, ends) for chance, state, reward, ends in possible]
 
 
 @pytest.mark.slow
-def test_a_curriculum_on_finite_spaces_leaves_the_older_data_out():
+def test_a_table_that_changes_is_no_longer_believed_and_the_older_data_are_left_out():
     env, callback = gym.make(LAKE), PolicyEvaluationCallback(seed=0)
     model = quick_ppo(env, n_steps=2048, learning_rate=0)
-    model.learn(12_288, callback=[callback, Hook(lambda timestep: timestep != 8192 or harder_lake(env))])
-    assert [estimate.caveat for estimate in callback.history[:4]] == [None] * 4
+    model.learn(12_288, callback=[callback, Hook(lambda timestep: timestep != 8192 or pay_for_each_step(env))])
+    assert not any("may change" in str(estimate) for estimate in callback.history[:4])
     assert all("env appears to have changed" in estimate.caveat for estimate in callback.history[4:])
-    assert callback.evaluator.storage.n_forgotten == pytest.approx(8192, abs=100)
-    assert exact_value(env, ModelPolicy(model)) in callback.estimate()
+    assert_all_hold(exact_value(env, ModelPolicy(model)), callback.history[4:])
 
 
 @pytest.mark.slow
@@ -142,9 +145,11 @@ def test_a_curriculum_on_box_observations_leaves_the_older_data_out(target):
     bonus, callback = [0], PolicyEvaluationCallback(target, seed=0)
     env = gym.wrappers.TransformReward(Drift(), lambda reward: reward + bonus[-1])
     model = quick_ppo(env, n_steps=2048, learning_rate=0)
-    model.learn(12_288, callback=[callback, Hook(lambda timestep: timestep != 8192 or bonus.append(1))])
+    model.learn(16_384, callback=[callback, Hook(lambda timestep: timestep != 8192 or bonus.append(1))])
     assert Drift.value(0.5, 0.99) in callback.history[3]
-    assert all(2 * Drift.value(0.5, 0.99) in each and each.width < 20 for each in callback.history[4:])
+    assert all(2 * Drift.value(0.5, 0.99) in each and each.bounded for each in callback.history[4:])
+    # For three reports, the change is taken to be going on.
+    assert callback.history[-1].width < 20
 
 
 @pytest.mark.slow

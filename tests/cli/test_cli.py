@@ -56,7 +56,8 @@ def test_a_log_with_other_names_and_an_unbounded_result(run):
 def test_compare(run):
     expected = compare(*evaluate_policies({"best.npy": Q, "behavior": "behavior"}, "log.csv").values())
     assert parsed(run("compare best.npy behavior --log log.csv --json")[1])["lower"] == expected.lower
-    assert "1. best.npy, better than behavior, down.npy" in run("compare down.npy best.npy behavior --log log.csv")[1]
+    ranked = run("compare down.npy best.npy behavior --log log.csv --markov --stationary")[1]
+    assert "1. best.npy, better than behavior, down.npy" in ranked
     assert len(parsed(run("compare down.npy best.npy behavior --log log.csv --json")[1])) == 3
 
 

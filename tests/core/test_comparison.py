@@ -28,6 +28,7 @@ from tests.helpers import (
     LAKE,
     RUNS,
     SEPSIS,
+    STATED,
     Coin,
     Drift,
     Hook,
@@ -50,10 +51,11 @@ GAP = exact_value(LAKE, NOISY["0.2"]) - exact_value(LAKE, NOISY["0.3"])
 def test_pairing_is_found_without_being_told():
     same_data, other_data, other_seed = [], [], []
     for seed in range(RUNS):
-        a, b = evaluate_policies(NOISY, lake_data(10_000, seed=seed), seed=seed).values()
+        a, b = evaluate_policies(NOISY, lake_data(10_000, seed=seed), seed=seed, **STATED).values()
         same_data.append(compare(a, b))
-        other_data.append(compare(a, evaluate(NOISY["0.3"], lake_data(10_000, seed=seed + 1000), seed=seed)))
-        other_seed.append(compare(a, evaluate(NOISY["0.3"], lake_data(10_000, seed=seed + 1000), n_bootstrap=150)))
+        other = lake_data(10_000, seed=seed + 1000)
+        other_data.append(compare(a, evaluate(NOISY["0.3"], other, seed=seed, **STATED)))
+        other_seed.append(compare(a, evaluate(NOISY["0.3"], other, n_bootstrap=150, **STATED)))
     for differences in (same_data, other_data, other_seed):
         assert_covers(GAP, differences)
     paired, independent = (np.median([d.width for d in differences]) for differences in (same_data, other_data))
@@ -102,7 +104,7 @@ def test_policies_far_apart_on_box_observations_each_get_their_own_steps():
 
 def test_guards_carry_over_to_differences():
     data = lake_data(20_000, epsilon=0)
-    left = evaluate_policies({"best": Q, "noisy": NOISY["0.2"], "down": np.eye(4)[[1] * 16]}, data)
+    left = evaluate_policies({"best": Q, "noisy": NOISY["0.2"], "down": np.eye(4)[[1] * 16]}, data, **STATED)
     assert exact_value(LAKE, Q) - exact_value(LAKE, NOISY["0.2"]) in compare(left["best"], left["noisy"])
     assert compare(left["best"], left["noisy"]).std_error < 0.01
     assert not compare(left["best"], left["down"]).bounded

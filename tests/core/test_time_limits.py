@@ -18,7 +18,7 @@ from sb3_obi import (
     optimal_q_table,
     read_log,
 )
-from tests.helpers import Coin, Drift, assert_same, drift_data, drift_evaluator, fed
+from tests.helpers import STATED, Coin, Drift, assert_same, drift_data, drift_evaluator, fed
 
 MDP = random_mdp(3, 5, 2)
 Q = optimal_q_table(MDP)
@@ -52,9 +52,12 @@ def assert_refused(estimate, limit):
 @pytest.mark.parametrize(("gamma", "limit"), [(0.99, 5), (0.99, 100), (0.99, 1000), (1, 100)])
 def test_a_known_limit_costs_only_each_episodes_last_step(gamma, limit):
     data = sample(limit, 30_000)
-    estimate = evaluate(Q, one_flag(data), gamma=gamma, horizon=limit)
-    assert exact_value(limited(limit), Q, gamma) in estimate.restated(0.999)
-    assert estimate.width < (1.05 + 1.5 / limit) * evaluate(Q, data, gamma=gamma, horizon=limit).width
+    for assumptions in ({}, STATED):
+        estimate = evaluate(Q, one_flag(data), gamma=gamma, horizon=limit, confidence_level=0.999, **assumptions)
+        assert estimate.bounded
+        assert exact_value(limited(limit), Q, gamma) in estimate
+    with_both_flags = evaluate(Q, data, gamma=gamma, horizon=limit, **STATED)
+    assert estimate.restated(0.95).width < (1.05 + 1.5 / limit) * with_both_flags.width
     assert_refused(evaluate(Q, one_flag(data), gamma=gamma, horizon=2 * limit), limit)
 
 
@@ -96,7 +99,7 @@ def test_files_cut_in_mid_episode():
         log = one_flag(sample(limit, 50_000))
         return [log[first : first + 1024] for first in range(0, len(log), 1024)]
 
-    estimate = evaluate(Q, parts(100), horizon=100, confidence_level=0.999)
+    estimate = evaluate(Q, parts(100), horizon=100, confidence_level=0.999, **STATED)
     assert exact_value(MDP, Q) in estimate
     assert estimate.width < 4
     assert "terminated at step 1,000" in evaluate(Q, parts(1000)).note

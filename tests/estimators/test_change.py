@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import special
 
+from benchmarks.tasks.broken_assumptions import drifting_env, stepping_env
 from sb3_obi import Transitions
 from tests.helpers import RUNS, assert_covers, drift_evaluator
 
@@ -24,12 +25,12 @@ def walks(n_episodes, care, rng, edge=5):
     return Transitions(here, ups[kept].astype(int), np.ones(len(here)), there, ends[kept], last, log_probs)
 
 
-def followed(*stages, seed):
+def followed(*stages, seed, **settings):
     """For a fair coin as the target. A stage is a number of episodes, the behaviour's care and the edge."""
-    evaluator, rng = drift_evaluator(estimator="scores"), np.random.default_rng(seed)
+    evaluator, rng = drift_evaluator(**settings), np.random.default_rng(seed)
     for n_episodes, care, edge in stages:
         evaluator.update(walks(n_episodes, care, rng, edge))
-        estimate = evaluator.estimates_since_change(["target"])["target"]
+        estimate = evaluator.report(["target"])["target"]
     return estimate
 
 
@@ -46,10 +47,29 @@ def test_a_behaviour_that_leaves_the_target_behind_is_no_change(care):
 
 
 @pytest.mark.slow
-def test_a_change_shows_after_a_behaviour_has_come_from_far_away():
-    stages = (30, 2, 5), (200, 0, 5), (90, 0, 3)
-    assert_covers(value(3), (followed(*stages, seed=seed) for seed in range(RUNS)), widest=3)
+def test_a_change_is_allowed_for_after_a_behaviour_has_come_from_far_away():
+    stages = (30, 2, 5), (200, 0, 5), (150, 0, 3)
+    assert_covers(value(3), (followed(*stages, seed=seed) for seed in range(RUNS)), widest=25)
 
 
-def test_a_change_shows_even_as_the_behaviour_moves():
-    assert all("changed" in followed((600, 0, 5), (200, 0.6, 3), seed=seed).caveat for seed in range(10))
+@pytest.mark.slow
+def test_a_change_is_allowed_for_even_as_the_behaviour_moves():
+    assert_covers(value(3), (followed((600, 0, 5), (200, 0.6, 3), seed=seed) for seed in range(RUNS)), widest=25)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("sweep", "size"), [(stepping_env, 2), (drifting_env, 0.3)])
+def test_a_change_too_small_to_be_sure_of_is_paid_for(sweep, size):
+    """One run's reports err together, so each run gives only three, well apart."""
+    pairs = [pair for seed in range(80) for pair in list(sweep(seed, size))[seed % 3 :: 3]]
+    truths, estimates = zip(*(pair for pair in pairs if pair[1].bounded), strict=True)
+    assert_covers(np.array(truths), estimates)
+
+
+def test_a_steady_env_still_gains_from_pooling_and_more_if_that_is_stated():
+    stages = [(100, 0, 5)] * 16
+    alone, pooled, stated = (
+        np.median([followed(*chosen, seed=seed, stationary=flag).width for seed in range(9)])
+        for chosen, flag in ((stages[:1], False), (stages, False), (stages, True))
+    )
+    assert stated < 0.3 * alone < pooled < 0.65 * alone

@@ -21,7 +21,6 @@ from sb3_obi import (
     exact_value,
     optimal_q_table,
 )
-from sb3_obi.core.guards import Cover
 from tests.helpers import LAKE, RUNS, SEPSIS, Coin, assert_covers, episodes, fed, lake_data, lake_evaluator
 
 Q = optimal_q_table(LAKE)
@@ -36,10 +35,9 @@ def counted(data, table, **settings):
     return estimate(replace(data, behavior_log_probs=None), TabularPolicy(table), len(table), **settings)
 
 
-def test_the_counts_are_used_where_they_are_clearly_narrower_and_say_what_they_assume():
+def test_the_counts_are_used_where_they_are_clearly_narrower():
     off_policy = fed(lake_evaluator(), lake_data(20_000)).estimate()
     assert off_policy.estimator == "counts"
-    assert "assumes that the observations are Markov" in off_policy.caveat
     on_policy = evaluate(EpsilonGreedy(optimal_q_table(SEPSIS), 0.25), SEPSIS, n_steps=5000)
     assert (on_policy.estimator, on_policy.caveat) == ("scores", None)
 
@@ -52,7 +50,6 @@ def test_a_hidden_sum_of_earlier_actions():
 
     estimates = list(map(run, range(RUNS)))
     assert_covers(20, estimates, widest=5)
-    assert all("hide part of the state" in each.note for each in estimates)
 
 
 def test_a_hidden_clock_is_found_without_probabilities():
@@ -75,7 +72,7 @@ def test_mild_confounding_with_logged_probabilities():
     assert_covers(0.65, map(run, range(RUNS)), widest=0.1)
 
 
-def test_signs_of_hidden_state_that_fall_short_of_proof_widen_the_interval():
+def test_an_early_action_that_pays_late():
     def run(seed):
         # The first action pays at the last step, and no state shows it.
         rng = np.random.default_rng(seed)
@@ -83,23 +80,19 @@ def test_signs_of_hidden_state_that_fall_short_of_proof_widen_the_interval():
         rewards = np.pad(0.6 * actions[:, :1] + rng.normal(size=(400, 1)), ((0, 0), (3, 0)))
         return estimate(episodes(actions, rewards), Coin(1), 5, gamma=1, horizon=4, seed=seed)
 
-    held = [each for each in map(run, range(RUNS)) if any(isinstance(guard, Cover) for guard in each.fit.guards)]
-    assert len(held) > 30
-    assert np.mean([0.6 in each for each in held]) > 0.8 > 0.3 > np.mean([0.6 in each.unguarded() for each in held])
+    assert_covers(0.6, map(run, range(RUNS)), widest=1)
 
 
-@pytest.mark.parametrize(("effect", "estimator"), [(4.0, "scores"), (0.55, "counts")])
-def test_the_scores_check_what_the_tests_of_the_past_cannot_see(effect, estimator):
+@pytest.mark.slow
+def test_the_scores_catch_a_strong_effect_that_the_first_order_cannot_see():
     def run(seed):
         # The last step pays if the first two actions were alike, which neither shows on its own.
         rng = np.random.default_rng(seed)
         actions = rng.integers(2, size=(1000, 4))
-        rewards = np.pad(effect * (actions[:, :1] == actions[:, 1:2]) + rng.normal(size=(1000, 1)), ((0, 0), (3, 0)))
+        rewards = np.pad(4.0 * (actions[:, :1] == actions[:, 1:2]) + rng.normal(size=(1000, 1)), ((0, 0), (3, 0)))
         return estimate(episodes(actions, rewards), Coin(1), 5, gamma=1, horizon=4, seed=seed)
 
-    estimates = [run(seed) for seed in range(100)]
-    assert np.mean([each.estimator == estimator for each in estimates]) > 0.9
-    assert np.mean([effect in each for each in estimates]) > 0.4
+    assert_covers(4, map(run, range(RUNS)), widest=1.2)
 
 
 def test_a_state_that_shows_only_in_the_step_before():

@@ -17,6 +17,7 @@ from tests.helpers import (
     LAKE,
     RUNS,
     SEPSIS,
+    STATED,
     Coin,
     Drift,
     assert_all_hold,
@@ -33,10 +34,11 @@ from tests.helpers import (
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_finite_cases(name):
-    truth, estimates = CASES[name].run(RUNS)
-    assert_covers(truth, estimates, widest=np.nan_to_num(1.15 * CASES[name].bound, nan=2))
-    hidden = np.mean(["hide" in (estimate.note or "") for estimate in estimates])
-    assert hidden == pytest.approx(float("Hidden" in name), abs=0.05)
+    case = CASES[name]
+    truth, estimates = case.run(RUNS)
+    assert_covers(truth, estimates, widest=0.3 if "uniform" not in name and "little" not in name else 5)
+    if not case.env_options:
+        assert_covers(*case.run(RUNS, **STATED), widest=np.nan_to_num(1.15 * case.bound, nan=2))
 
 
 @pytest.mark.slow
@@ -84,7 +86,7 @@ def test_chosen_states_and_other_starts():
     q, states = optimal_q_table(LAKE), [4, 9, 14]
     values = TransitionTable.of(gym.make(LAKE)).values(np.eye(4)[q.argmax(axis=1)], 0.99)
     start = np.bincount(states, [0.2, 0.3, 0.5], 16)
-    evaluators = [fed(lake_evaluator(seed=seed), lake_data(10_000, seed=seed)) for seed in range(RUNS)]
+    evaluators = [fed(lake_evaluator(seed=seed, **STATED), lake_data(10_000, seed=seed)) for seed in range(RUNS)]
     by_state = zip(*(evaluator.state_values(states) for evaluator in evaluators), strict=True)
     for state, estimates in zip(states, by_state, strict=True):
         assert_covers(values[state], estimates, widest=0.3)

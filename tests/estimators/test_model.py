@@ -3,12 +3,10 @@
 import copy
 from dataclasses import replace
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
-from stable_baselines3.common.monitor import Monitor
 
 from benchmarks.tasks.monte_carlo import monte_carlo_values, parallel_envs
 from sb3_obi import (
@@ -72,7 +70,7 @@ def truth(step, policy):
 
 
 def judged(policy, log, **keywords):
-    return evaluate(policy, log, **{"gamma": 1, "horizon": LIMIT} | SPACES | keywords)
+    return evaluate(policy, log, **{"gamma": 1, "horizon": LIMIT, "estimator": "model"} | SPACES | keywords)
 
 
 @pytest.mark.slow
@@ -83,11 +81,11 @@ def test_it_covers_without_probabilities():
     assert "learned model" in estimates[0].caveat
 
 
-def test_targets_share_the_model_so_their_difference_is_narrow():
+def test_targets_share_the_model_so_its_noise_cancels_in_their_difference():
     policies = {"a": Steer(0.3), "b": Steer(0.25)}
-    a, b = evaluate_policies(policies, log_of(plain), gamma=1, horizon=LIMIT, **SPACES).values()
+    a, b = evaluate_policies(policies, log_of(plain), gamma=1, horizon=LIMIT, estimator="model", **SPACES).values()
     assert_all_hold(truth(plain, policies["a"]) - truth(plain, policies["b"]), [compare(a, b)])
-    assert compare(a, b).width < np.hypot(a.width, b.width) / 2
+    assert compare(a, b).std_error < np.hypot(a.std_error, b.std_error) / 2
 
 
 def noisy(x, actions, rng):
@@ -228,11 +226,11 @@ def test_a_long_log_that_is_sorted_by_its_starts_is_refused():
     assert judged(Steer(0.3), log).bounded
 
 
-def test_a_keyword_forces_either():
+def test_it_is_used_only_when_asked_for():
     log = replace(log := log_of(plain), behavior_log_probs=np.full(len(log), np.log(0.5)))
     chosen = [judged(Coin(0.55), log, estimator=estimator).estimator for estimator in ("auto", "scores", "model")]
     assert chosen == ["scores", "scores", "model"]
-    assert not judged(Steer(0.3), log_of(plain), estimator="scores").bounded
+    assert not judged(Steer(0.3), log_of(plain), estimator="auto").bounded
     with pytest.raises(ValueError, match="needs vectors"):
         Evaluator(Discrete(2), Discrete(2), Coin(), estimator="model")
 
@@ -249,7 +247,10 @@ def test_a_policy_that_cannot_act_is_no_error():
 
 
 def test_batches_and_questions_change_nothing_and_a_summary_goes_without():
-    log, (whole, parts) = log_of(cliff), (Evaluator(*SPACES.values(), Steer(0), seed=0) for _ in range(2))
+    log, (whole, parts) = (
+        log_of(cliff),
+        (Evaluator(*SPACES.values(), Steer(0), seed=0, estimator="model") for _ in range(2)),
+    )
     whole.update(log)
     for rows in (slice(1200), slice(1200, None)):
         parts.update(log[rows])
@@ -261,7 +262,7 @@ def test_batches_and_questions_change_nothing_and_a_summary_goes_without():
 
 @pytest.mark.slow
 def test_in_training_it_gives_greedy_both_bands_and_disturbs_nothing():
-    callback = PolicyEvaluationCallback("greedy", seed=0)
+    callback = PolicyEvaluationCallback("greedy", seed=0, estimator="model")
     alone, model = (quick_ppo("CartPole-v1", n_steps=2048).learn(4096, each) for each in (None, callback))
     assert all(map(torch.equal, alone.policy.parameters(), model.policy.parameters()))
     act = lambda states: model.predict(states, deterministic=True)[0]  # noqa: E731
@@ -273,7 +274,7 @@ def test_in_training_it_gives_greedy_both_bands_and_disturbs_nothing():
 
 @pytest.mark.slow
 def test_a_trained_model_is_saved_and_resumed(tmp_path):
-    callback = PolicyEvaluationCallback("greedy", gamma=0.9, seed=0)
+    callback = PolicyEvaluationCallback("greedy", gamma=0.9, seed=0, estimator="model")
     model = quick_ppo("Pendulum-v1", n_steps=2048).learn(2048, callback=callback)
     assert callback.evaluator.storage.model.learned.is_trained
     callback.save(tmp_path / "saved")
@@ -284,15 +285,27 @@ def test_a_trained_model_is_saved_and_resumed(tmp_path):
 
 
 @pytest.mark.slow
-def test_with_auto_it_needs_fewer_real_steps():
-    class Counted(gym.Wrapper):
-        n_steps = 0
+def test_its_own_bias_is_allowed_for_where_no_spread_of_starts_hides_it():
+    """A thermostat with one start and no noise, whose reward jumps where the room is cold."""
 
-        def step(self, action):
-            Counted.n_steps += 1
-            return self.env.step(action)
+    def room(x, actions, outside):
+        x = x + 0.05 * (outside - x) + actions
+        return x, -np.abs(x - 20) - 0.3 * actions - 0.5 * (x < 19.5)
 
-    callback = PolicyEvaluationCallback("greedy", eval_env="auto", episode_return=False, seed=0)
-    quick_ppo(Monitor(Counted(gym.make("Pendulum-v1"))), n_steps=4096).learn(4096, callback=callback)
-    assert "Checked against rollouts" in callback.history[0].caveat
-    assert Counted.n_steps == 4096 + 1024
+    def episodes(n, epsilon, outside, rng):
+        x, rows = np.full(n, 17.0), []
+        for t in range(50):
+            actions = np.where(rng.random(n) < epsilon, rng.integers(2, size=n), x < 20)
+            following, rewards = room(x, actions, outside)
+            rows.append((x, actions, rewards, following, np.zeros(n, bool), np.full(n, t == 49)))
+            x = following
+        x, actions, rewards, following, *flags = (np.array(column).T.ravel() for column in zip(*rows, strict=True))
+        return Transitions(x[:, None], actions, rewards, following[:, None], *flags)
+
+    n_held = 0
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        outside = rng.uniform(8, 12)
+        estimate = judged(Steer(20), episodes(200, 0.3, outside, rng), horizon=50, seed=seed)
+        n_held += estimate.width < 5 and episodes(1, 0, outside, rng).rewards.sum() in estimate
+    assert n_held >= 17

@@ -248,8 +248,8 @@ def test_guard_a_policy_fitted_to_the_rewards():
     assert "Hold some episodes out" in run(0, 1.0).note
 
 
-def test_a_behaviour_that_drifts_away_does_not_spoil_the_earlier_data():
-    near = fed(drift_evaluator(Coin(0.9)), drift_data(500, 0.9, 0))
+def test_a_far_behaviour_does_not_spoil_the_targets_own_episodes():
+    near = fed(drift_evaluator(Coin(0.9)), drift_data(500, 0.9, 0), on_policy=True)
     before = near.estimate()
     near.restart()
     assert fed(near, drift_data(2000, 0.2, 1)).estimate().width < 1.3 * before.width

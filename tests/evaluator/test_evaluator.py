@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from sb3_obi import Constant, EpsilonGreedy, Evaluator, Polynomial, TabularPolicy, Transitions, optimal_q_table
 from sb3_obi.estimators.counts import table as counts
-from tests.helpers import LAKE, Coin, assert_same, drift_data, drift_evaluator, fed, lake_data, lake_evaluator
+from tests.helpers import LAKE, STATED, Coin, assert_same, drift_data, drift_evaluator, fed, lake_data, lake_evaluator
 from tests.setups import SETUPS, setup
 
 ONE_ACTION = TabularPolicy(np.ones((2, 1)))
@@ -77,7 +77,7 @@ def test_default_features_ignore_units():
 
 @pytest.mark.parametrize("settings", [{}, {"gamma": 1, "horizon": 30}])
 def test_the_ensemble_gives_the_replicates(settings):
-    evaluator = fed(lake_evaluator(EpsilonGreedy(optimal_q_table(LAKE), 0.1), **settings), lake_data(5000))
+    evaluator = fed(lake_evaluator(EpsilonGreedy(optimal_q_table(LAKE), 0.1), **STATED, **settings), lake_data(5000))
     ensemble = evaluator.ensemble()
     assert ensemble.shape == (200, 16)
     torch.testing.assert_close(ensemble[:, 0], evaluator.estimate().replicates)
@@ -125,11 +125,10 @@ def test_a_target_that_changes_is_read_anew():
 
 
 def test_an_estimate_is_frozen_and_names_its_policy_and_discount():
-    estimate = fed(lake_evaluator({"best": optimal_q_table(LAKE)}), lake_data(50_000)).estimate()
+    estimate = fed(lake_evaluator({"best": optimal_q_table(LAKE)}, **STATED), lake_data(50_000)).estimate()
     assert str(estimate) == (
         f"best: value {estimate.value:.4f}, 95% interval [{estimate.lower:.4f}, {estimate.upper:.4f}] "
-        "(gamma=0.99, 50,000 transitions)\n"
-        "  This assumes that the observations are Markov: that they hold all that matters of the past."
+        "(gamma=0.99, 50,000 transitions)"
     )
     assert estimate.std_error == pytest.approx(float(estimate.replicates.std()))
     with pytest.raises(FrozenInstanceError):
@@ -261,8 +260,9 @@ def test_a_full_table_stops_counting_and_says_so(monkeypatch):
     monkeypatch.setattr(counts, "MAX_BYTES", 256 * 200 * 4)
     states = np.random.default_rng(0).integers(50, size=2001)
     data = Transitions(states[:-1], [0] * 2000, states[1:], states[1:], np.arange(2000) % 5 == 4, [0] * 2000)
-    estimate = fed(Evaluator(spaces.Discrete(50), spaces.Discrete(1), np.ones((50, 1))), data).estimate()
-    assert "left out" in estimate.caveat
+    problem = spaces.Discrete(50), spaces.Discrete(1), np.ones((50, 1))
+    assert "table of counts is full" in fed(Evaluator(*problem), data).estimate().note
+    assert "left out" in fed(Evaluator(*problem, **STATED), data).estimate().caveat
 
 
 @pytest.mark.parametrize(

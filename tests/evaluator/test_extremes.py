@@ -1,13 +1,16 @@
 """Huge rewards, useless features and inputs past a limit."""
 
+import tracemalloc
 from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import pytest
 from stable_baselines3 import DQN
 
-from sb3_obi import Evaluator, PolicyEvaluationCallback, Polynomial
+from sb3_obi import Evaluator, PolicyEvaluationCallback, Polynomial, evaluate
+from sb3_obi.estimators.scores.life_table import n_ages_kept
 from tests.helpers import LAKE, Coin, Drift, assert_covers, drift_data, drift_evaluator, fed, lake_data, lake_evaluator
 
 
@@ -16,7 +19,11 @@ from tests.helpers import LAKE, Coin, Drift, assert_covers, drift_data, drift_ev
 def test_huge_rewards_give_the_scaled_interval_or_none(finite, size):
     make, data = (lake_evaluator, lake_data(5000)) if finite else (drift_evaluator, drift_data(200, 0.5, 0))
     plain, huge = (fed(make(), replace(data, rewards=scale * data.rewards)).estimate() for scale in (1, size))
-    if huge.bounded:
+    if huge.bounded and huge.estimator != plain.estimator:
+        # The counts' replicates are in single precision, so the scores have taken over.
+        assert size > 1e30
+        assert size * plain.value in huge
+    elif huge.bounded:
         assert [huge.lower, huge.upper] == pytest.approx([size * plain.lower, size * plain.upper], rel=1e-4)
     else:
         assert size > 1e30
@@ -31,7 +38,29 @@ def test_one_wild_reward_neither_stops_training_nor_hides(env_id, reward, recwar
     callback = PolicyEvaluationCallback(log_freq=500, seed=0)
     model = DQN("MlpPolicy", env, learning_starts=10**6, seed=0).learn(2000, callback=callback)
     assert model.num_timesteps == 2000
-    assert all(estimate.width > 1e30 for estimate in callback.history[1:])
+    _, hit, *later = callback.history
+    assert hit.width > 1e30
+    if np.isfinite(reward):
+        assert all(estimate.width > 1e30 for estimate in later)
+    else:
+        assert all("left out" in estimate.caveat for estimate in later)
+        assert later[-1].bounded or "No reward has varied" in later[-1].note
+
+
+def test_a_small_log_with_large_ids_needs_little_memory():
+    rows = np.arange(2000)
+    log = pd.DataFrame({"observation": 499 * rows, "action": 2 * rows, "reward": np.sin(rows)})
+    tracemalloc.start()
+    estimate = evaluate(lambda state: 0, log)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert "none of its actions" in estimate.note
+    assert peak < 2**30
+
+
+def test_targets_share_the_limit_on_their_scores():
+    one, ten = (drift_evaluator({str(k): Coin() for k in range(n)}, gamma=1, horizon=200_000) for n in (1, 10))
+    assert 10 * n_ages_kept(ten.targets["0"]) <= n_ages_kept(one.targets["0"])
 
 
 USELESS = {

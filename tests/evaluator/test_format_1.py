@@ -12,6 +12,7 @@ from sb3_obi import EpsilonGreedy, Evaluator, PolicyEvaluationCallback, Polynomi
 from tests.helpers import (
     LAKE,
     SEPSIS,
+    STATED,
     Coin,
     Drift,
     assert_same,
@@ -40,6 +41,10 @@ def test_an_evaluator_gives_its_old_estimate_and_saves_again(name, tmp_path):
     evaluator = opened(name)
     evaluator.save(tmp_path / "again")
     again = opened(name, tmp_path / "again").estimates()
+    for estimate in evaluator.estimates().values():
+        assert_same(estimate, again[estimate.target])
+    # That release took both on trust.
+    evaluator.assume(**STATED)
     for estimate, old in zip(evaluator.estimates().values(), NUMBERS[name], strict=True):
         assert (estimate.target, estimate.n_transitions) == (old["target"], old["n_transitions"])
         # The estimators have changed, so episodes that are scored afresh give a slightly different answer.
@@ -49,7 +54,6 @@ def test_an_evaluator_gives_its_old_estimate_and_saves_again(name, tmp_path):
         )
         assert estimate.std_error == pytest.approx(old["std_error"], rel=0.15)
         assert 0.85 < estimate.width / (old["upper"] - old["lower"]) < 1.6
-        assert_same(estimate, again[estimate.target])
 
 
 def test_an_empty_evaluator_and_groups():

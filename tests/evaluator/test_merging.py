@@ -160,15 +160,18 @@ def test_many_small_sites_cover_off_policy():
     assert_covers(Drift.value(0.55, 0.99), map(estimate, range(RUNS)))
 
 
-def test_a_site_far_from_the_target_does_not_spoil_the_rest():
-    near, far = (fed(drift_evaluator(Coin(0.9)), drift_data(200, chance, 0)) for chance in (0.9, 0.3))
-    assert merge([far, near]).estimate().width < 1.2 * near.estimate().width
+def test_a_site_far_from_the_target_counts_like_any_other():
+    parts = [drift_data(200, chance, 0) for chance in (0.9, 0.3)]
+    near, far = (fed(drift_evaluator(Coin(0.9)), part) for part in parts)
+    merged = merge([far, near]).estimate()
+    assert merged.width > 2 * near.estimate().width
+    assert_all_hold(Drift.value(0.9, 0.99), [merged])
     assert not merge([fed(drift_evaluator(Coin(1.0)), drift_data(200, 0.05, 0))]).estimate().bounded
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("epsilon", "gamma"), [(0.25, 0.99), (0, 0.99), (0.25, 1)])
-def test_hidden_state_is_found_across_sites(epsilon, gamma):
+def test_hidden_state_is_allowed_for_across_sites(epsilon, gamma):
     env, q = gym.make(SEPSIS, p_diabetes=0.2), optimal_q_table(SEPSIS)
     policy, behavior = EpsilonGreedy(q, epsilon), EpsilonGreedy(q, 0.25).source.probabilities
     simulator, truth, settings = Simulator(env), exact_value(env, policy, gamma), {"gamma": gamma, "horizon": 200}
@@ -181,7 +184,6 @@ def test_hidden_state_is_found_across_sites(epsilon, gamma):
     ratios = [
         estimate.width / pooled(make(), parts).estimate().width for estimate, parts in zip(estimates, data, strict=True)
     ]
-    assert all("hide" in estimate.note for estimate in estimates)
     assert np.median(ratios) == pytest.approx(1, abs=0.2)
     assert_all_hold(truth, estimates)
     blind = merge([fed(make(), replace(part, behavior_log_probs=None)) for part in data[0]]).estimate()

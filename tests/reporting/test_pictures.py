@@ -24,12 +24,13 @@ def test_history_as_a_frame(history):
     assert to_frame([]).empty
 
 
-def test_the_band_plot_shows_the_bounds_and_marks_the_unbounded(history, tmp_path):
+def test_the_band_plot_shows_the_bounds_and_leaves_a_gap_where_there_are_none(history, tmp_path):
     ax = plot_history(history, Figure().subplots())
     ax.figure.savefig(tmp_path / "band.png")
     heights = ax.collections[0].get_paths()[0].vertices[:, 1]
     assert set(heights) == {end for estimate in history[1:] for end in (estimate.lower, estimate.upper)}
-    assert [text.get_text() for text in ax.get_legend().get_texts()] == [NAME, f"{NAME}, unbounded"]
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == [NAME]
+    assert np.isnan(ax.lines[0].get_ydata()).tolist() == [True, False, False]
 
 
 def test_the_forest_plot(tmp_path):

@@ -51,15 +51,19 @@ def test_sb3s_own_logs_are_unchanged(tmp_path):
 
 
 @pytest.mark.parametrize("algorithm", [A2C, DQN])
-def test_a_run_in_which_sb3_never_dumps(algorithm, tmp_path):
+def test_a_run_with_no_interval_in_which_sb3_never_dumps(algorithm, tmp_path):
     model = algorithm("MlpPolicy", Drift(ending=0), **small())
     model.set_logger(configure(str(tmp_path), ["csv", "json", "tensorboard"]))
     model.learn(200, callback=PolicyEvaluationCallback())
     model.logger.close()
     board = events(tmp_path)
-    assert [(point.step, point.value) for point in board.Scalars("value/current/upper")] == [(200, np.inf)]
+    for tag in ("mean", "lower", "upper"):
+        np.testing.assert_equal(
+            [(each.step, each.value) for each in board.Scalars(f"value/current/{tag}")], [(200, np.nan)]
+        )
     assert b"eval_env" in board.Tensors("value_notes/current/text_summary")[0].tensor_proto.string_val[0]
-    assert "value/current/mean" in (tmp_path / "progress.csv").read_text()
+    assert "value_diagnostics/current/width" in (tmp_path / "progress.csv").read_text()
+    assert "value/current/mean" not in (tmp_path / "progress.csv").read_text()
     json.loads((tmp_path / "progress.json").read_text(), parse_constant=pytest.fail)
 
 

@@ -41,6 +41,22 @@ def test_an_error_that_the_runs_share_is_counted():
     assert_covers(0, results, 4)
 
 
+def test_each_runs_noise_is_counted_once():
+    """Five noisy episodes of each seed. The spread of the seeds' means already holds that noise."""
+    rng, ratios = np.random.default_rng(0), []
+    for _ in range(30):
+        returns = rng.normal(0, 10, (5, 1)) + rng.normal(0, 100, (5, 5))
+        plain = 2 * stats.t.ppf(0.975, 4) * stats.sem(returns.mean(axis=1))
+        ratios.append(aggregate(list(map(judged, returns))).mean["runs"].width / plain)
+    assert 0.95 < np.median(ratios) < 1.1
+
+
+def test_a_seed_that_never_scores_counts_as_zero():
+    result = aggregate([judged(np.arange(5.0) + skill) for skill in range(4)] + [judged(np.zeros(5))])
+    assert result.mean["runs"].value == pytest.approx(2.8)
+    assert all(estimate.bounded for estimate in result)
+
+
 def test_tasks_are_scaled_and_count_equally():
     def runs(*values):
         return [judged(value + np.array([-1e-6, 1e-6])) for value in values]

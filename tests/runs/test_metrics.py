@@ -98,7 +98,7 @@ def test_quantiles_cover(distribution):
 
 
 @pytest.mark.parametrize("distribution", [stats.norm(), stats.gumbel_l(), stats.uniform()])
-@pytest.mark.parametrize("n", [40, 300])
+@pytest.mark.parametrize("n", [110, 300])
 def test_cvar_covers(distribution, n):
     truth = distribution.expect(lambda x: x, ub=distribution.ppf(0.1), conditional=True)
     estimates = [sampled(distribution, n, seed).cvar(0.1) for seed in range(RUNS)]
@@ -116,9 +116,10 @@ def test_a_quantile_at_another_level_is_worked_out_again():
 
 
 def test_too_far_into_the_tail_says_how_many_episodes_it_needs():
-    for estimate in (sampled(stats.norm(), 30, 0).quantile(0.05), sampled(stats.norm(), 30, 0).cvar(0.05)):
+    mean = sampled(stats.norm(), 30, 0)
+    for estimate, n_needed in ((mean.quantile(0.05), 72), (mean.cvar(0.05), 220)):
         assert not estimate.bounded
-        assert "72 episodes" in estimate.note
+        assert f"{n_needed} episodes" in estimate.note
 
 
 @pytest.mark.parametrize("source", [{"n_episodes": 400}, {"n_steps": 40_000}])

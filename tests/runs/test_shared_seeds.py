@@ -139,13 +139,13 @@ def test_losers_drop_out_early():
     fields = [field([0, -0.5, -30, -30], np.random.default_rng(seed)) for seed in range(10)]
     assert [race(each, 0, 0.05, 1000) for each in fields] == [("0", [], ["0"])] * 10
     n_near, n_far = (np.mean([len(each[name]) for each in fields]) for name in "12")
-    assert 9 == n_far < n_near / 4 < n_near < 1000
+    assert 24 == n_far < n_near / 4 < n_near < 1000
 
 
 def test_of_policies_that_never_fail_only_one_must_prove_it():
     contestants = {name: Contestant(lambda rows: (np.full(len(rows), 500.0),) * 2, 0) for name in "abc"}
     assert race(contestants, 25, 0.05, 1000) == ("a", [], ["a", "b", "c"])
-    assert len(contestants["a"]) > 100 > 10 > len(contestants["b"])
+    assert len(contestants["a"]) > 80 > 24 == len(contestants["b"])
 
 
 def test_select_best_says_when_it_could_not_tell():

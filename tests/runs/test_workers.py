@@ -23,7 +23,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from benchmarks.tasks.simulate import as_frame
 from sb3_obi import EpsilonGreedy, evaluate, evaluate_federated, evaluate_policies, exact_value, optimal_q_table
 from sb3_obi.cli.commands import main
-from tests.helpers import LAKE, Coin, Drift, assert_all_hold, assert_same, lake_data, small
+from tests.helpers import LAKE, STATED, Coin, Drift, assert_all_hold, assert_same, lake_data, small
 
 Q = optimal_q_table(LAKE)
 BEHAVIOR = EpsilonGreedy(Q, 0.3)
@@ -106,7 +106,7 @@ def test_killing_a_worker_changes_nothing(where, dask, threads, tmp_path):
     keywords = {"n_jobs": 2} if where == "n_jobs" else {"executor": dask}
     estimate = on_lake(killing_one_worker(tmp_path / "killed"), **keywords)
     assert (tmp_path / "killed").exists()
-    assert_same(estimate, on_lake(executor=threads))
+    assert_same(estimate, on_lake(lake_that(print), executor=threads))
 
 
 @pytest.mark.slow
@@ -217,11 +217,13 @@ def in_files(frame, folder, n_files):
 @pytest.mark.parametrize("dropped", [[], ["episode"]])
 def test_a_log_cut_anywhere_into_files_is_the_same_log(n_files, dropped, tmp_path, threads):
     frame = as_frame(lake_data(30_000)).drop(columns=dropped)
-    paths, whole = in_files(frame, tmp_path, n_files), evaluate(Q, frame)
-    parts = evaluate(Q, paths)
+    paths, whole = in_files(frame, tmp_path, n_files), evaluate(Q, frame, **STATED)
+    # An episode that is cut in two loses its past, which the bare counts do not need.
+    assert evaluate(Q, paths).value == pytest.approx(evaluate(Q, frame).value, abs=0.1 * whole.std_error)
+    parts = evaluate(Q, paths, **STATED)
     assert (parts.value, parts.n_transitions) == (pytest.approx(whole.value), 30_000)
     assert parts.width == pytest.approx(whole.width, rel=0.25)
-    assert_same(parts, evaluate(Q, paths, executor=threads))
+    assert_same(parts, evaluate(Q, paths, executor=threads, **STATED))
 
 
 def test_a_group_keeps_its_weight_across_files():

@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_obi import Evaluator, PolicyEvaluationCallback, Transitions, compare, evaluate
 from sb3_obi.core.balance import LengthsByEnv
-from tests.helpers import RUNS, Coin, assert_all_hold, assert_covers, quick_ppo
+from tests.helpers import RUNS, STATED, Coin, assert_all_hold, assert_covers, quick_ppo
 
 FINITE, BOX = gym.spaces.Discrete(2), gym.spaces.Box(0, 1, (1,))
 
@@ -73,7 +73,7 @@ def test_the_episodes_that_are_seen_set_the_limit(wrap, n_paid):
     on_box = evaluate(Coin(), wrap(Paying(BOX)), n_steps=3000, gamma=1)
     assert_all_hold(0.75 * n_paid, [on_box])
     # No episode follows this target, so only the counts can speak for it.
-    counted = evaluate(Coin(1), wrap(Paying()), Coin(), n_steps=3000, gamma=1)
+    counted = evaluate(Coin(1), wrap(Paying()), Coin(), n_steps=3000, gamma=1, **STATED)
     assert_all_hold(n_paid, [counted])
     assert (counted.estimator, max(counted.width, on_box.width) < 3) == ("counts", True)
     callback = PolicyEvaluationCallback(Coin(1), gamma=1, seed=0)
@@ -133,7 +133,7 @@ def test_coverage_in_unlike_envs(target, estimator):
         rng = np.random.default_rng(seed)
         actions, ended = rng.integers(2, size=3000), rng.random(3000) < endings[envs]
         steps = Transitions(envs, actions, 1 + actions, envs, ended, ended & False, np.full(3000, np.log(0.5)), envs)
-        evaluator = Evaluator(FINITE if estimator == "counts" else BOX, FINITE, target, seed=seed)
+        evaluator = Evaluator(FINITE if estimator == "counts" else BOX, FINITE, target, seed=seed, **STATED)
         evaluator.update(
             steps
             if estimator == "counts"

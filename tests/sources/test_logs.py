@@ -18,6 +18,7 @@ from sb3_obi.sources.logs import table_files, table_order
 from tests.helpers import (
     LAKE,
     RUNS,
+    STATED,
     Coin,
     Counter,
     Drift,
@@ -149,7 +150,8 @@ def test_next_observations_are_derived_within_episodes_only(batch_rows):
 def test_derived_successors_do_not_bias_a_short_time_limit(gamma):
     env, policy = gym.make(LAKE, max_episode_steps=12), EpsilonGreedy(Q, 0.3)
     logs = (as_frame(Simulator(env).sample(policy.source.probabilities, 60_000, seed)) for seed in range(RUNS))
-    estimates = (evaluate(policy, log.drop(columns="next_observation"), gamma=gamma, horizon=12) for log in logs)
+    settings = {"gamma": gamma, "horizon": 12, **STATED}
+    estimates = (evaluate(policy, log.drop(columns="next_observation"), **settings) for log in logs)
     assert_covers(exact_value(env, policy, gamma), estimates, widest=0.1)
 
 

@@ -1,21 +1,45 @@
 """The counts as an estimator. One table serves every target, as it holds nothing of any policy."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
 from sb3_obi.common.arrays import Array
-from sb3_obi.core.guards import Fit
+from sb3_obi.core.guards import Fit, Pad
 from sb3_obi.core.target import Target
 from sb3_obi.core.transitions import Steps
 from sb3_obi.core.window import Window
 from sb3_obi.estimators.base import Data, Estimator, Solution, Start
+from sb3_obi.estimators.counts.ages import HIDDEN_PAST, age_pad, behavior_gap
 from sb3_obi.estimators.counts.evidence import Evidence, StoredSteps
 from sb3_obi.estimators.counts.fitted_model import FittedModel
+from sb3_obi.estimators.counts.influence import influence
 from sb3_obi.estimators.counts.optimal import OptimalSolution
+from sb3_obi.estimators.counts.past import PastSums
 from sb3_obi.estimators.counts.selection import without_selection_bias
 from sb3_obi.estimators.counts.table import Counts
 from sb3_obi.estimators.counts.tabular import TabularSolution, target_probabilities
 
 _NO_OPTIMUM = "The best policy is unknown: the observations hide part of the state, or some were not recorded."
+
+_TOO_LARGE = (
+    "The states are too many to allow for hidden state within the limit on memory. If the observations hold all that "
+    "matters and the env never changes, pass markov=True and stationary=True; or lower n_bootstrap."
+)
+
+
+def _corrected(bare: Fit, past: PastSums, solution: TabularSolution, start: Start | None) -> Fit:
+    if past.is_full:
+        return bare.refusing(_TOO_LARGE)
+    if not len(past.keys):
+        return bare
+    correction = past.correction(solution.model, solution.residuals(start))
+    deviations = bare.deviations + correction.noise
+    worth = min((bare.deviations.var() + 1e-300) / (deviations.var() + 1e-300), 1)
+    fit = bare.revised(bare.value + correction.of_chances + correction.of_past, deviations, worth)
+    # The terms beyond the first order may add as much again.
+    return fit.guarded(Pad.towards(correction.of_past, HIDDEN_PAST))
 
 
 class CountsEstimator(Counts, Estimator):
@@ -29,12 +53,19 @@ class CountsEstimator(Counts, Estimator):
         self.absorb(other, order)
         return self
 
+    @property
+    def has_ages(self) -> bool:
+        """Whether the sums by age hold every episode that was counted. Those from an older file may not."""
+        n_starts = self.counts() @ (self.triples()[0] == self.n_states)
+        return bool(n_starts and len(self.by_age) and self.by_age[0, 0] >= n_starts)
+
     def applies(self, target: Target, data: Data) -> bool:
         """It needs the target's probabilities, and one time limit for all episodes."""
         has_one_limit = data.episodes.endings.has_one_limit(data.as_seen(target).settings)
         return has_one_limit and self.values(target, data) is not None
 
-    def solve(self, target: Target, data: Data) -> Solution:
+    def solve(self, target: Target, data: Data, past: Callable[[], PastSums] | None = None) -> Solution:
+        """:param past: Gives the sums that correct the counts, unless they need no correction"""
         solution = self.values(target, data)
         assert solution is not None
 
@@ -42,18 +73,47 @@ class CountsEstimator(Counts, Estimator):
             if target.settings.estimand == "fixed_point":
                 return solution.fit(start)
             start = start or (Start.balanced(data.window.last(len(data.window))) if data.unlike_envs else None)
+            bare = solution.fit(start)
+            if bare.refusal:
+                return bare
+            result = self._for_the_present(bare, solution, start, data)
+            if result is None:
+                result = bare if past is None else _corrected(bare, past(), solution, start)
+            if not target.settings.markov and self.has_ages:
+                gap = data.once(behavior_gap, lambda: behavior_gap(solution.model, solution.target.settings))
+                result = result.guarded(age_pad(*gap, solution.model, solution.residuals(start)))
             if not data.trained(target):
-                return solution.fit(start)
+                return result
             in_training = target.policy.model is not None and not target.settings.trained_on_data
-            return without_selection_bias(solution.fit(start), start, solution, in_training)
+            return without_selection_bias(result, bare.value, start, solution, in_training)
 
         return Solution(fit, solution.ensemble, solution.objectives)
 
+    def _for_the_present(self, fit: Fit, solution: TabularSolution, start: Start | None, data: Data) -> Fit | None:
+        """Allow for a change in the env, and within each period for the past. None if there is only one period."""
+        if (stored := self._stored_steps(solution.target, data)) is None:
+            return None
+        periods = data.periods(solution.target, lambda: stored.begins_block, int(solution.model.visits.sum()))
+        return (
+            None if periods is None else data.for_the_present(fit, periods, partial(influence, solution, stored, start))
+        )
+
     def solve_optimal(self, target: Target, data: Data, evidence: Evidence) -> Solution:
         solution = self.optimum(target, data)
-        if self.masks_follow_states and not (self.n_skipped or self.model(data).blind.any() or evidence.hides_state):
-            return Solution(solution.fit, solution.ensemble)
-        return Solution(lambda start: solution.fit(start).refusing(_NO_OPTIMUM), solution.ensemble)
+
+        def fit(start: Start | None) -> Fit:
+            best = solution.fit(start)
+            if not self.masks_follow_states or self.n_skipped or self.model(data).blind.any() or evidence.hides_state:
+                return best.refusing(_NO_OPTIMUM)
+            # A change in the env is taken to move the optimum as it does the value of the best policy so far.
+            greedy = solution.greedy.fit(start)
+            present = None if greedy.refusal else self._for_the_present(greedy, solution.greedy, start, data)
+            if present is None:
+                return best
+            scale = max(present.deviations.std() / (greedy.deviations.std() + 1e-300), 1)
+            return best.revised(best.value + present.value - greedy.value, best.deviations * scale, scale**-2)
+
+        return Solution(fit, solution.ensemble)
 
     def n_unexplained_ends(self) -> float:
         model = FittedModel(self)
@@ -79,13 +139,7 @@ class CountsEstimator(Counts, Estimator):
     def evidence(self, target: Target, data: Data) -> Evidence:
         if (stored := self._stored_steps(target, data)) is None:
             return Evidence.none()
-        return data.once(
-            (Evidence, target.name), lambda: stored.evidence(self.values(target, data), data.trained(target))
-        )
-
-    def n_since_change(self, target: Target, data: Data) -> int | None:
-        stored = self._stored_steps(target, data)
-        return None if stored is None else stored.n_since_change(self.values(target, data))
+        return data.once((Evidence, target.name), lambda: stored.evidence(self.values(target, data)))
 
     def _stored_steps(self, target: Target, data: Data) -> StoredSteps | None:
         if self.n_skipped or not len(data.window):

@@ -1,4 +1,8 @@
-"""Tests of what the counts assume: that the outcome of a state and action owes nothing to the past, or to the date."""
+"""Tests of whether the outcome of a state and action owes anything to the past.
+
+To pass them earns nothing. They catch hidden state where no width can allow for it: in a log without the chances of its
+actions, for the optimal value, for a chosen start, and where the user has stated that there is none.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,11 +16,12 @@ from sb3_obi.core.numbering import Numbering
 from sb3_obi.core.target import Target
 from sb3_obi.core.transitions import GROUPED, Steps
 from sb3_obi.estimators.counts.fitted_model import FittedModel
+from sb3_obi.estimators.counts.table import triple_keys
 from sb3_obi.estimators.counts.tabular import TabularSolution
-from sb3_obi.inference.testing import SIGNIFICANT, change_point
+from sb3_obi.inference.testing import SIGNIFICANT
 
-SURPRISE, REWARD, LAST_STEP, AGE, ACTIONS, PROPENSITY = range(6)
-N_SUMS = 6
+SURPRISE, REWARD, LAST_STEP, AGE = range(4)
+N_SUMS = 4
 _ENOUGH_TRIES = 5
 _FAR_BETTER = 3
 
@@ -25,12 +30,10 @@ _FAR_BETTER = 3
 class Evidence:
     """Sums that add up over streams.
 
-    :param sums: (N_SUMS, 2). Four rows hold the sum of each step's error times something from its past, and of the
+    :param sums: (N_SUMS, 2). Three rows hold the sum of each step's error times something from its past, and of the
         squares; the first over the root of the second is standard normal if the observations are Markov. SURPRISE and
-        REWARD set an error of that kind against the episode's earlier ones. AGE sets the target's TD error against t,
-        and ACTIONS against ``Σ_{k<t} (ρ_k − 1)``, which gives the counts' bias to first order.
+        REWARD set an error of that kind against the episode's earlier ones. AGE sets the target's TD error against t.
         LAST_STEP holds χ² and its degrees of freedom, for TD errors that depend on the pair before.
-        PROPENSITY holds ``Σ ρ u²`` and ``Σ ρ``, with u the step's ``1/μ`` over its pair's mean of that
     :param n_tested: The steps whose pair was tried often enough, in their own stream, for an error to show
     """
 
@@ -52,7 +55,7 @@ class Evidence:
 
     @property
     def z(self) -> Array:
-        z = self.sums[:PROPENSITY, 0] / np.sqrt(self.sums[:PROPENSITY, 1] + 1e-300)
+        z = self.sums[:, 0] / np.sqrt(self.sums[:, 1] + 1e-300)
         chi_squared, freedom = self.sums[LAST_STEP]
         z[LAST_STEP] = -special.ndtri(max(special.chdtrc(freedom, chi_squared), 1e-300)) if freedom else 0
         # Centring within a pair makes errors look slightly anticorrelated, so only persistence counts.
@@ -61,15 +64,6 @@ class Evidence:
     @property
     def hides_state(self) -> bool:
         return bool(self.z.max() > SIGNIFICANT)
-
-    @property
-    def propensity_cost(self) -> float:
-        """The factor in variance that heeding probabilities which vary within a pair would cost the counts.
-
-        Such a behaviour may have seen more than the observation, which biases the counts by more than a test can find.
-        """
-        squares, total = self.sums[PROPENSITY]
-        return float(squares / total) if total else 1.0
 
 
 class StoredSteps:
@@ -80,8 +74,7 @@ class StoredSteps:
         unknown = steps.terminated & steps.next_unknown
         self.steps = steps[~unknown] if unknown.any() else steps
         self.model = model
-        rows = model.counts.rows(self.steps, target.observation_space, target.action_space)
-        self.triples = (np.cumsum(model.is_move) - 1)[rows]
+        self.triples = model.triples_of(triple_keys(self.steps, target.observation_space, target.action_space)[0])
         self.pairs = model.pair[self.triples]
         self.episodes = episode_numbers(self.steps.envs, self.steps.times) + 1
         self.is_grouped = self.steps.blocks.max() >= GROUPED
@@ -137,6 +130,11 @@ class StoredSteps:
         return self.episodes if self.is_grouped else np.asarray(self.steps.blocks - self.steps.blocks.min())
 
     @cached_property
+    def begins_block(self) -> Array:
+        """Whether each step begins an episode, or a part of a long one that has its own bootstrap weight."""
+        return np.asarray(self.steps.blocks > np.maximum.accumulate(np.append(-1, self.steps.blocks[:-1])))
+
+    @cached_property
     def _contexts(self) -> tuple[Array, Array, Array]:
         """Steps have the same number if they have the same pair, and so had the steps before them.
 
@@ -163,15 +161,7 @@ class StoredSteps:
     def _centred_ages(self) -> Array:
         return self._centred(self.steps.times.astype(np.float64))
 
-    @cached_property
-    def _propensities(self) -> Array:
-        """(2, pairs): ``Σ u²`` and the number of steps, where μ is known."""
-        inverses, known = np.exp(-np.nan_to_num(self.steps.log_probs)), 1.0 * ~np.isnan(self.steps.log_probs)
-        squares = known * (inverses / self._pair_means(inverses).take(self.pairs)) ** 2
-        return np.array([_sums_by(self.pairs, x, len(self._n_by_pair)) for x in (squares, known)])
-
-    def evidence(self, solution: TabularSolution | None, trained: bool) -> Evidence:
-        """:param trained: The target's ratios then go with the errors by luck, so they test nothing"""
+    def evidence(self, solution: TabularSolution | None) -> Evidence:
         model, sums = self.model, Evidence.none().sums
         sums[:LAST_STEP] = self._persistence
         if solution is not None:
@@ -181,50 +171,7 @@ class StoredSteps:
             errors *= ratios
             errors *= self.episodes > 0
             sums[AGE] = self._sums(errors * self._centred_ages)
-        if solution is not None and not trained:
-            sums[ACTIONS] = self._sums(errors * self._centred(sums_before(ratios - 1, self.episodes)))
-            sums[PROPENSITY] = self._propensities @ by_pair
         return Evidence(sums, float(self._n_by_pair @ (model.pair_count >= _ENOUGH_TRIES)))
-
-    @cached_property
-    def _met_runs(self) -> tuple[Array, Array]:
-        """The numbers of those that the window holds, and the row at which each begins there."""
-        firsts = Numbering()(self._runs)[1]
-        firsts = firsts[np.argsort(self._runs[firsts])]
-        return self._runs[firsts], firsts
-
-    def _change_in(self, errors: Array, of_triples: Array, reward_variances: Array | float) -> int | None:
-        """The row from which these errors of the steps have moved, if they have."""
-        model, (runs, firsts) = self.model, self._met_runs
-        variances = model.by_pair((of_triples - model.by_pair(of_triples)[model.pair]) ** 2 + reward_variances)
-        place = change_point(
-            *(_sums_by(self._runs, x, runs[-1] + 1)[runs] for x in (errors, variances.take(self.pairs)))
-        )
-        return None if place is None else int(firsts[place])
-
-    @cached_property
-    def _change_in_surprises(self) -> int | None:
-        return self._change_in(self._surprise_errors, self.surprises, 0.0)
-
-    @cached_property
-    def _starts(self) -> Array:
-        return np.flatnonzero(self.steps.times == 0)
-
-    def n_since_change(self, solution: TabularSolution | None) -> int | None:
-        """How many of the latest steps have clearly other outcomes, rewards or starts than the rest, if any do."""
-        model, first, found = self.model, self._starts, [self._change_in_surprises]
-        if solution is not None:
-            outcomes = solution.outcomes(solution.next_values)
-            found.append(self._change_in(self._errors(outcomes, True), outcomes, model.reward_variance))
-        if solution is not None and len(first):
-            values = solution.values[0]
-            chances = model.start_count / model.start_count.sum()
-            errors = values - chances @ values[model.start_state]
-            variance = chances @ errors[model.start_state] ** 2 + (1e-9 * np.abs(values).max()) ** 2
-            place = change_point(errors[model.source[self.triples[first]]], np.full(len(first), variance))
-            found.append(None if place is None else int(first[place]))
-        places = [place for place in found if place is not None]
-        return len(self.steps) - max(places) if places else None
 
 
 @compiled

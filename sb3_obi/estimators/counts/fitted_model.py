@@ -71,6 +71,10 @@ class FittedModel:
         order = np.argsort(self.source, kind="stable")
         return order, np.searchsorted(self.source[order], np.arange(len(self.states) + 1))
 
+    def triples_of(self, keys: Array) -> Array:
+        """The place among the triples of each of these ``triple_keys``, which must all have been counted."""
+        return np.asarray((np.cumsum(self.is_move) - 1)[self.counts.rows(keys)])
+
     def by_pair(self, of_triples: Array) -> Array:
         """The mean over each pair's outcomes."""
         return np.bincount(self.pair, self.chance * of_triples)

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sb3_obi.common import spaces
 from sb3_obi.core.estimate import MissingPair
-from sb3_obi.estimators.counts.tabular import TabularSolution, target_probabilities
+from sb3_obi.estimators.counts.tabular import TabularSolution, target_table
 from sb3_obi.policies.epsilon_greedy import EpsilonGreedy
 
 
@@ -27,19 +26,18 @@ class Gaps:
         visits = solution.visits
         reached = np.flatnonzero((visits > 1e-12) & (model.states < model.counts.n_states))
         states = model.states[reached]
-        n_actions = int(spaces.size(solution.target.action_space))
-        pairs = np.repeat(states, n_actions), np.tile(np.arange(n_actions), len(states))
-        weights = np.zeros((len(model.states), n_actions))
-        weights[reached] = target_probabilities(model, solution.target, *pairs).reshape(-1, n_actions)
-        blank = states[~weights[reached].any(axis=1) & (model.visits[reached] > 0)]
-        weights[model.pair_state, model.pair_action] = 0
-        weights = (weights * visits[:, None])[reached]
-
+        n_actions = solution.target.n_actions
+        weights = target_table(model, solution.target, states)
+        blank = states[~weights.any(axis=1) & (model.visits[reached] > 0)]
+        tried = np.isin(model.pair_state, reached)
+        weights[np.searchsorted(reached, model.pair_state[tried]), model.pair_action[tried]] = 0
+        weights *= visits[reached, None]
         tied = np.zeros(weights.shape, bool)
         if isinstance(policy, EpsilonGreedy) and policy.model is None:
             best = policy.q_table[states] == policy.q_table[states].max(axis=1, keepdims=True)
             tied = best & (best.sum(axis=1, keepdims=True) > 1)
-        order = np.argsort(-weights, axis=None, kind="stable")[: np.count_nonzero(weights > 0)]
+        needed = np.flatnonzero(weights > 0)
+        order = needed[np.argsort(-weights.ravel()[needed], kind="stable")]
         missing = (
             MissingPair(int(states[row]), int(action), float(weights[row, action]), bool(tied[row, action]))
             for row, action in zip(*np.divmod(order, n_actions), strict=True)

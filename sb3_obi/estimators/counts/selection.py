@@ -11,7 +11,9 @@ from sb3_obi.estimators.counts.fitted_model import FittedModel
 from sb3_obi.estimators.counts.tabular import TabularSolution
 
 
-def without_selection_bias(fit: Fit, start: Start | None, solution: TabularSolution, in_training: bool) -> Fit:
+def without_selection_bias(
+    fit: Fit, value: float, start: Start | None, solution: TabularSolution, in_training: bool
+) -> Fit:
     """Shrink each action's value towards its state's, as empirical Bayes does (Efron and Morris, 1973).
 
     A posterior mean does not care how the policy was chosen. An action with n samples keeps ``1 − B`` of its own
@@ -21,6 +23,7 @@ def without_selection_bias(fit: Fit, start: Start | None, solution: TabularSolut
 
     A policy may also know more than these data show, so the interval spans both values.
 
+    :param value: That of the bare counts
     :param in_training: The policy is a model that moves by small steps. Any other may have sought out the luckiest of
         the rarely tried actions, which are often worse than the rest, so it gets an interval only if the bias is small
     """
@@ -31,7 +34,7 @@ def without_selection_bias(fit: Fit, start: Start | None, solution: TabularSolut
     shrinkage = 1 / (1 + model.pair_count * _signal_to_noise(model, q, solution.variances))
     usual = model.normalized(model.pair_count * shrinkage)
     share = solution.share * (1 - shrinkage) + model.by_state(solution.share * shrinkage)[state] * usual
-    bias = max(fit.value - solution.value_under(share, start), 0)
+    bias = max(value - solution.value_under(share, start), 0)
     if not in_training and bias > fit.deviations.std():
         return replace(fit, value=fit.value - bias).refusing(HOLD_OUT)
     return replace(fit, value=fit.value - bias / 2).guarded(Pad(bias / 2, bias / 2, SELECTION))

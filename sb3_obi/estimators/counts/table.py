@@ -6,8 +6,10 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import torch
 
+from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array, Arrays, compiled, read_only
 from sb3_obi.common.spaces import Space
+from sb3_obi.core.settings import MAX_HORIZON
 from sb3_obi.core.transitions import Steps
 from sb3_obi.lsa.weights import Weights, add_in_turn
 
@@ -23,6 +25,8 @@ class Counts:
     of the behaviour's log-probabilities; and while steps are being added, the visits that it is still owed. For each
     replicate it holds the sums of ``W − 1`` and of ``(W − 1) · excess``; the second table exists only once a reward has
     varied within a triple.
+
+    ``by_age`` is (ages, 3): the number of steps at each age of an episode, their rewards, and how many were real ends.
     """
 
     def __init__(self, n_states: int, n_actions: int, weights: Weights) -> None:
@@ -31,6 +35,7 @@ class Counts:
         self.keys, self.totals = np.zeros(0, np.int64), np.zeros((0, 6))
         self.signs = torch.zeros(0, weights.n_columns, dtype=torch.int32)
         self.reward_signs = torch.zeros(0, weights.n_columns, dtype=torch.float64)
+        self.by_age = np.zeros((0, 3))
         self.masks: dict[int, Array] = {}
         self.masks_follow_states = True
         self.slots = np.zeros(0, np.int32)
@@ -56,6 +61,7 @@ class Counts:
         if steps.masks is not None:
             distinct = np.unique(np.column_stack([triples[0], steps.masks]), axis=0)
             self._note_masks((int(row[0]), row[1:].astype(bool)) for row in distinct)
+        self.count_ages(steps)
         done, fits = 0, not self.n_skipped
         while done < len(steps) and fits:
             tables, varied = (self.slots, self.keys, self.totals), len(self.reward_signs) > 0
@@ -68,6 +74,10 @@ class Counts:
                 fits = self._resize(n_rows, need == _NEEDS_REWARDS or varied)
         # Once full it takes no more steps at all: to count only the triples it knows would bias the fit.
         self.n_skipped += len(steps) - done
+
+    def count_ages(self, steps: Steps) -> None:
+        self.by_age = _resized(self.by_age, n) if (n := _n_ages(steps.times)) > len(self.by_age) else self.by_age
+        _add_by_age(self.by_age, *map(read_only, (steps.times, steps.rewards, steps.terminated)))
 
     def _note_masks(self, masks: Iterable[tuple[int, Array]]) -> None:
         for state, mask in masks:
@@ -101,14 +111,15 @@ class Counts:
         if with_rewards:
             own = other.reward_signs.numpy()[: len(keys), order] if len(other.reward_signs) else 0
             self.reward_signs.numpy()[rows] += own + shift[:, None] * signs
+        self.by_age = _resized(self.by_age, max(len(self.by_age), len(other.by_age)))
+        self.by_age[: len(other.by_age)] += other.by_age
         self._note_masks(other.masks.items())
         self.masks_follow_states &= other.masks_follow_states
         self.n_skipped += other.n_skipped
 
-    def rows(self, steps: Steps, observation_space: Space, action_space: Space) -> Array:
-        """The row of each step, or −1."""
-        columns = steps.indices(observation_space, action_space)
-        return _rows_of(self.slots, self.keys, _keys(columns, (self.n_states, self.n_actions)))
+    def rows(self, keys: Array) -> Array:
+        """The row of each of these ``triple_keys``, or −1."""
+        return _rows_of(self.slots, self.keys, keys)
 
     def triples(self) -> tuple[Array, Array, Array, Array]:
         """State, action, next state and whether the episode ended, by row."""
@@ -151,10 +162,29 @@ class Counts:
             yield counts * np.exp((signs - 0.5) / counts), rewards
 
 
+def triple_keys(steps: Steps, observation_space: Space, action_space: Space) -> tuple[Array, Array]:
+    """A number for each step's triple, and one for its state and action."""
+    columns, n_actions = steps.indices(observation_space, action_space), int(spaces.size(action_space))
+    return _keys(columns, (int(spaces.size(observation_space)), n_actions)), columns[0] * n_actions + columns[1]
+
+
 def _resized(array: Array, n_rows: int) -> Array:
     resized = np.zeros((n_rows, *array.shape[1:]), array.dtype)
     resized[: len(array)] = array[:n_rows]
     return resized
+
+
+def _n_ages(times: Array) -> int:
+    return min(int(times.max()) + 1, MAX_HORIZON)
+
+
+@compiled
+def _add_by_age(by_age: Array, times: Array, rewards: Array, terminated: Array) -> None:
+    for i, age in enumerate(times):
+        if 0 <= age < len(by_age):
+            by_age[age, 0] += 1
+            by_age[age, 1] += rewards[i]
+            by_age[age, 2] += terminated[i]
 
 
 @compiled

@@ -1,6 +1,7 @@
 """The estimator for finite spaces: TD's matrix gain on counts, with ratios against observed frequencies."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,14 +39,21 @@ _PRIOR_SAMPLES = 4
 """How many of a pair's own samples its state's pooled variance is worth."""
 
 
+def _masks_of(model: FittedModel, states: Array) -> Array | None:
+    masks = model.counts.masks
+    allow_all = np.ones_like(next(iter(masks.values()), ()))
+    return np.array([masks.get(state, allow_all) for state in states.tolist()]) if masks else None
+
+
 def target_probabilities(model: FittedModel, target: Target, states: Array, actions: Array) -> Array:
     """π(a|s), under the masks that each state has had."""
-    masks, context = model.counts.masks, Context()
-    if masks:
-        allow_all = np.ones_like(next(iter(masks.values())))
-        context = Context(action_masks=np.array([masks.get(state, allow_all) for state in states.tolist()]))
-    observations = spaces.from_indices(target.observation_space, states)
+    observations, context = spaces.from_indices(target.observation_space, states), Context(_masks_of(model, states))
     return np.exp(target.log_probs(observations, spaces.from_indices(target.action_space, actions), context))
+
+
+def target_table(model: FittedModel, target: Target, states: Array) -> Array:
+    """The same for every action, as (states, actions)."""
+    return target.probabilities(spaces.from_indices(target.observation_space, states), _masks_of(model, states))
 
 
 def _inclusion_chances(model: FittedModel, probabilities: Array) -> Array:
@@ -59,6 +67,19 @@ def _inclusion_chances(model: FittedModel, probabilities: Array) -> Array:
     behavior = np.maximum(behavior, (model.pair_count - 1) / (2 * visits))
     near = probabilities <= _LARGEST_STAND_IN_RATIO * behavior
     return np.where(near, np.clip(-np.expm1(visits * np.log1p(-np.minimum(behavior, 1))), 1e-300, 1), 1.0)
+
+
+class Residuals(NamedTuple):
+    """If the samples of each pair get weights that add up to 1, the value moves by the weighted sum over the steps of
+
+        of_triples + of_rewards · (r − the triple's mean reward)
+
+    Both are by triple. ``of_rewards`` is how often the target takes the triple's pair, discounted.
+    """
+
+    value: float
+    of_triples: Array
+    of_rewards: Array
 
 
 class TabularSolution:
@@ -78,6 +99,7 @@ class TabularSolution:
     def __init__(self, model: FittedModel, probabilities: Array, target: Target, episodes: Episodes) -> None:
         self.model, self.probabilities, self.target = model, probabilities, target
         self.n_blocks = episodes.n_blocks
+        self._latest: tuple[bytes, Array, Array] = b"", np.zeros(0), np.zeros(0)
         self.extreme_returns = episodes.lowest_return, episodes.highest_return
         self.may_end = not model.continues.all() or episodes.endings.n_taken_for_limit > 0
         gamma, horizon = target.settings.gamma, target.settings.return_horizon
@@ -158,9 +180,8 @@ class TabularSolution:
         c, never_met = self.start_vector(start)
         value = float(c @ self.values[0] + never_met * self.fallback)
 
-        occupancy = self.chain.occupancy(c)
-        visits, ahead = occupancy.sum(axis=0), self.chain.values_ahead(occupancy, self.values)
-        total_outcomes = visits[model.source] * model.reward + self.discount * ahead
+        occupancy, total_outcomes = self._visited(c)
+        visits = occupancy.sum(axis=0)
         if self.target.settings.is_open_ended and occupancy[-1].sum() > MOST_UNENDED:
             return Fit.unbounded(UNENDED, self.target.weights.n_columns, value)
         start_errors = (self.values[0, model.start_state] - value) * (start is None) / max(n_starts, 1)
@@ -181,6 +202,24 @@ class TabularSolution:
             **self._objectives(self.values[0], self.next_values),
         }
         return Fit(value, deviations, self.n_blocks, tuple(guards), diagnostics, estimator=COUNTS)
+
+    def _visited(self, c: Array) -> tuple[Array, Array]:
+        """From these starts: the occupancy, and each triple's outcome summed over the visits to its state."""
+        if (key := c.tobytes()) != self._latest[0]:
+            occupancy = self.chain.occupancy(c)
+            rewards = occupancy.sum(axis=0)[self.model.source] * self.model.reward
+            self._latest = key, occupancy, rewards + self.discount * self.chain.values_ahead(occupancy, self.values)
+        return self._latest[1:]
+
+    def residuals(self, start: Start | None) -> Residuals:
+        model, (c, never_met) = self.model, self.start_vector(start)
+        occupancy, outcomes = self._visited(c)
+        share = self.share[model.pair]
+        return Residuals(
+            float(c @ self.values[0] + never_met * self.fallback),
+            share * (outcomes - model.by_pair(outcomes)[model.pair]),
+            share * occupancy.sum(axis=0)[model.source],
+        )
 
     def value_under(self, share: Array, start: Start | None) -> float:
         """Of another policy over the tried pairs."""

@@ -107,12 +107,15 @@ class Dynamics:
             for half in self.sample.halves
         ]
 
-    def step(self, states: Array, inputs: Array, rng: np.random.Generator | None = None) -> tuple[Array, Array, Array]:
+    def step(
+        self, states: Array, inputs: Array, rng: np.random.Generator | None = None, errors: Array | float = 0.0
+    ) -> tuple[Array, Array, Array]:
         """The next states, the rewards and the ends, each (members, rows, ...).
 
         :param rng: For adding held-out residuals, which may be the env's own noise
+        :param errors: To take off the predictions
         """
-        predicted = self.predict(inputs)
+        predicted = self.predict(inputs) - errors
         states, rewards = states + predicted[..., :-1], predicted[..., -1]
         if rng is not None:
             states += self._noise[:, rng.integers(self._noise.shape[1], size=states.shape[1])]
@@ -139,6 +142,19 @@ class Dynamics:
         shrinkage = np.minimum(1, _LARGEST_NOISE * self.error / (self.errors + 1e-30))
         sizes = np.repeat(_NOISE_SIZES, N_MEMBERS // 2)[:, None] * shrinkage
         return np.asarray(-(self.residuals * self.spread)[..., :-1] * sizes[..., None])
+
+    def errors_near(self, inputs: Array) -> Array:
+        """Each member's error on the real step that is nearest to each of its inputs: (members, rows, outputs)."""
+        tree, errors = self._real_steps
+        nearest = tree.query(np.nan_to_num(self.learned.inputs(inputs)), eps=1)[1]
+        return np.asarray(errors[np.arange(N_MEMBERS)[:, None], nearest])
+
+    @cached_property
+    def _real_steps(self) -> tuple["scipy.spatial.KDTree", Array]:
+        sample = self.sample
+        rows = np.flatnonzero(sample.regular)[-_TRAINING_ROWS:]
+        errors = self.predict_by_all(sample.inputs[rows]) - sample.outputs[rows]
+        return scipy.spatial.KDTree(self.learned.inputs(sample.inputs[rows])), errors
 
     def error_and_novelty_at(self, inputs: Array) -> tuple[float, float]:
         """The typical one-step error at these inputs, over the outputs' spread; and the share that are like no step.

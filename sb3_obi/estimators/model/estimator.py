@@ -13,7 +13,7 @@ from sb3_obi.estimators.base import Data, Start
 from sb3_obi.estimators.model.dynamics import Dynamics, Learned
 from sb3_obi.estimators.model.sample import Sample
 from sb3_obi.estimators.model.simulation import N_PAIRS, STARTS_PER_MEMBER, Simulation
-from sb3_obi.estimators.model.solution import MODEL, simulated_fit
+from sb3_obi.estimators.model.solution import MODEL, simulated_fit, with_own_bias
 
 MOST_STARTS = N_PAIRS * STARTS_PER_MEMBER
 _FEWEST_STEPS, _FEWEST_STARTS = 1000, 5
@@ -39,7 +39,7 @@ class LearnedModel:
         self.latest: Learned | None = None
         self.moment: tuple[int, ...] | None = None
         self.dynamics: Dynamics | None = None
-        self.simulations: dict[tuple[int, bytes], Simulation] = {}
+        self.simulations: dict[tuple[int, bytes], tuple[Simulation, Simulation]] = {}
 
     def __reduce__(self) -> tuple[type, tuple[Learned | None]]:
         return LearnedModel, (self.learned,)
@@ -74,10 +74,11 @@ class LearnedModel:
             return replace(refusal(reason), diagnostics=errors)
         start = start or _starts(dynamics)
         key = target.stamp(), start.observations.tobytes()
-        simulation = self.simulations.get(key) or Simulation(dynamics, target, start.observations)
-        self.simulations[key] = simulation
+        if key not in self.simulations:
+            plain, corrected = (Simulation(dynamics, target, start.observations, each) for each in (False, True))
+            self.simulations[key] = plain, corrected
         try:
-            fit = simulated_fit(simulation, target, start)
+            fit = with_own_bias(*(simulated_fit(simulation, target, start) for simulation in self.simulations[key]))
         except Exception as error:
             # A policy that is only ever scored on logs need not be able to act.
             del self.simulations[key]

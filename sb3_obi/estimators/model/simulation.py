@@ -19,9 +19,12 @@ class Simulation:
 
     ``left_at`` is the step at which each episode went beyond the data, if it did. ``visited`` samples the inputs, and
     ``starts`` says which start each episode has.
+
+    :param is_corrected: Take off each prediction the error that the model makes on the nearest real step
     """
 
-    def __init__(self, dynamics: Dynamics, target: Target, starts: Array) -> None:
+    def __init__(self, dynamics: Dynamics, target: Target, starts: Array, is_corrected: bool = False) -> None:
+        self.is_corrected = is_corrected
         self.dynamics = dynamics
         self.target = target
         n_each = min(len(starts), max(STARTS_PER_MEMBER, -(-len(starts) // N_PAIRS)))
@@ -52,7 +55,10 @@ class Simulation:
             self.left_at.flat[beyond], self.running.flat[beyond] = age, False
             self.was_running.append(self.running.copy())
             self.states, rewards, ends = self.dynamics.step(
-                self.inputs[..., : states.shape[1]], self.inputs, self.noise
+                self.inputs[..., : states.shape[1]],
+                self.inputs,
+                self.noise,
+                self.dynamics.errors_near(self.inputs) if self.is_corrected else 0.0,
             )
             self.rewards.append(np.where(self.running, rewards, 0))
             self.running &= ~ends

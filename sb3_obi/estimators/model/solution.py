@@ -5,16 +5,29 @@ import math
 import numpy as np
 
 from sb3_obi.common.arrays import Array
-from sb3_obi.core.guards import Fit, Guard, Pad, RareOutcome
+from sb3_obi.core.guards import Cover, Fit, Guard, Pad, RareOutcome
 from sb3_obi.core.target import Target
 from sb3_obi.estimators.base import Start
 from sb3_obi.estimators.model.simulation import N_PAIRS, Simulation
 
 MODEL = "model"
-SMOOTH = "This is from a learned model of the env, which assumes smooth and nearly deterministic dynamics."
+SMOOTH = (
+    "This is from a learned model of the env. It assumes that the observations hold all that matters, and that the "
+    "dynamics are smooth, nearly deterministic and never change."
+)
 _MOST_STEPS, _NEGLIGIBLE_TAIL = 2000, 2e-3
 _OF_PAIRS = 2**61
 """From here on, the numbers of blocks that no episode has."""
+
+
+def with_own_bias(plain: Fit, corrected: Fit) -> Fit:
+    """All the members share much of their error, so their spread does not show it. Real steps do.
+
+    :param corrected: From episodes in which each prediction is corrected by the error on the nearest real step
+    """
+    bias = abs(corrected.value - plain.value)
+    note = "Widened for the learned model's own errors on real steps."
+    return plain.guarded(Cover(corrected, note), Pad(bias, bias, note))
 
 
 def simulated_fit(simulation: Simulation, target: Target, start: Start) -> Fit:

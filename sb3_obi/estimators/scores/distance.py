@@ -33,7 +33,7 @@ def moments(values: Array) -> Array:
     return result
 
 
-def gap(first: Array, second: Array) -> Array:
+def _gap(first: Array, second: Array) -> Array:
     """From two sets of ``moments``, how far apart their means are beyond doubt."""
     count, total, squares = first + second
     variance = np.maximum(squares / count - (total / count) ** 2, 1e-10 * squares / count)
@@ -47,4 +47,4 @@ def begin_apart(first: Array, second: Array) -> bool:
         return False
     count, total, squares = first + second
     # A code that is seldom on is far from normal, so a small gap is no evidence.
-    return bool((gap(first, second) > np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0)) / 2).any())
+    return bool((_gap(first, second) > np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0)) / 2).any())

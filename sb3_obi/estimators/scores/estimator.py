@@ -12,14 +12,14 @@ from sb3_obi.core.target import Target
 from sb3_obi.core.window import Window
 from sb3_obi.estimators.base import Data, Solution, Start
 from sb3_obi.estimators.scores.baseline import N_FITTED_STEPS, Baseline
-from sb3_obi.estimators.scores.change import n_since_change
+from sb3_obi.estimators.scores.influence import influence
 from sb3_obi.estimators.scores.life_table import LifeTable, n_ages_kept
 from sb3_obi.estimators.scores.products import RunningEpisodes
 from sb3_obi.estimators.scores.recent import latest_ratios, recent_scores
 from sb3_obi.estimators.scores.solution import SCORES, TOO_FEW, Scored, ScoreSolution
 
 _CHOSEN_STATE = (
-    "A chosen state's value has an interval only on finite spaces, or from a learned model. "
+    "A chosen state's value has an interval only on finite spaces, or with estimator='model'. "
     "estimand='fixed_point' gives one for TD's approximation."
 )
 
@@ -38,13 +38,18 @@ def as_solution(scored: Scored | None, target: Target, data: Data, ratios: Array
     if scored is None:
         return Solution.unbounded(*_excuse(window, target), estimator=SCORES)
 
+    n_stored = min(scored.n_steps, len(window))
+    periods = data.periods(target, lambda: window.outline(n_stored).times == 0, scored.n_steps)
+    present = scored.fit
+    if periods is not None:
+        present = data.for_the_present(present, periods, partial(influence, scored.solution, data, target, ratios))
+
     def fit(start: Start | None) -> Fit:
         if start is None:
-            return scored.fit
-        return replace(scored.fit, value=scored.fit.value + _advantage(start, window, target)).refusing(_CHOSEN_STATE)
+            return present
+        return replace(present, value=present.value + _advantage(start, window, target)).refusing(_CHOSEN_STATE)
 
-    change = partial(n_since_change, scored, data, target, ratios)
-    return Solution(fit, scored.solution.ensemble, n_since_change=change, n_steps=scored.n_steps)
+    return Solution(fit, scored.solution.ensemble, n_steps=scored.n_steps, is_played=scored.is_played)
 
 
 def _excuse(window: Window, target: Target) -> tuple[str, int, float]:

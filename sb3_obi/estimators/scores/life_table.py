@@ -26,7 +26,7 @@ _NEGLIGIBLE = 1e-9
 def n_ages_kept(target: Target) -> int:
     """Later steps count for nothing, or would not fit; the tail stands in for them."""
     settings = target.settings
-    fitting = MAX_BYTES // (8 * N_SIGNED * target.weights.n_columns)
+    fitting = MAX_BYTES // (8 * N_SIGNED * target.weights.n_columns * target.n_targets)
     counted = settings.last_counted_step if settings.gamma == 1 else 1 - math.log(_NEGLIGIBLE) * settings.time_scale
     return int(min(counted, fitting))
 

@@ -13,15 +13,18 @@ from sb3_obi.core.guards import (
     NO_VARIATION,
     OWN_EPISODES,
     UNENDED,
+    Binomial,
     Fit,
     Guard,
     Pad,
     RareOutcome,
     Unbounded,
 )
+from sb3_obi.core.returns import RATE
 from sb3_obi.core.settings import Settings
 from sb3_obi.estimators.scores import life_table as lt
 from sb3_obi.estimators.scores.by_age import ValuesByAge, backward_sums
+from sb3_obi.estimators.scores.distance import SAME_POLICY
 from sb3_obi.inference.testing import SIGNIFICANT
 from sb3_obi.lsa.ensemble import Ensemble
 
@@ -154,6 +157,14 @@ class ScoreSolution:
         gain = returns[:, 1].max(initial=self.value) - self.value + max(self.shift, 0)
         return float(loss), float(gain)
 
+    def _is_binomial(self, mismatch: float) -> bool:
+        """Whether the target played these episodes, and each gave 0 or 1."""
+        rewards, squares = self.sums[:, [lt.REWARDS, lt.SQUARED_REWARDS]].T
+        extremes = self.table.extremes[np.isfinite(self.table.extremes)]
+        is_binary = np.array_equal(rewards, squares) and np.isin(extremes, (0, 1)).all() and 0 <= self.value <= 1 + 1e-9
+        on_policy = mismatch < SAME_POLICY and self.settings.gamma == 1
+        return bool(on_policy and is_binary and (rewards.any() or self.settings.is_rate))
+
     def _refusal(self, mismatch: float) -> str | None:
         n_starts = self.sums[0, lt.N_STEPS]
         unfinished = self.target.occupancy[-1] > 0.5 and self.target.n_left and not self.sums[:, lt.N_TRUNCATED].any()
@@ -161,7 +172,7 @@ class ScoreSolution:
             return TOO_FEW
         if self.settings.is_open_ended and self.target.alive[-1] * self.target.tail.outlasting > MOST_UNENDED:
             return UNENDED
-        if not (self.sums[:, lt.SQUARED_REWARDS].any() or self.settings.finite_range):
+        if not (self.sums[:, lt.SQUARED_REWARDS].any() or self.settings.finite_range or self._is_binomial(mismatch)):
             return NO_VARIATION
         if self.shortfall > MOSTLY_UNSEEN:
             return f"The target takes actions that the data never do. {TOO_FAR}"
@@ -204,6 +215,16 @@ class ScoreSolution:
         note = f"Widened because {shortfall:.1%} of the target's episodes are of kinds that the data lack."
         return Pad(missing * loss, missing * gain, note, for_unseen=True)
 
+    def left_out(self, n_episodes: int) -> Guard:
+        """Allow for so many more episodes that have no ratios, in which the target might have got any return seen."""
+        share = n_episodes / (n_episodes + self.sums[0, lt.N_STEPS])
+        loss, gain = self._distances_to_extremes
+        note = (
+            f"Widened because {share:.1%} of the episodes lack the chances of their actions (action_prob). "
+            "If those episodes are like the rest, pass stationary=True."
+        )
+        return Pad(share * loss, share * gain, note, for_unseen=True)
+
     def _tail(self) -> Guard:
         target = self.target
         below = above = target.tail_doubt
@@ -225,6 +246,8 @@ class ScoreSolution:
             return (Unbounded(refusal),)
         below, above = (self.table.known_bias / self.sums[0, lt.WEIGHT]).tolist()
         inherited = Pad(below, above, "Widened for the bias of an older release's sums; evaluate the data again.")
+        if self._is_binomial(mismatch):
+            return Binomial(self.value, self.n_effective), self._tail(), inherited, RATE
         return *self._rare_outcomes(), self._missing_weight(), self._tail(), inherited
 
     def _diagnostics(self) -> dict[str, float]:
@@ -254,11 +277,15 @@ class ScoreSolution:
 
 
 class Scored(NamedTuple):
-    """:param n_steps: How far back in the stream its data reach"""
+    """
+    :param n_steps: How far back in the stream its data reach
+    :param is_played: The target itself is known to have played some of the episodes
+    """
 
     solution: ScoreSolution
     fit: Fit
     n_steps: int
+    is_played: bool = False
 
 
 def seen_enough(n_steps: Array, n_ended: Array) -> tuple[Array, Array]:

@@ -17,7 +17,7 @@ from sb3_obi.estimators.scores import distance
 from sb3_obi.estimators.scores.baseline import N_FITTED_STEPS, Baseline
 from sb3_obi.estimators.scores.distance import SAME_POLICY
 from sb3_obi.estimators.scores.estimator import as_solution
-from sb3_obi.estimators.scores.life_table import N_STEPS, LifeTable, n_ages_kept
+from sb3_obi.estimators.scores.life_table import LifeTable, n_ages_kept
 from sb3_obi.estimators.scores.order import Order
 from sb3_obi.estimators.scores.products import RunningEpisodes
 from sb3_obi.estimators.scores.recent import stored_scores
@@ -36,7 +36,7 @@ _OTHER_STARTS = (
 
 @dataclass
 class Stratum:
-    """Episodes whose behaviours are about equally far from the target.
+    """The episodes that the target itself is known to have played, or the others.
 
     :param divergence: The ``moments`` of their steps' divergences
     :param starts: Those of a sample of their first observations
@@ -45,6 +45,7 @@ class Stratum:
     table: LifeTable
     divergence: Array
     starts: Array
+    is_played: bool
 
     @property
     def mean_divergence(self) -> float:
@@ -57,7 +58,7 @@ class Stratum:
 
 
 class ScoreStream(Estimator):
-    """``left_out`` holds the moments of the starts that had no valid ratio."""
+    """``n_left_out`` counts the episodes that began with no ratio. ``left_out`` holds their starts' moments."""
 
     def __init__(self, target: Target) -> None:
         self.stamp = target.stamp()
@@ -66,6 +67,7 @@ class ScoreStream(Estimator):
         self.baseline: Baseline | None = None
         self.order = Order()
         self.n_steps = 0
+        self.n_left_out = 0
         self.left_out = np.zeros((3, 1))
         self.policy_state: Memory = {}
 
@@ -99,25 +101,23 @@ class ScoreStream(Estimator):
         """Place the steps in strata. Only the label of an episode's first step counts, so the rest are −1."""
         starts, labels = (steps.times == 0).nonzero()[0], np.full(len(steps), -1)
         if not known.all():
+            self.n_left_out += int(np.count_nonzero(~known[starts]))
             self.left_out = self.left_out + _start_moments(target, steps.observations[starts[~known[starts]]])
         # Targets that take turns to act may share a chunk.
         own = steps.actors == self.stamp
-        for rows in filter(np.count_nonzero, (own, known & ~own)):
-            firsts = starts[rows[starts]]
-            divergence = distance.moments(distance.divergences(ratios[rows_where(rows)]))
-            moments = _start_moments(target, steps.observations[firsts[:_SAMPLED_STARTS]])
-            labels[firsts] = self._place(Stratum(LifeTable(target.weights), divergence, moments), target)
+        for rows, is_played in ((own, True), (known & ~own, False)):
+            if rows.any():
+                firsts = starts[rows[starts]]
+                divergence = distance.moments(distance.divergences(ratios[rows_where(rows)]))
+                moments = _start_moments(target, steps.observations[firsts[:_SAMPLED_STARTS]])
+                labels[firsts] = self._place(Stratum(LifeTable(target.weights), divergence, moments, is_played))
         return labels
 
-    def _place(self, new: Stratum, target: Target) -> int:
-        """Its label: the nearest stratum's, unless their mismatches differ beyond doubt by 1 and by half."""
-        if self.strata:
-            label = int(np.argmin([abs(each.mean_divergence - new.mean_divergence) for each in self.strata]))
-            near = self.strata[label]
-            n_by_age = near.table.sums[:, N_STEPS]
-            length = n_by_age @ target.settings.gamma ** np.arange(len(n_by_age)) / n_by_age[0] if len(n_by_age) else 1
-            if not distance.gap(near.divergence, new.divergence) > max(1 / length, near.mean_divergence / 2):
-                near.absorb(new)
+    def _place(self, new: Stratum) -> int:
+        """Add it to the stratum of its kind, and return that one's label."""
+        for label, stratum in enumerate(self.strata):
+            if stratum.is_played == new.is_played:
+                stratum.absorb(new)
                 return label
         self.strata.append(new)
         return len(self.strata) - 1
@@ -138,40 +138,41 @@ class ScoreStream(Estimator):
     def merged(self, other: "ScoreStream", order: Array, target: Target) -> "ScoreStream":
         for stratum in other.strata:
             stratum.table.signed = stratum.table.signed.take(order, axis=2)
-            self._place(stratum, target)
+            self._place(stratum)
+        self.n_left_out += other.n_left_out
         self.left_out = self.left_out + other.left_out
         self.order.absorb(other.order)
         return self
 
     def solve(self, target: Target, data: Data) -> Solution:
-        scored = stored_scores(data.window, target) if data.unlike_envs else self._scored(target)
+        scored = stored_scores(data.window, target) if data.unlike_envs else self._scored(target, data)
         if scored and data.trained(target):
             scored = scored._replace(fit=fitted_to_the_data(scored.fit, scored.solution.shift))
         return as_solution(scored, target, data)
 
-    def _scored(self, target: Target) -> Scored | None:
-        """From every stratum; or from the nearest few, if that is clearly narrower and the rest begin alike.
-
-        In a sorted log, strata are no fair samples, and an episode's baseline depends on its actions through its place.
-        """
-        strata = sorted((each for each in self.strata if len(each.table.sums)), key=lambda each: each.mean_divergence)
+    def _scored(self, target: Target, data: Data) -> Scored | None:
+        """From every episode; or from those that the target itself played, if that is clearly narrower."""
+        strata = [each for each in self.strata if len(each.table.sums)]
         if not strata:
             return None
-        all_starts = sum(each.starts for each in self.strata)
-        pooled = strata[0]
-        options = []
-        for stratum in strata:
-            if stratum is not pooled:
-                pooled = copy.deepcopy(pooled)
-                pooled.absorb(stratum)
-            fair = not (self.order.by_actions or distance.begin_apart(pooled.starts, all_starts - pooled.starts))
-            if fair or stratum is strata[-1]:
-                solution = ScoreSolution(pooled.table, target.settings, with_control=self.order.is_blind)
-                options.append((solution, solution.fit(pooled.mean_divergence)))
-        nearest = min(options, key=lambda option: option[1].width) if len(options) > 1 else options[0]
-        solution, fit = nearest if clearly_narrower(nearest[1], options[-1][1]) else options[-1]
-        apart = distance.begin_apart(pooled.starts, self.left_out)
-        return Scored(solution, fit.refusing(_OTHER_STARTS) if apart else fit, self.n_steps)
+        pooled = copy.deepcopy(strata[0]) if strata[1:] else strata[0]
+        for stratum in strata[1:]:
+            pooled.absorb(stratum)
+        scored = self._solved(pooled, target)
+        if played := next((each for each in strata if each.is_played), None):
+            own = scored if played is pooled else self._solved(played, target)
+            scored = own if clearly_narrower(own.fit, scored.fit) else scored
+            return scored._replace(is_played=not own.fit.refusal or own is scored)
+        if distance.begin_apart(pooled.starts, self.left_out):
+            return scored._replace(fit=scored.fit.refusing(_OTHER_STARTS))
+        if self.n_left_out and not (target.settings.stationary or data.reports):
+            return scored._replace(fit=scored.fit.guarded(scored.solution.left_out(self.n_left_out)))
+        return scored
+
+    def _solved(self, stratum: Stratum, target: Target) -> Scored:
+        """In a sorted log an episode's baseline depends on its actions through its place, so none is used there."""
+        solution = ScoreSolution(stratum.table, target.settings, with_control=self.order.is_blind)
+        return Scored(solution, solution.fit(stratum.mean_divergence), self.n_steps)
 
 
 def _start_moments(target: Target, observations: Array) -> Array:

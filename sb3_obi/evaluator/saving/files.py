@@ -9,17 +9,17 @@ import numpy as np
 
 from sb3_obi.common.arrays import Array, has_device
 from sb3_obi.core.metrics import Metric, saved_form
-from sb3_obi.evaluator.saving import format_1, format_2
+from sb3_obi.evaluator.saving import format_1, format_2, format_3
 from sb3_obi.evaluator.saving.archive import Archive, write_archive
 from sb3_obi.evaluator.saving.schema import Scope
 from sb3_obi.policies.sb3.loading import AnyPath
 
-FORMAT = 2
+FORMAT = 3
 
 
 def write(path: AnyPath, kind: str, state: dict[str, Any]) -> None:
     arrays: list[Array] = []
-    encoded = format_2.KINDS[kind].encode(state, arrays)
+    encoded = format_3.KINDS[kind].encode(state, arrays)
     write_archive(Path(path), {"product": "sb3_obi", "format": FORMAT, "kind": kind, "state": encoded}, arrays)
 
 
@@ -29,7 +29,7 @@ def read(path: AnyPath, kind: str) -> dict[str, Any]:
             archive = Archive(file)
             header = archive.header()
             version, found = int(header["format"]), header["kind"]
-            if header["product"] != "sb3_obi" or version < 1 or (version <= FORMAT and found not in format_2.KINDS):
+            if header["product"] != "sb3_obi" or version < 1 or (version <= FORMAT and found not in format_3.KINDS):
                 raise ValueError("its header is another's")
             if version <= FORMAT and found == kind:
                 return _state(archive, header["state"], version, kind)
@@ -45,9 +45,11 @@ def read(path: AnyPath, kind: str) -> dict[str, Any]:
 def _state(archive: Archive, state: Any, version: int, kind: str) -> dict[str, Any]:
     if version == 1:
         with np.errstate(all="ignore"):
-            state = format_1.upgraded(state, kind, Scope(archive, format_2.BUDGETS))
+            state = format_1.upgraded(state, kind, Scope(archive, format_3.BUDGETS))
+    if version <= 2:
+        state = format_2.upgraded(state, kind, Scope(archive, format_3.BUDGETS))
         archive.claimed.clear()
-    return dict(format_2.KINDS[kind].check(state, Scope(archive, format_2.BUDGETS))())
+    return dict(format_3.KINDS[kind].check(state, Scope(archive, format_3.BUDGETS))())
 
 
 def targets_again(saved: dict[str, Any], given: Any) -> dict[str, Any]:

@@ -15,9 +15,9 @@ from sb3_obi.common.arrays import Array
 from sb3_obi.core.settings import MAX_HORIZON
 from sb3_obi.estimators.counts.table import Counts
 from sb3_obi.estimators.scores import life_table as lt
-from sb3_obi.evaluator.saving import format_2
+from sb3_obi.evaluator.saving import format_2, format_3
 from sb3_obi.evaluator.saving.schema import Field, Scope
-from sb3_obi.evaluator.saving.sums_2 import COUNTS, EXTRAS, MATRIX_GAIN, STARTS, integers, reals
+from sb3_obi.evaluator.saving.sums_3 import COUNTS, EXTRAS, MATRIX_GAIN, STARTS, integers, reals
 from sb3_obi.lsa.systems import SparseSystem
 from sb3_obi.lsa.weights import Weights
 
@@ -30,6 +30,7 @@ _TYPES = {
     "ScalarGain": "scalar", "FixedPointLearner": "fixed point", "Unbounded": "unbounded", "Remark": "remark",
     "Pad": "pad", "Include": "include", "Cover": "cover", "Reach": "difference",
 }  # fmt: skip
+_NO_AGES = {"by_age": {"array": np.zeros((0, 3))}}
 
 
 def upgraded(state: Any, kind: str, scope: Scope) -> Node:
@@ -37,13 +38,14 @@ def upgraded(state: Any, kind: str, scope: Scope) -> Node:
     state = _untagged(state, scope)
     evaluator = state if kind == "Evaluator" else state["evaluator"]
     evaluator["settings"] |= {"time_limit": None, "metric": "reward", "estimator": "auto", "return_range": None}
+    evaluator["settings"] |= format_2.NEW_SETTINGS
     evaluator["memory"]["model"] = {"learned": None}
     if kind != "Evaluator":
         state |= {"returns": None, "recent": [], "return_history": [], "best_mean_reward": -math.inf}
         state["arguments"]["episode_return"] = True
     if " at 0x" in (state.get("task") or ""):
         state["task"] = None
-    for name, field in format_2.HEAD.items():
+    for name, field in format_3.HEAD.items():
         field.check(evaluator[name], scope)
     _Upgrade(evaluator["memory"], scope).run()
     return dict(state)
@@ -118,7 +120,7 @@ class _Upgrade:
             "oldest": by_kind.shape[1] - 1,
             "by_env": {"sums": _held(np.zeros((0, 3)))},
         }
-        memory |= {"n_forgotten": 0, "hid_state": False, "unscored": [], "evidence": self.evidence()}
+        memory |= {"n_forgotten": 0, "unscored": [], "evidence": self.evidence()}
         for name, learners in memory["learners"].items():
             weighted = learners.pop("weighted", None)
             stamp = memory["first_stamps"][name]
@@ -199,8 +201,8 @@ class _Upgrade:
 
     def from_weighted_counts(self, sums: Node) -> list[Node]:
         """Doubly robust scores, from counts with ``γ^t`` times the product of ratios in the place of the reward."""
-        weighted: Counts = self.read(COUNTS, sums["counts"])
-        counts: Counts = self.read(COUNTS, self.memory["counts"])
+        weighted: Counts = self.read(COUNTS, sums["counts"] | _NO_AGES)
+        counts: Counts = self.read(COUNTS, self.memory["counts"] | _NO_AGES)
         states, _, next_states, terminated = weighted.triples()
         is_start = states == weighted.n_states
         size = weighted.n_states + 1

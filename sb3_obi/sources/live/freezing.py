@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import closing
-from copy import deepcopy
 from functools import cached_property
 from operator import attrgetter
 from pickle import PicklingError
@@ -16,7 +15,7 @@ from numpy.lib.array_utils import byte_bounds
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_obi.common.frozen import Frozen
-from sb3_obi.sources.live.single_env import Env, end_game, hold_moments
+from sb3_obi.sources.live.single_env import Env, end_game, hold_moments, trial
 
 _RECORDERS = (wrappers.RecordVideo, wrappers.HumanRendering, wrappers.RenderCollection)
 
@@ -41,19 +40,8 @@ def thawed(copy: Frozen) -> Env:
 def steps_like_its_copy(actions: Any, env: Env) -> bool:
     """It resets and steps the env. One that does not repeat itself under a seed gets the benefit of the doubt."""
     with closing(thawed(frozen(env))) as copy:
-        first = _trial(env, actions)
-        return data_equivalence(first, _trial(copy, actions)) or not data_equivalence(first, _trial(env, actions))
-
-
-def _trial(env: Env, actions: Any) -> list[Any]:
-    end_game(env)
-    seen = [deepcopy(env.reset(seed=0)[0])]
-    for action in deepcopy(actions):
-        observation, reward, terminated, truncated, _ = env.step(action)
-        seen.append((deepcopy(observation), float(reward), bool(terminated), bool(truncated)))
-        if terminated or truncated:
-            env.reset()
-    return seen
+        first = trial(env, actions)
+        return data_equivalence(first, trial(copy, actions)) or not data_equivalence(first, trial(env, actions))
 
 
 class _Rules:

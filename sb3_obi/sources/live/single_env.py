@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import pickle
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -50,12 +51,35 @@ def end_game(env: Env) -> None:
             setattr(layer, GAME_OVER, True)
 
 
+def trial(env: Env, actions: Any) -> list[Any]:
+    """What one episode from the seed 0 shows under these actions, for as long as they last."""
+    end_game(env)
+    seen = [copy.deepcopy(env.reset(seed=0)[0])]
+    for action in copy.deepcopy(actions):
+        observation, reward, terminated, truncated, _ = env.step(action)
+        seen.append((copy.deepcopy(observation), float(reward), bool(terminated), bool(truncated)))
+        if terminated or truncated:
+            break
+    return seen
+
+
+def _generators(env: Env) -> Iterator[np.random.Generator | np.random.RandomState | random.Random]:
+    values = (value for layer in layers(env) for value in vars(layer).values())
+    return (value for value in values if isinstance(value, np.random.Generator | np.random.RandomState | random.Random))
+
+
+def generator_states(env: Env) -> list[bytes]:
+    """Of those that ``reset`` does not seed."""
+    seeded = vars(env.unwrapped).get("_np_random")
+    return [pickle.dumps(generator) for generator in _generators(env) if generator is not seeded]
+
+
 def scatter_generators(seed: int, env: Env) -> None:
     """Those that the env made for itself ignore ``reset``'s seed, so every copy would draw the same numbers."""
-    for value in (value for layer in layers(env) for value in vars(layer).values()):
+    for value in _generators(env):
         if isinstance(value, np.random.Generator):
             value.bit_generator.state = type(value.bit_generator)([seed, int(value.integers(2**31))]).state
-        elif isinstance(value, np.random.RandomState | random.Random):
+        else:
             value.seed(seed ^ int(value.random() * 2**31))
 
 

@@ -1,4 +1,4 @@
-"""Format 2: estimates, as a callback's history holds them."""
+"""Format 3: estimates, as a callback's history holds them."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from sb3_obi.core import guards
 from sb3_obi.core.estimate import Estimate
 from sb3_obi.core.returns import Returns
 from sb3_obi.evaluator.saving.schema import COUNT, FLAG, REAL, TEXT, Field, Items, Keyed, Maybe, Numbers, OneOf, Record
-from sb3_obi.evaluator.saving.sums_2 import EXTRAS
+from sb3_obi.evaluator.saving.sums_3 import EXTRAS
 from sb3_obi.inference.intervals import MAX_BOOTSTRAP, Interval
 
 
@@ -42,6 +42,10 @@ _GUARD.options |= {
     "include": _plain(guards.Include, values=_plain(Interval, lower=REAL, upper=REAL), note=TEXT),
     "cover": _plain(guards.Cover, other=_FIT, note=TEXT),
     "difference": _plain(guards.Difference, first=_FIT, second=_FIT, note=TEXT),
+    "binomial": _plain(guards.Binomial, value=REAL, n_episodes=REAL),
+    "mixture": _plain(
+        guards.Mixture, **dict.fromkeys(("chances", "means", "std_errors"), Items(REAL, np.array)), note=TEXT
+    ),
     "rare outcome": _plain(
         guards.RareOutcome, value=REAL, n_chances=REAL, loss=REAL, gain=REAL, exposure=REAL, note=TEXT
     ),

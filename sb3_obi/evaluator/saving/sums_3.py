@@ -1,14 +1,16 @@
-"""Format 2: what each estimator keeps. The axis "columns" is the number of replicates, clusters or segments."""
+"""Format 3: what each estimator keeps. The axis "columns" is the number of replicates, clusters or segments."""
 
 from typing import Any
 
 import numpy as np
 
 from sb3_obi.common.arrays import Array
+from sb3_obi.core.settings import MAX_HORIZON
 from sb3_obi.core.target import MAX_ACTIONS, MAX_STATES
 from sb3_obi.core.transitions import MAX_ENVS
 from sb3_obi.estimators.counts import evidence
 from sb3_obi.estimators.counts.estimator import CountsEstimator
+from sb3_obi.estimators.counts.past import N_FEATURES, PastSums
 from sb3_obi.estimators.counts.table import Counts
 from sb3_obi.estimators.features import MAX_FEATURES, FeatureMap
 from sb3_obi.estimators.fixed_point.learner import FixedPointLearner
@@ -86,6 +88,7 @@ COUNTS = Record(
         "totals": reals("rows", 6),
         "signs": Numbers(np.int32, ("rows", "columns"), tensor=True),
         "reward_signs": _RowsOrNone(np.float64, (None, "columns"), tensor=True),
+        "by_age": reals(None, 3, most=MAX_HORIZON),
         "masks": Keyed(Numbers(bool, ("mask",), 2 * MAX_ACTIONS), int),
         "masks_follow_states": FLAG,
     },
@@ -122,7 +125,9 @@ _SCORES = Record(
     ScoreStream,
     {
         "stamp": COUNT,
-        "strata": Items(Record(Stratum, {"table": _LIFE_TABLE, "divergence": reals(3), "starts": _START_MOMENTS})),
+        "strata": Items(
+            Record(Stratum, {"table": _LIFE_TABLE, "divergence": reals(3), "starts": _START_MOMENTS, "is_played": FLAG})
+        ),
         "running": Record(RunningEpisodes, {"numbers": reals("envs", 3, most=MAX_ENVS), "names": integers("envs", 2)}),
         "baseline": Maybe(
             Record(
@@ -137,6 +142,7 @@ _SCORES = Record(
         ),
         "order": Record(Order, {"by_actions": FLAG, "sums": reals(4), "last_return": REAL}),
         "n_steps": COUNT,
+        "n_left_out": COUNT,
         "left_out": _START_MOMENTS,
         "policy_state": _POLICY_STATE,
     },
@@ -221,7 +227,28 @@ _FIXED_POINT = Record(
         ),
     },
 )
-LEARNER = OneOf({"scores": _SCORES, "fixed point": _FIXED_POINT})
+
+
+def _finish_past(past: PastSums) -> None:
+    require(len(past.signed) in (N_FEATURES, 2 * N_FEATURES), "its arrays do not fit together")
+
+
+_PAST = Record(
+    PastSums,
+    {
+        "stamp": COUNT,
+        "keys": integers("rows", most=2**28, valid=lambda keys: len(np.unique(keys)) == len(keys)),
+        "first_rewards": reals("rows"),
+        "sums": reals(2 * N_FEATURES, "rows"),
+        "signed": Numbers(np.float32, (None, "rows", "columns"), 2 * N_FEATURES),
+        "pairs": integers("pairs", budget=EXTRAS),
+        "frequencies": reals("pairs"),
+        "carried": reals(None, most=MAX_ENVS),
+        "is_full": FLAG,
+    },
+    finish=_finish_past,
+)
+LEARNER = OneOf({"scores": _SCORES, "past": _PAST, "fixed point": _FIXED_POINT})
 
 _SCALE = Record(Scale, {"mean": reals("dim", most=MOST_INPUTS + 1), "spread": reals("dim")})
 _LAYER = Numbers(np.float32, (N_MEMBERS, None, None), MOST_INPUTS + WIDTH + 1, tensor=True, budget=EXTRAS)
