@@ -12,7 +12,7 @@ from sb3_obi.common.arrays import Array
 from sb3_obi.core import metrics
 from sb3_obi.core.estimate import Estimate
 from sb3_obi.core.guards import Pad
-from sb3_obi.core.returns import Returns
+from sb3_obi.core.returns import NEVER_HAPPENED, Returns
 from sb3_obi.core.settings import NO_LIMIT, Settings
 from sb3_obi.core.transitions import Transitions
 from sb3_obi.evaluator.evaluator import Evaluator
@@ -107,6 +107,7 @@ class EpisodeReturn:
     def of_recent(self, name: str, n_transitions: int) -> Estimate:
         returns = Returns(np.array(self.recent), is_rate=self.settings.is_rate or self.counts_events)
         estimate = Estimate.of_returns(returns, name, self.settings, n_transitions).remarking(_AS_PLAYED)
+        estimate = estimate.remarking(NEVER_HAPPENED if self.counts_events and estimate.value == 0 else None)
         if not len(running := self.outlasting()) or returns.is_binary:
             return estimate
         # Each is taken to last as long again.

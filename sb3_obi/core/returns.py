@@ -14,6 +14,10 @@ from sb3_obi.lsa.weights import Weights
 
 EPISODES = "episodes"
 RATE = Within(Interval(0.0, 1.0))
+NEVER_HAPPENED = (
+    "This event has not happened yet, so the interval is for the chance that an episode has it at all. "
+    "If it can happen several times in one episode, its count may be higher."
+)
 _TOO_FEW = "Fewer than two episodes have ended; play more."
 _PARTING = 0.3
 """Of the rule of three. At 95% it allows for about one more episode, in which two policies part ways."""

@@ -18,6 +18,7 @@ from sb3_obi.core.comparison import Estimates
 from sb3_obi.core.estimate import Estimate
 from sb3_obi.core.guards import Fit
 from sb3_obi.core.metrics import Metric
+from sb3_obi.core.returns import NEVER_HAPPENED
 from sb3_obi.core.settings import Features, Keywords, Settings
 from sb3_obi.core.target import Target, can_count
 from sb3_obi.core.transitions import Transitions
@@ -269,6 +270,8 @@ class Evaluator:
             caveats.append(f"The env appears to have changed, so the first {n_forgotten:,} transitions are left out.")
         if n_cut := self.storage.episodes.endings.n_taken_for_limit:
             caveats.append(f"The {n_cut:,} ends at the horizon were taken for the time limit.")
+        if self.storage.episodes.endings.counts_events and fit.value == 0 and not fit.refusal:
+            caveats.append(NEVER_HAPPENED)
         caveats += self.storage.episodes.endings.caveats(counts, self.settings)
         fit = within_range(fit, self.settings, self.storage.episodes)
         return Estimate.of(fit, name, self.settings, self.n_transitions, " ".join(caveats) or None)

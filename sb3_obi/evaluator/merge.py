@@ -45,9 +45,9 @@ def merge(
         summary = site.summary().storage
         if repeats(merged.storage, summary):
             raise ValueError(f"{name} cannot be merged: it repeats data that an earlier one holds")
-        # An assumption holds for the whole only if it does for each part.
+        # The sites share one env, so what any has stated of it holds for all.
         merged.assume(
-            merged.settings.markov and site.settings.markov, merged.settings.stationary and site.settings.stationary
+            merged.settings.markov or site.settings.markov, merged.settings.stationary or site.settings.stationary
         )
         absorb(merged.storage, summary, list(merged.targets.values()))
     if merged is None:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ from sb3_obi.policies import conversion
 from sb3_obi.policies.conversion import PolicyLike
 from sb3_obi.policies.stand_ins import StandIn
 from sb3_obi.runs.workers import Workers
-from sb3_obi.sources.live import copying, environments, raw
+from sb3_obi.sources.live import copying, environments, raw, repeats
 from sb3_obi.sources.live.environments import AnyEnv
 from sb3_obi.sources.logs.opening import AnyLog, is_log, is_path
 
@@ -117,7 +118,13 @@ class _Env:
         described = cls(
             copying.maker_of(given, env), (raw.observation_space(env), env.action_space), unwrap_vec_normalize(env)
         )
+        is_repeating = repeats.copies_repeat(env, partial(copying.made_apart, described.make, np.random.default_rng(0)))
         environments.close_if_made(given, env)
+        if is_repeating:
+            raise ValueError(
+                "a client's env takes no notice of its seed, so each new copy of it would play the same episodes; "
+                "make it draw from self.np_random, or give that client a log"
+            )
         return described
 
 

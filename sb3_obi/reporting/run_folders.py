@@ -10,16 +10,16 @@ import numpy as np
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sb3_obi.core.estimate import Estimate, History
-from sb3_obi.core.guards import Fit, Include
+from sb3_obi.core.guards import NO_VARIATION, Fit, Include
 from sb3_obi.core.metrics import RETURN, REWARD
 from sb3_obi.core.returns import Returns
 from sb3_obi.core.settings import NO_LIMIT, Settings
 from sb3_obi.inference.intervals import Interval
 from sb3_obi.policies.sb3.loading import AnyPath
-from sb3_obi.reporting.tensorboard import EVAL, EVAL_TAGS, band_tags
+from sb3_obi.reporting.tensorboard import EVAL, EVAL_TAGS, band_tags, notes_tag
 
 _OF_RETURNS = Settings(1, seed=0, time_limit=NO_LIMIT, metric=RETURN)
-_UNBOUNDED = "This report had no band; the run's Text tab in TensorBoard says why."
+_UNBOUNDED = "This report had no band."
 
 
 def read_history(folder: AnyPath) -> History:
@@ -54,7 +54,7 @@ def _evaluations(path: Path) -> list[Estimate]:
 
 
 def _bands(folder: AnyPath) -> list[Estimate]:
-    events = EventAccumulator(os.fspath(folder), {"scalars": 0}, purge_orphaned_data=False).Reload()
+    events = EventAccumulator(os.fspath(folder), {"scalars": 0, "tensors": 0}, purge_orphaned_data=False).Reload()
     tags, estimates = events.Tags()["scalars"], []
     series = {(RETURN, EVAL): EVAL_TAGS}
     for match in filter(None, (re.fullmatch(r"([^/]+)/(.+)/mean", tag) for tag in tags)):
@@ -64,13 +64,25 @@ def _bands(folder: AnyPath) -> list[Estimate]:
             series[metric, match[2]] = band_tags(metric, match[2])
     for (metric, target), band in series.items():
         if set(band) <= set(tags):
-            for mean, lower, upper in zip(*map(events.Scalars, band), strict=False):
-                estimate = _estimate(target, mean.value, Interval(lower.value, upper.value))
+            # A run that SB3's own callback began has means without bands, so they are paired by their steps.
+            means, lowers, uppers = ({point.step: point.value for point in events.Scalars(tag)} for tag in band)
+            notes = _notes(events, notes_tag(metric, target))
+            for step in filter(means.__contains__, filter(uppers.__contains__, lowers)):
+                note = next((text for written, text in reversed(notes) if written <= step), _UNBOUNDED)
+                estimate = _estimate(target, means[step], Interval(lowers[step], uppers[step]), note)
                 gamma = math.nan if metric == REWARD else 1
-                estimates.append(replace(estimate, timestep=mean.step, metric=metric, gamma=gamma))
+                estimates.append(replace(estimate, timestep=step, metric=metric, gamma=gamma))
     return estimates
 
 
-def _estimate(target: str, value: float, band: Interval) -> Estimate:
+def _notes(events: EventAccumulator, tag: str) -> list[tuple[int, str]]:
+    written = events.Tensors(text) if (text := f"{tag}/text_summary") in events.Tags()["tensors"] else []
+    return [(each.step, each.tensor_proto.string_val[0].decode()) for each in written]
+
+
+def _estimate(target: str, value: float, band: Interval, note: str) -> Estimate:
+    """No number is logged without a band, but the note tells of a run whose every return was 0."""
+    if not math.isfinite(band.width) and note.startswith(NO_VARIATION):
+        value, note = 0.0, NO_VARIATION
     fit = Fit(value, np.zeros(2), math.inf, (Include(band, ""),))
-    return Estimate.of(fit if math.isfinite(band.width) else fit.refusing(_UNBOUNDED), target, _OF_RETURNS, 0, None)
+    return Estimate.of(fit if math.isfinite(band.width) else fit.refusing(note), target, _OF_RETURNS, 0, None)

@@ -29,6 +29,10 @@ def band_tags(metric: str, label: str) -> list[str]:
     return [f"{section_of(metric)}/{label}/{name}" for name in ("mean", "lower", "upper")]
 
 
+def notes_tag(metric: str, label: str) -> str:
+    return f"{section_of(metric)}_notes/{label}"
+
+
 def band_scalars(label: str, estimate: Estimate) -> dict[str, float]:
     return _band(band_tags(estimate.metric, label), estimate)
 
@@ -70,7 +74,7 @@ class TensorBoardReport:
             self.writer.add_histogram(f"{section}_replicates/{label}", estimate.replicates, estimate.timestep, "auto")
         remarks = " ".join(filter(None, (estimate.note, estimate.caveat)))
         if remarks != self.remarks.get(tags[0], ""):
-            self.writer.add_text(f"{section}_notes/{label}", remarks or "Not widened.", estimate.timestep)
+            self.writer.add_text(notes_tag(estimate.metric, label), remarks or "Not widened.", estimate.timestep)
         self.remarks[tags[0]] = remarks
 
     def add_chart(self, label: str, estimate: Estimate, tags: list[str]) -> None:

@@ -19,7 +19,7 @@ from sb3_obi.policies.base import Policy
 from sb3_obi.policies.conversion import PolicyLike, Targets
 from sb3_obi.policies.sb3.zoo import ZooRun
 from sb3_obi.policies.stand_ins import LoggedBehavior
-from sb3_obi.sources.live import copying, environments, repeats, single_env
+from sb3_obi.sources.live import environments, repeats, single_env
 from sb3_obi.sources.live.environments import AnyEnv
 from sb3_obi.sources.live.known_tables import table_checksum
 from sb3_obi.sources.live.raw import observation_space
@@ -100,8 +100,7 @@ class EnvFeed:
         self.limits = {"time_limit": environments.time_limit(self.env) or NO_LIMIT}
         if table_checksum(self.env) is not None:
             self.limits |= {"markov": True, "stationary": True}
-        if self.env.num_envs > 1 and repeats.share_generators(self.env):
-            self.env, self.repeats = copying.first_alone(self.env), True
+        repeats.seed_apart(self.env)
         return policies
 
     def caveat_for(self, evaluator: Evaluator) -> str | None:

@@ -12,6 +12,7 @@ from tests.helpers import (
     LAKE,
     RUNS,
     SEPSIS,
+    STATED,
     Coin,
     Drift,
     assert_all_hold,
@@ -222,3 +223,11 @@ def test_sites_too_small_to_test_are_not_taken_to_be_markov():
     parts = np.split(np.arange(4000), np.flatnonzero(data.terminated)[:-1] + 1)
     sites = [fed(lake_evaluator(n_bootstrap=20), data[rows[:12]]) for rows in parts]
     assert "too small to show" in merge(sites).estimate().note
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_what_one_site_has_stated_holds_for_all(order):
+    large, small = lake_data(20_000), lake_data(1500, seed=1)
+    mixed = merge([fed(lake_evaluator(**STATED), large), fed(lake_evaluator(), small)][::order]).estimate()
+    stated = merge([fed(lake_evaluator(**STATED), part) for part in (large, small)][::order]).estimate()
+    assert_same(mixed, stated)

@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from gymnasium.wrappers import TransformReward
 from scipy import stats
 
 from sb3_obi import Estimate, PolicyEvaluationCallback, aggregate, compare, plot_history, read_history, to_frame
 from sb3_obi.core.returns import Returns
 from sb3_obi.core.settings import Settings
-from tests.helpers import RUNS, assert_covers, quick_ppo
+from tests.helpers import RUNS, Drift, assert_covers, quick_ppo
 
 
 def judged(values, seed=None):
@@ -55,6 +56,15 @@ def test_a_seed_that_never_scores_counts_as_zero():
     result = aggregate([judged(np.arange(5.0) + skill) for skill in range(4)] + [judged(np.zeros(5))])
     assert result.mean["runs"].value == pytest.approx(2.8)
     assert all(estimate.bounded for estimate in result)
+
+
+def test_so_it_does_in_a_folder(tmp_path):
+    for seed, size in enumerate((0, 1, 2)):
+        env = TransformReward(Drift(), lambda reward, size=size: size * reward)
+        quick_ppo(env, seed=seed, tensorboard_log=tmp_path).learn(256, callback=PolicyEvaluationCallback(seed=0))
+    folders = sorted(tmp_path.iterdir())
+    assert read_history(folders[0])[0].value == 0
+    assert aggregate(folders).mean["runs"].bounded
 
 
 def test_tasks_are_scaled_and_count_equally():

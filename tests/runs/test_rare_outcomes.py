@@ -37,6 +37,7 @@ def test_a_crash_that_was_never_seen_has_the_exact_binomial_bound():
 
     estimate = evaluate(lean, "CartPole-v1", metric=crash, n_episodes=50, alternative="less")
     assert (estimate.value, estimate.upper) == (0, pytest.approx(1 - 0.05 ** (1 / 50)))
+    assert "the chance that an episode has it at all" in estimate.caveat
 
 
 @pytest.mark.parametrize("chance", [0.05, 0.5, 1])

@@ -3,9 +3,11 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from stable_baselines3.common.env_util import make_vec_env
+from gymnasium.wrappers import TransformReward
+from stable_baselines3.common.vec_env import DummyVecEnv
 
-from sb3_obi import evaluate, select_best
+from sb3_obi import evaluate, evaluate_federated, select_best
+from tests.helpers import assert_all_hold
 
 POLICY = np.array([0])
 
@@ -43,6 +45,14 @@ def test_no_episode_is_counted_twice(shop_id, source):
         assert ("One env played every episode" in (estimate.caveat or "")) == (source != "the seed")
 
 
-def test_a_vector_of_envs_with_the_same_generator():
-    env = make_vec_env(lambda: Shop("own generator"), 8)
-    assert len(np.unique(evaluate(POLICY, env, n_episodes=200, gamma=1).returns.values)) == 200
+def test_a_vector_of_unlike_envs_with_the_same_generator():
+    env = DummyVecEnv([lambda k=k: TransformReward(Shop("own generator"), lambda reward: reward + k) for k in range(4)])
+    estimate = evaluate(POLICY, env, n_episodes=200, gamma=1)
+    assert len(np.unique(np.round(estimate.returns.values % 1, 5))) > 195
+    assert_all_hold(1.5, [estimate])
+
+
+@pytest.mark.parametrize("source", ["scenarios"])
+def test_a_federated_client_would_repeat_itself(shop_id, source):
+    with pytest.raises(ValueError, match="takes no notice of its seed"):
+        evaluate_federated(POLICY, [shop_id], gamma=0.5)

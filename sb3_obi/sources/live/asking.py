@@ -4,7 +4,8 @@ Worker processes import this module, ``single_env`` and ``freezing``, so none of
 """
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -32,15 +33,16 @@ class _Visit:
         return True
 
 
-def ask(env: VecEnv, function: Callable[[Env], Answer]) -> list[Answer]:
+def ask(env: VecEnv, function: Callable[[Env], Answer], indices: Sequence[int] | None = None) -> list[Answer]:
     """By env. It leaves out those that are out of reach: of other kinds of VecEnv, or bare ones in other processes."""
     core: Any = env.unwrapped
+    indices = range(env.num_envs) if indices is None else indices
     if isinstance(core, DummyVecEnv):
-        return [function(single) for single in core.envs]
+        return [function(core.envs[index]) for index in indices]
     if not isinstance(core, SubprocVecEnv):
         return []
     visit: Any = _Visit(function)
-    reached = [index for index, visited in enumerate(core.env_is_wrapped(visit)) if visited]
+    reached = list(compress(indices, core.env_is_wrapped(visit, indices)))
     notes = core.get_attr(_NOTE, reached)
     core.env_method("__delattr__", _NOTE, indices=reached)
     answers = [pickle.loads(note) for note in notes]

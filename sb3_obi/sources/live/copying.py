@@ -98,14 +98,6 @@ def maker_of(given: AnyEnv, made: VecEnv) -> EnvMaker:
     return maker
 
 
-def first_alone(env: VecEnv) -> VecEnv:
-    """The first of these envs inside the same wrappers; a copy of it, if it runs in another process."""
-    core = env.unwrapped
-    if isinstance(core, DummyVecEnv):
-        return wrapped_like(env, DummyVecEnv([lambda: core.envs[0]]))
-    return _made(_layers("env", env), ask(env, freezing.frozen)[:1])
-
-
 def wrapped_like(training_env: VecEnv, env: VecEnv) -> VecEnv:
     return _wrapped(_layers("eval_env", training_env), env)
 

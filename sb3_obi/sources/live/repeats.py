@@ -45,10 +45,11 @@ def copies_repeat(env: VecEnv, make: Callable[[], VecEnv]) -> bool:
     return carries_state and data_equivalence(first, second, exact=True)
 
 
-def share_generators(env: VecEnv) -> bool:
-    """Whether the envs of this vector have generators of their own that are about to draw the same numbers."""
+def seed_apart(env: VecEnv) -> None:
+    """Reseed any generators of the envs' own that are about to draw the same numbers as another env's."""
     states = [tuple(states) for states in ask(env, single_env.generator_states) if states]
-    return len(set(states)) < len(states)
+    for index in range(env.num_envs) if len(set(states)) < len(states) else ():
+        ask(env, partial(single_env.scatter_generators, index), [index])
 
 
 def _trials(make: Callable[[], VecEnv]) -> list[Any] | None:
