@@ -67,7 +67,7 @@ def measure(name, seeds, cache, verbose):
             return covers
 
     for seed in seeds:
-        callback = timed(Judged({target: target for target in targets}, seed=seed, estimator="model"))
+        callback = timed(Judged({target: target for target in targets}, seed=seed, estimator="model", eval_env=False))
         began = time.perf_counter()
         algorithm("MlpPolicy", env_id, seed=seed).learn(n_steps, callback=callback)
         seconds += callback.seconds, time.perf_counter() - began

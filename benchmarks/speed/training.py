@@ -1,6 +1,6 @@
-"""What the callback costs in training: its share of the time, the memory for images, and beside SB3's EvalCallback.
+"""What the callback costs in training: its share of the time, and the memory for images.
 
-Times are those of the processor, on one thread. The callback has ``estimator="scores"`` unless the row says otherwise.
+Times are those of the processor, on one thread. The callback has ``eval_env=False``, so it plays no episodes.
 """
 
 import argparse
@@ -20,7 +20,6 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete
 from sb3_contrib import RecurrentPPO
 from stable_baselines3 import A2C, DQN, PPO, SAC
-from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 
 import sb3_obi
@@ -85,13 +84,15 @@ class Workload:
     keywords: dict = field(default_factory=dict)
     policy: str = "MlpPolicy"
     targets: Callable = lambda env: "current"
-    estimator: str = "scores"
+    estimator: str = "auto"
 
     def model(self):
         return self.algorithm(self.policy, make_vec_env(self.env, self.n_envs, seed=0), seed=0, **self.keywords)
 
     def callback(self):
-        return sb3_obi.PolicyEvaluationCallback(self.targets(self.env), seed=0, estimator=self.estimator)
+        return sb3_obi.PolicyEvaluationCallback(
+            self.targets(self.env), seed=0, estimator=self.estimator, eval_env=False
+        )
 
 
 # Runs on images last as long as the gap between their reports.
@@ -121,16 +122,16 @@ WORKLOADS = {
 class Clock:
     """``seconds`` adds up the time in a callback's hooks, and ``reports`` lists that of each of its reports."""
 
-    def __init__(self, callback):
-        self.callback, self.seconds, self.reports = callback, 0.0, []
+    def __init__(self, callback, now=time.process_time):
+        self.callback, self.now, self.seconds, self.reports = callback, now, 0.0, []
         for name in HOOKS:
             setattr(callback, name, partial(self._run, getattr(callback, name)))
 
     def _run(self, hook, *arguments):
         n_reports = len(getattr(self.callback, "history", ()))
-        began = time.process_time()
+        began = self.now()
         result = hook(*arguments)
-        seconds = time.process_time() - began
+        seconds = self.now() - began
         self.seconds += seconds
         if len(getattr(self.callback, "history", ())) > n_reports:
             self.reports.append(seconds)
@@ -140,7 +141,7 @@ class Clock:
 def warm_up():
     """Load the compiled loops, which happens once in a process."""
     for env in (LAKE, CARTPOLE):
-        callback = sb3_obi.PolicyEvaluationCallback(ten_targets(env), estimator="scores")
+        callback = sb3_obi.PolicyEvaluationCallback(ten_targets(env) | {"greedy": "greedy"})
         PPO("MlpPolicy", env, n_epochs=1).learn(4096, callback=callback)
 
 
@@ -172,28 +173,17 @@ def memory_row():
     return f"| PPO, images, 8 envs | {without:,.0f} | {with_ours:,.0f} | {with_ours - without:,.0f} |"
 
 
-def eval_callback_row(env):
-    """Both judge the greedy policy's return every 2,048 steps of one run."""
-    ours = Clock(sb3_obi.PolicyEvaluationCallback("greedy", gamma=1, eval_env="auto", seed=0, estimator="scores"))
-    theirs = Clock(EvalCallback(make_vec_env(env, seed=1), eval_freq=2048, verbose=0))
-    PPO("MlpPolicy", env, seed=0).learn(16_384, callback=[theirs.callback, ours.callback])
-    return f"| {env} | {theirs.seconds:.2f} | {ours.seconds:.2f} |"
-
-
 TABLES = {
     "| Training | Settings | Steps | Time in the callback | ms a report, first half | second half |": {
         name: partial(time_row, name, workload) for name, workload in WORKLOADS.items()
     },
     "| Peak memory, MB | Without the callback | With it | Added |": {"memory": memory_row},
-    "| Seconds | SB3's EvalCallback, 5 episodes | `'greedy', gamma=1, eval_env='auto'` |": {
-        f"EvalCallback, {env}": partial(eval_callback_row, env) for env in (LAKE, CARTPOLE, PENDULUM)
-    },
 }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", default=[""], help="parts of names, such as DQN, memory or EvalCallback")
+    parser.add_argument("rows", nargs="*", default=[""], help="parts of names, such as DQN or memory")
     wanted = parser.parse_args().rows
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")

@@ -2,22 +2,20 @@
 
 import math
 import os
-import pickle
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import (
     BaseCallback,
     StopTrainingOnNoModelImprovement,
     StopTrainingOnRewardThreshold,
 )
 
+from sb3_obi.callbacks.checkpoint import Checkpoint
 from sb3_obi.callbacks.plain_data import from_plain_data
 from sb3_obi.common.arrays import check_real
 from sb3_obi.core.estimate import Estimate
-from sb3_obi.evaluator.saving.archive import replaced_atomically
 from sb3_obi.inference.intervals import level_for_look
 from sb3_obi.inference.spread import SCHEME_OF_KIND
 from sb3_obi.policies.sb3.loading import AnyPath
@@ -53,11 +51,12 @@ class Decisions:
             child.init_callback(self.parent.model)
             child.on_training_start(self.parent.locals, self.parent.globals)
 
-    def keep_if_best(self, estimate: Estimate) -> None:
+    def keep_if_best(self, estimate: Estimate, snapshot: Checkpoint | None) -> None:
+        """:param snapshot: The model that the estimate is for, if training has moved on since"""
         self.improved = False
         if estimate.lower > (-math.inf if self.best is None else self.best.lower):
             if self.folder is not None:
-                save_checkpoint(self.parent.model, self.folder)
+                (snapshot or Checkpoint.of(self.parent.model)).save_as_best(self.folder)
             self.best, self.improved = estimate, True
 
     def notify(self) -> bool:
@@ -72,19 +71,6 @@ class Decisions:
             child.update_locals(self.parent.locals)
             answers.append(child.on_step())
         return all(answers)
-
-
-def save_checkpoint(model: BaseAlgorithm, folder: AnyPath) -> None:
-    """``best_model.zip``, with its own statistics where ``ModelPolicy`` looks for them."""
-    normalizer = model.get_vec_normalize_env()
-    statistics = Path(folder, "best_model_vecnormalize.pkl")
-    with replaced_atomically(Path(folder, "best_model.zip")) as file:
-        model.save(file)
-        if normalizer is None:
-            statistics.unlink(missing_ok=True)
-        else:
-            with replaced_atomically(statistics) as other:
-                pickle.dump(normalizer, other)
 
 
 class StopTrainingOnLowerBound(BaseCallback):

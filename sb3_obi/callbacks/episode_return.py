@@ -19,7 +19,6 @@ from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.policies.stand_ins import Optimal
 from sb3_obi.sources.live.monitored import EpisodeSums, MonitorView
 
-_AS_PLAYED = "The latest episodes as they were played, by policies that changed meanwhile and may have explored."
 _OUTLASTED = "Widened for episodes under way that have outlasted all the finished ones, which are thus the short ones."
 _SHARED = (
     "horizon",
@@ -92,10 +91,11 @@ class EpisodeReturn:
         # Only the return is over a whole game, and the time limit ends any of them.
         batch = recorded if is_return else replace(batch, timed_out=batch.truncated)
         ends = np.flatnonzero(np.logical_or(batch.terminated, batch.truncated))
+        envs = np.asarray(batch.env_indices)
         measured = metrics.measured(self.settings.metric, batch)
-        sums, self.counts_events = self.sums(measured, ends), measured.dtype == bool
+        sums, self.counts_events = self.sums(measured, ends, envs), measured.dtype == bool
         self.recent.extend(sums[~np.isnan(sums)].tolist())
-        self.longest = float(np.nanmax(self.lengths(np.ones(len(batch)), ends), initial=self.longest))
+        self.longest = float(np.nanmax(self.lengths(np.ones(len(batch)), ends, envs), initial=self.longest))
         return recorded
 
     def outlasting(self) -> Array:
@@ -106,7 +106,7 @@ class EpisodeReturn:
 
     def of_recent(self, name: str, n_transitions: int) -> Estimate:
         returns = Returns(np.array(self.recent), is_rate=self.settings.is_rate or self.counts_events)
-        estimate = Estimate.of_returns(returns, name, self.settings, n_transitions).remarking(_AS_PLAYED)
+        estimate = Estimate.of_returns(returns, name, self.settings, n_transitions)
         estimate = estimate.remarking(NEVER_HAPPENED if self.counts_events and estimate.value == 0 else None)
         if not len(running := self.outlasting()) or returns.is_binary:
             return estimate

@@ -1,39 +1,46 @@
 """SB3's EvalCallback, with an interval and a paired choice of checkpoint."""
 
-import copy
+import os
+import shutil
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import count
+from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.vector import VectorEnv
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize, sync_envs_normalization
+from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
 
-from sb3_obi.callbacks.decisions import save_checkpoint
+from sb3_obi.callbacks.background import Background
+from sb3_obi.callbacks.checkpoint import Checkpoint
+from sb3_obi.callbacks.evaluation import Candidate, Evaluation, Result, candidate_in
 from sb3_obi.callbacks.plain_data import from_plain_data
 from sb3_obi.common import sb3_internals
-from sb3_obi.common.arrays import Array, check_count
+from sb3_obi.common.arrays import check_count
 from sb3_obi.common.frozen import Frozen
-from sb3_obi.common.generators import global_generators_kept
 from sb3_obi.core.estimate import Estimate, History
 from sb3_obi.core.metrics import RETURN
+from sb3_obi.core.returns import Returns
 from sb3_obi.core.settings import NO_LIMIT, Settings
-from sb3_obi.policies.base import Policy
+from sb3_obi.evaluator.saving.archive import replaced_atomically
 from sb3_obi.policies.sb3.predicting import as_predicted
-from sb3_obi.reporting.sb3_logger import boards_of
+from sb3_obi.reporting.sb3_logger import boards_of, pending_held
 from sb3_obi.reporting.tensorboard import EVAL, EVAL_TAGS
-from sb3_obi.runs.contest import Contestant, is_better
-from sb3_obi.sources.live import environments
-from sb3_obi.sources.live.as_seen import play_as_seen
+from sb3_obi.sources.live import copying, environments, repeats
+from sb3_obi.sources.live.as_seen import Played
+from sb3_obi.sources.live.copying import EnvMaker
 from sb3_obi.sources.live.monitored import is_monitored
-from sb3_obi.sources.live.raw import wrappers
 from sb3_obi.sources.live.rounds import first_seed
 
+_MOST_COPIES = 10
+"""With this many, the network takes little time beside the envs, and each copy of a MuJoCo env takes 7 ms to make."""
 _NO_MONITOR = "Evaluation environment is not wrapped with a ``Monitor``, so its other wrappers may alter the returns."
 
 
@@ -50,11 +57,13 @@ class EvalCallback(callbacks.EvalCallback):
     :param max_eval_episodes: Keep a checkpoint if it beats the best so far on the same seeds. While that is in doubt,
         both play more episodes, up to this many. Those count for nothing else
     :param seed: Of the episodes; by default the model's
+    :param background: Play in a worker process, in a copy of ``eval_env``, while training goes on. Each result is
+        logged at the timestep of the weights that played, and those weights are the ones that are kept as the best
     """
 
     def __init__(
         self,
-        eval_env: gym.Env[Any, Any] | VecEnv,
+        eval_env: gym.Env[Any, Any] | VecEnv | VectorEnv[Any, Any, Any],
         callback_on_new_best: BaseCallback | None = None,
         callback_after_eval: BaseCallback | None = None,
         n_eval_episodes: int = 5,
@@ -69,10 +78,12 @@ class EvalCallback(callbacks.EvalCallback):
         max_eval_episodes: int | None = None,
         confidence_level: float = 0.95,
         seed: int | None = None,
+        background: bool = False,
     ) -> None:
         n_eval_episodes = from_plain_data("n_eval_episodes", n_eval_episodes)
         children, paths = (callback_on_new_best, callback_after_eval), (log_path, best_model_save_path)
-        super().__init__(eval_env, *children, n_eval_episodes, eval_freq, *paths, deterministic, render, verbose, warn)
+        env = environments.vectorized("eval_env", eval_env)
+        super().__init__(env, *children, n_eval_episodes, eval_freq, *paths, deterministic, render, verbose, warn)
         check_count("n_eval_episodes", n_eval_episodes, 1)
         self.max_eval_episodes = from_plain_data("max_eval_episodes", max_eval_episodes)
         if max_eval_episodes is not None:
@@ -82,19 +93,69 @@ class EvalCallback(callbacks.EvalCallback):
         self._settings = Settings(1, confidence_level=confidence_level, seed=seed, time_limit=NO_LIMIT, metric=RETURN)
         self._first_seed: int | None = None
         self._shares_env = False
-        self._best: Contestant | None = None
+        self._best: Candidate | None = None
+        self.background = background
+        self._worker: Background | None = None
+        self._hook_is_replaced = not sb3_internals.is_stock(self._log_success_callback)
+        if background and (render or self._hook_is_replaced):
+            raise ValueError(
+                "background=True plays in another process, which cannot render or call your _log_success_callback"
+            )
 
     def _init_callback(self) -> None:
         super()._init_callback()
         self._shares_env = environments.shares_envs(self.eval_env, self.training_env)
-        if self._shares_env and self.max_eval_episodes is not None:
-            raise ValueError("max_eval_episodes replays seeds, so eval_env must not be the training env")
+        if self._shares_env and (self.max_eval_episodes is not None or self.background):
+            raise ValueError("with max_eval_episodes or background, eval_env must not be the training env")
+        if not self._shares_env:
+            repeats.seed_apart(self.eval_env)
+        if self.background:
+            copying.whole_copy(self.eval_env)().close()
         if self._first_seed is None:
             self._first_seed = first_seed(self.model.seed if self._settings.seed is None else self._settings.seed)
+        is_resumed = self.model.num_timesteps or sb3_internals.n_updates(self.model)
+        if is_resumed and not self.evaluations_timesteps and os.path.exists(path := f"{self.log_path}.npz"):
+            self._take_up(Path(path))
+
+    def _take_up(self, path: Path) -> None:
+        """Go on from an earlier run's evaluations. A file whose rows cannot all be kept is first copied aside."""
+        try:
+            with np.load(path) as file:
+                earlier = dict(file)
+            is_alike = earlier["results"].shape[1:] == (self.n_eval_episodes,)
+            kept = is_alike & (earlier["timesteps"] <= self.model.num_timesteps)
+            columns = [earlier[name][kept].tolist() for name in ("timesteps", "results", "ep_lengths")]
+            successes, is_whole = earlier.get("successes", np.zeros(0))[: kept.sum()].tolist(), kept.all()
+        except (OSError, ValueError, LookupError, EOFError, BadZipFile):
+            columns, successes, is_whole = [[], [], []], [], False
+        if not is_whole:
+            names = (path.with_stem(f"{path.stem}_earlier_{number}") for number in count(1))
+            shutil.copyfile(path, next(name for name in names if not name.exists()))
+        self.evaluations_timesteps, self.evaluations_results, self.evaluations_length = columns
+        self.evaluations_successes = successes
+
+    def _on_training_start(self) -> None:
+        super()._on_training_start()
+        self._worker = Background() if self.background else None
 
     def _on_step(self) -> bool:
-        if self.eval_freq <= 0 or self.n_calls % self.eval_freq:
-            return True
+        is_due = self.eval_freq > 0 and not self.n_calls % self.eval_freq
+        goes_on = self._worker is None or self._worker.deliver(wait=is_due)
+        if not (is_due and goes_on):
+            return goes_on
+        job = self._evaluation()
+        if self._worker is None:
+            return self._conclude(job, self.num_timesteps, None, job.run())
+        snapshot = None if self.best_model_save_path is None else Checkpoint.of(self.model)
+        return self._worker.submit(job, partial(self._conclude, job, self.num_timesteps, snapshot))
+
+    def _on_training_end(self) -> None:
+        if (worker := self._worker) is not None:
+            self._worker = None
+            with closing(worker):
+                worker.deliver(wait=True)
+
+    def _evaluation(self) -> Evaluation:
         assert self._first_seed is not None
         if self.model.get_vec_normalize_env() is not None:
             self._copy_statistics()
@@ -103,19 +164,30 @@ class EvalCallback(callbacks.EvalCallback):
         if self._shares_env:
             # Training would otherwise meet the same episodes after every evaluation.
             self._first_seed += self.n_eval_episodes
-        with global_generators_kept():
-            policy = as_predicted(self.model, self.deterministic)
-            self._is_success_buffer = []
-            present = Contestant(partial(self._play, policy, self._log_success_callback), self._first_seed)
-            present.play_up_to(self.n_eval_episodes)
-            self._report(present)
-            improved = self._is_new_best(present, policy)
-        if improved and self.verbose:
-            print("New best mean reward!")
-        if improved and self.best_model_save_path is not None:
-            save_checkpoint(self.model, self.best_model_save_path)
-        on_new_best = self.callback_on_new_best if improved else None
-        return (on_new_best is None or on_new_best.on_step()) and self._on_event()
+        policy = as_predicted(self.model, self.deterministic, sb3_internals.trains_with_masks(self.locals))
+        present = candidate_in(self.eval_env, policy)
+        if self.max_eval_episodes is not None:
+            # It may have to play again, after the model has moved on.
+            present = Frozen(present, sb3_internals.reduced_model).thawed()
+        self._is_success_buffer = []
+        return Evaluation(
+            [present] if self._best is None else [present, self._best],
+            self._env_to_play_in(),
+            self._first_seed,
+            self.n_eval_episodes,
+            self.max_eval_episodes or self.n_eval_episodes,
+            self.deterministic,
+            self._log_success_callback if self._hook_is_replaced else None,
+            self.render,
+        )
+
+    def _env_to_play_in(self) -> VecEnv | EnvMaker:
+        env, n_copies = self.eval_env, min(self.n_eval_episodes, _MOST_COPIES)
+        is_watched = self.render or self._hook_is_replaced or self._shares_env
+        if n_copies >= 2 * env.num_envs and not is_watched and copying.gains_by_copies(env):
+            with suppress(ValueError):
+                return copying.widened_copy(env, n_copies)
+        return env if self._worker is None else copying.whole_copy(env)
 
     def _copy_statistics(self) -> None:
         try:
@@ -123,78 +195,56 @@ class EvalCallback(callbacks.EvalCallback):
         except AttributeError as error:
             raise AssertionError("eval_env must have the training env's wrappers, VecNormalize included") from error
 
-    def _play(self, policy: Policy, hook: Callable[..., None] | None, episodes: range) -> tuple[Array, Array]:
-        assert self._first_seed is not None
-        seeds = range(self._first_seed + episodes.start, self._first_seed + episodes.stop)
-        return play_as_seen(policy, self.eval_env, seeds, hook, self.render)
-
-    def _is_new_best(self, present: Contestant, policy: Policy) -> bool:
-        present.play = partial(self._play, policy, None)
-        if self._best is None or self.max_eval_episodes is None:
-            improved = self.last_mean_reward > self.best_mean_reward
-        else:
-            improved = is_better(present, self._best, self.max_eval_episodes)
+    def _conclude(self, job: Evaluation, timestep: int, snapshot: Checkpoint | None, result: Result) -> bool:
+        """Returns whether training should go on."""
+        self._report(result.first, job.first_seed, timestep)
+        improved = self.last_mean_reward > self.best_mean_reward if result.is_better is None else result.is_better
+        if self.max_eval_episodes is not None and (improved or self._best is not None):
+            winner = 0 if improved else 1
+            self._best = replace(job.candidates[winner], returns=result.returns[winner])
         if improved:
-            self.best_mean_reward = present.mean
-        if improved and self.max_eval_episodes is not None:
-            kept = Frozen(policy, sb3_internals.reduced_model).thawed()
-            present.play = partial(self._play_under, copy.deepcopy(_moments(self.eval_env)), kept)
-            self._best = present
-        return improved
+            self.best_mean_reward = float(result.returns[0].mean())
+        if improved and self.verbose:
+            print("New best mean reward!")
+        if improved and self.best_model_save_path is not None:
+            (snapshot or Checkpoint.of(self.model)).save_as_best(self.best_model_save_path)
+        on_new_best = self.callback_on_new_best if improved else None
+        return (on_new_best is None or on_new_best.on_step()) and self._on_event()
 
-    def _play_under(self, moments: list[Any], policy: Policy, episodes: range) -> tuple[Array, Array]:
-        with _moments_set(self.eval_env, moments):
-            return self._play(policy, None, episodes)
-
-    def _report(self, played: Contestant) -> None:
-        returns, lengths, successes = played.returns.values, played.lengths, self._is_success_buffer
-        estimate = Estimate.of_returns(played.returns, EVAL, self._settings, int(lengths.sum()))
-        self.history.append(estimate := replace(estimate, timestep=self.num_timesteps))
+    def _report(self, played: Played, seed: int, timestep: int) -> None:
+        returns, lengths = played.returns, played.lengths.astype(np.int64)
+        if not self._hook_is_replaced:
+            self._is_success_buffer = played.successes
+        successes = self._is_success_buffer
+        estimate = Estimate.of_returns(Returns(returns, seed), EVAL, self._settings, int(lengths.sum()))
+        self.history.append(estimate := replace(estimate, timestep=timestep))
         self.last_mean_reward = estimate.value
         if self.log_path is not None:
-            self.evaluations_timesteps.append(self.num_timesteps)
+            self.evaluations_timesteps.append(timestep)
             self.evaluations_results.append(returns.tolist())
             self.evaluations_length.append(lengths.tolist())
             self.evaluations_successes += [successes] if successes else []
             arrays: dict[str, Any] = {"successes": self.evaluations_successes} if successes else {}
             arrays |= {"results": self.evaluations_results, "ep_lengths": self.evaluations_length}
-            np.savez(self.log_path, timesteps=self.evaluations_timesteps, **arrays)
+            with replaced_atomically(Path(f"{self.log_path}.npz")) as file:
+                np.savez(file, timesteps=self.evaluations_timesteps, **arrays)
         if self.verbose:
-            print(
-                f"Eval num_timesteps={self.num_timesteps}, episode_reward={returns.mean():.2f} +/- {returns.std():.2f}"
-            )
+            print(f"Eval num_timesteps={timestep}, episode_reward={returns.mean():.2f} +/- {returns.std():.2f}")
             print(f"Episode length: {lengths.mean():.2f} +/- {lengths.std():.2f}")
             print(*([f"Success rate: {np.mean(successes):.2%}"] if successes else []), estimate, sep="\n")
 
-        scalars = dict(zip(EVAL_TAGS, (estimate.value, estimate.lower, estimate.upper), strict=True))
-        scalars["eval/mean_ep_length"] = lengths.mean()
-        for tag, number in (scalars | ({"eval/success_rate": np.mean(successes)} if successes else {})).items():
-            self.logger.record(tag, number, exclude=None if np.isfinite(number) else "json")
         for board in boards_of(self.logger):
             board.add_chart(EVAL, estimate, EVAL_TAGS)
-        self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
-        self.logger.dump(self.num_timesteps)
-
-
-def _normalizers(env: VecEnv) -> list[VecNormalize]:
-    return [wrapper for wrapper in wrappers(env) if isinstance(wrapper, VecNormalize) and wrapper.norm_obs]
-
-
-def _moments(env: VecEnv) -> list[Any]:
-    return [normalizer.obs_rms for normalizer in _normalizers(env)]
-
-
-@contextmanager
-def _moments_set(env: VecEnv, moments: list[Any]) -> Iterator[None]:
-    """An earlier checkpoint needs the statistics of its own time."""
-
-    def put(values: list[Any]) -> None:
-        for normalizer, value in zip(_normalizers(env), values, strict=True):
-            normalizer.obs_rms = value
-
-    present = _moments(env)
-    put(moments)
-    try:
-        yield
-    finally:
-        put(present)
+        mean, *ends = EVAL_TAGS
+        scalars = {mean: estimate.value, "eval/mean_ep_length": lengths.mean()}
+        scalars |= {"eval/success_rate": np.mean(successes)} if successes else {}
+        # A result that comes late must not take SB3's newer numbers back to its own timestep.
+        with pending_held(self.logger) if timestep != self.num_timesteps else nullcontext():
+            for tag, number in scalars.items():
+                self.logger.record(tag, number, exclude=None if np.isfinite(number) else "json")
+            for tag, end in zip(ends, (estimate.lower, estimate.upper), strict=True):
+                # Without an interval, only TensorBoard gets anything: a NaN, which leaves a gap in the band.
+                hidden = None if estimate.bounded else ("stdout", "log", "csv", "json")
+                self.logger.record(tag, end if estimate.bounded else np.nan, exclude=hidden)
+            self.logger.record("time/total_timesteps", timestep, exclude="tensorboard")
+            self.logger.dump(timestep)

@@ -1,39 +1,90 @@
-"""The callback's ``eval_env``: where its targets are rolled out."""
+"""The callback's ``eval_env``: where its targets play, which of them do, and for how long."""
 
-from collections.abc import Hashable
-from contextlib import closing
-from dataclasses import replace
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import partial
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 from gymnasium.wrappers.utils import RunningMeanStd
+from scipy import special
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_obi.callbacks.budget import FEWEST_EPISODES, N_COPIES, Budget, Lengths
+from sb3_obi.callbacks.playing import Outcome, Playing
 from sb3_obi.core.estimate import Estimate
-from sb3_obi.core.metrics import name_of
-from sb3_obi.core.settings import NO_LIMIT
+from sb3_obi.core.settings import NO_LIMIT, Settings
 from sb3_obi.core.target import Target
 from sb3_obi.estimators.scores.distance import FAR
-from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.policies import conversion
 from sb3_obi.policies.stand_ins import StandIn
-from sb3_obi.runs.evaluate import evaluate
 from sb3_obi.sources.live import copying, environments, raw, single_env
 from sb3_obi.sources.live.asking import ask
+from sb3_obi.sources.live.copying import EnvMaker
 from sb3_obi.sources.live.environments import AnyEnv
+from sb3_obi.sources.live.gymnasium_vectors import resets_late
+from sb3_obi.sources.live.rollout import longest_useful_episode
 
 _MUCH_UNSEEN = 0.05
-_TRIAL_STEPS = 256
+"""The chance that a target does what the training steps lack."""
+_CLEARLY_WIDER = 1.5
+"""Episodes are played if they promise to narrow an interval by this factor."""
+_OUTLASTING = 4
+"""A policy that is stuck might never finish, so episodes are cut at this many times the longest in training."""
 _AUTO = "eval_env='auto'"
 
 
-class _Rollouts:
-    """``training_env`` is None in a copy of the callback, which goes on with what it last saw of that."""
+class Occasion(Enum):
+    REPORT = auto()
+    LAST_REPORT = auto()
+    REQUEST = auto()
+    """The user has asked for an estimate. That must change no report."""
+
+
+@dataclass(frozen=True)
+class Situation:
+    """
+    :param found: Each estimate from the training steps, with its target
+    :param lengths: Of the episodes in training. The longest is 0 until one has ended
+    """
+
+    found: list[tuple[Target, Estimate]]
+    occasion: Occasion
+    timestep: int
+    lengths: Lengths
+
+    @property
+    def seed(self) -> int:
+        return int(np.random.default_rng([self.found[0][0].weights.seed, self.timestep]).integers(2**31))
+
+
+def _falls_short(estimate: Estimate, n_episodes: int) -> bool:
+    """Whether so many episodes of the target's own would do clearly better than this estimate from training."""
+    if not estimate.bounded:
+        return True
+    spread = estimate.std_error * math.sqrt(estimate.fit.n_effective)
+    expected = 2 * special.stdtrit(n_episodes - 1, 0.975) * spread / math.sqrt(n_episodes)
+    diagnostics = estimate.diagnostics
+    is_doubtful = diagnostics.get("mismatch", 0) > FAR or diagnostics.get("unseen_mass", 0) > _MUCH_UNSEEN
+    return bool(estimate.fit.width > (1 if is_doubtful else _CLEARLY_WIDER) * expected)
+
+
+def _lacking(situation: Situation, n_episodes: int) -> list[Target]:
+    can_act = ((target, found) for target, found in situation.found if not isinstance(target.policy, StandIn))
+    return [target for target, found in can_act if _falls_short(found, n_episodes)]
+
+
+class EvalEnv(ABC):
+    """``training_env`` is None in a copy of the callback, which goes on with what it last saw of that.
+
+    :param n_steps: The callback's ``eval_steps``
+    """
 
     def __init__(self, training_env: VecEnv, n_steps: int) -> None:
         self.training_env: VecEnv | None = training_env
         self.n_steps = n_steps
-        self.latest: dict[tuple[str, str], tuple[Hashable, Estimate]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"training_env": None}
@@ -44,28 +95,44 @@ class _Rollouts:
         env = self.training_env
         return None if env is None or getattr(env.unwrapped, "closed", False) else env
 
-    def _estimate(self, target: Target, env: VecEnv, occasion: Hashable, **limit: int | None) -> Estimate:
-        key, series = (target.stamp(), occasion), (target.name, name_of(target.settings.metric))
-        if self.latest.get(series, (None,))[0] != key:
-            self.latest[series] = key, _rolled_out(target, env, self.n_steps, **limit)
-        return self.latest[series][1]
+    @abstractmethod
+    def job(self, situation: Situation) -> Playing | None:
+        """What should be played now, if anything."""
+
+    def begin(self, model: Any) -> None:  # noqa: B027
+        """A ``learn()`` begins."""
+
+    def earn(self, model: Any) -> None:  # noqa: B027
+        """Note the training since the last call."""
+
+    def charge(self, job: Playing, outcome: Outcome, situation: Situation) -> None:  # noqa: B027
+        """Note what a report's job has cost."""
+
+    def is_saving_up(self, situation: Situation) -> bool:
+        """Given no job, whether a report should wait until its episodes can be afforded."""
+        return False
+
+    def _job(self, targets: list[Target], situation: Situation, env: VecEnv | EnvMaker, in_rounds: bool) -> Playing:
+        measures: dict[str, list[Settings]] = {}
+        for target in targets:
+            measures.setdefault(target.name, []).append(target.settings)
+        longest: float = max(_OUTLASTING * situation.lengths.longest, self.n_steps)
+        if not (situation.lengths.longest or targets[0].settings.time_limit):
+            # The task may never end, and then more starts are worth more than a long wait for a return.
+            longest = min(longest, longest_useful_episode(targets[0].settings))
+        policies = {target.name: target.policy for target in targets}
+        return Playing(policies, measures, env, situation.seed, longest, self.n_steps, in_rounds)
 
 
-def _rolled_out(target: Target, env: VecEnv, n_steps: int, **limit: int | None) -> Estimate:
-    """Seeded by the policy, so the result does not depend on when, or how often, it was asked for."""
-    settings: dict[str, Any] = {**vars(target.settings), **limit, "trained_on_data": False, "estimator": "scores"}
-    # What holds of the training env need not hold of this one, which evaluate looks at for itself.
-    settings |= {"markov": None, "stationary": None}
-    settings["seed"] = target.weights.seed ^ target.stamp()
-    estimate = evaluate({target.name: target.policy}, env, n_steps=n_steps, progress_bar=False, **settings)
-    return replace(estimate, footprint=None).remarking("From rollouts in eval_env.")
+class NamedEnv(EvalEnv):
+    """An env that the user has named may differ from the training env, so every estimate comes from it.
 
+    :param is_sent: The jobs go to another process, so each needs a copy of it
+    """
 
-class NamedEnv(_Rollouts):
-    """An env that the user has named may differ from the training env, so every estimate comes from it."""
-
-    def __init__(self, given: AnyEnv, training_env: VecEnv, n_steps: int) -> None:
+    def __init__(self, given: AnyEnv, training_env: VecEnv, n_steps: int, is_sent: bool) -> None:
         super().__init__(training_env, n_steps)
+        self.is_sent = is_sent
         self.moments = _moments(training_env)
         made = given() if callable(given) else given
         self.env = environments.vectorized("eval_env", made)
@@ -79,6 +146,8 @@ class NamedEnv(_Rollouts):
                 "with that wrapper, which then gets the training env's statistics"
             )
         self.time_limit = environments.time_limit(self.env) or NO_LIMIT
+        if is_sent:
+            copying.whole_copy(self.env)().close()
 
     def check(self, target: Target) -> None:
         if isinstance(target.policy, StandIn):
@@ -86,11 +155,12 @@ class NamedEnv(_Rollouts):
         argument = f"eval_env: target {target.name!r}"
         conversion.bound(argument, target.policy, raw.observation_space(self.env), self.env.action_space)
 
-    def estimate(self, target: Target, timestep: int) -> Estimate:
+    def job(self, situation: Situation) -> Playing:
         if self.moments:
             self.moments = self.moments if self.open_env is None else _moments(self.open_env)
             ask(self.env, partial(single_env.set_observation_moments, self.moments))
-        return self._estimate(target, self.env, timestep, time_limit=self.time_limit)
+        env = copying.whole_copy(self.env) if self.is_sent else self.env
+        return self._job([target for target, _ in situation.found], situation, env, resets_late(self.env))
 
 
 def _moments(env: VecEnv) -> list[RunningMeanStd]:
@@ -98,22 +168,90 @@ def _moments(env: VecEnv) -> list[RunningMeanStd]:
     return next(iter(ask(env, single_env.observation_moments)), [])
 
 
-class CopiedEnv(_Rollouts):
-    """For the targets that the training data cannot speak for. The env may change, so each rollout has a new copy."""
+class OneCopy(EvalEnv):
+    """For ``eval_env="auto"``. Copies of a user's own env might repeat one another, so only one plays.
+
+    The env may change, so each job has a new copy.
+    """
 
     def __init__(self, training_env: VecEnv, n_steps: int) -> None:
         super().__init__(training_env, n_steps)
         self.make = copying.copy_of(_AUTO, training_env)
 
-    def improve(self, evaluator: Evaluator, from_training: Estimate) -> Estimate:
-        target, diagnostics = evaluator.targets[from_training.target], from_training.diagnostics
-        near = diagnostics.get("mismatch", 0) < FAR and diagnostics.get("unseen_mass", 0) < _MUCH_UNSEEN
-        if (from_training.bounded and near) or isinstance(target.policy, StandIn):
-            return from_training
+    def job(self, situation: Situation) -> Playing | None:
+        if not (targets := _lacking(situation, max(int(self.n_steps / situation.lengths.mean), 2))):
+            return None
         if self.open_env is not None:
             self.make = copying.copy_of(_AUTO, self.open_env, tried=False)
-        with closing(self.make()) as env:
-            # A short rollout from the same seed shows whether the env is still as it was.
-            trial = _rolled_out(target, env, min(self.n_steps, _TRIAL_STEPS))
-            from_rollouts = self._estimate(target, env, (evaluator.storage.n_forgotten, repr(trial.value)))
-        return from_rollouts if from_rollouts.bounded or not from_training.bounded else from_training
+        return self._job(targets, situation, self.make, False)
+
+
+class ManyCopies(EvalEnv):
+    """For an env that is safe to copy. Its copies play side by side.
+
+    :param budget: None for ``eval_env="auto"``, which plays for about ``n_steps`` at every report
+    """
+
+    def __init__(self, training_env: VecEnv, n_steps: int, budget: Budget | None) -> None:
+        super().__init__(training_env, n_steps)
+        self.budget = budget
+        self.copies = copying.Copies.of(_AUTO, training_env, [0], tried=True)
+
+    def job(self, situation: Situation) -> Playing | None:
+        if not (targets := _lacking(situation, FEWEST_EPISODES)):
+            return None
+        limits: dict[str, Any] = {}
+        if self.budget is not None and situation.occasion is not Occasion.REQUEST:
+            policies, guess = {target.name: target.policy for target in targets}, situation.lengths
+            if not (n_episodes := self.budget.affordable(policies, guess, situation.occasion is Occasion.LAST_REPORT)):
+                return None
+            # The episodes may turn out far longer than before.
+            length = max(self.budget.lengths.get(name, guess).mean for name in policies)
+            limits = {"n_episodes": n_episodes, "n_steps": math.ceil(2 * n_episodes * length)}
+        if (env := self.open_env) is not None:
+            # The envs may be unlike, so each has the same chance of being copied.
+            chosen = np.random.default_rng(situation.seed).permutation(env.num_envs)[:N_COPIES]
+            self.copies = copying.Copies.of(_AUTO, env, chosen.tolist())
+        return replace(self._job(targets, situation, partial(self.copies.side_by_side, N_COPIES), True), **limits)
+
+    def begin(self, model: Any) -> None:
+        if self.budget is not None:
+            self.budget.begin(model, model.get_env())
+
+    def earn(self, model: Any) -> None:
+        if self.budget is not None:
+            self.budget.earn(model)
+
+    def charge(self, job: Playing, outcome: Outcome, situation: Situation) -> None:
+        if self.budget is not None:
+            self.budget.lengths |= outcome.lengths
+            n_episodes = max(outcome.n_episodes.values(), default=job.n_episodes)
+            self.budget.credit -= self.budget.work(job.policies, n_episodes, situation.lengths)
+
+    def is_saving_up(self, situation: Situation) -> bool:
+        return bool(_lacking(situation, FEWEST_EPISODES))
+
+
+class EvalEnvArguments(NamedTuple):
+    """Those of the callback."""
+
+    eval_env: AnyEnv | Literal[False] | None
+    eval_steps: int
+    background: bool
+
+    def opened(self, training_env: VecEnv, budget: Budget) -> EvalEnv | None:
+        """None where no episode may be played."""
+        given, n_steps = self.eval_env, self.eval_steps
+        if given is False:
+            return None
+        if given is not None and not (isinstance(given, str) and given == "auto"):
+            return NamedEnv(given, training_env, n_steps, self.background)
+        if not copying.is_safe_to_copy(training_env):
+            return None if given is None else OneCopy(training_env, n_steps)
+        try:
+            return ManyCopies(training_env, n_steps, budget if given is None else None)
+        except ValueError:
+            # The user has not asked for episodes, so this must not stop their training.
+            if given is None:
+                return None
+            raise

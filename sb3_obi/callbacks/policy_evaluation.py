@@ -5,16 +5,21 @@ import pickle
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate, repeat
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 import cloudpickle
 import gymnasium as gym
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
+from sb3_obi.callbacks.background import Background
+from sb3_obi.callbacks.budget import Budget, Lengths
+from sb3_obi.callbacks.checkpoint import Checkpoint
 from sb3_obi.callbacks.costs import least_gap
 from sb3_obi.callbacks.decisions import Decisions, over_all_looks
+from sb3_obi.callbacks.eval_env import EvalEnvArguments, Occasion
 from sb3_obi.callbacks.plain_data import from_plain_data
+from sb3_obi.callbacks.playing import Outcome
 from sb3_obi.callbacks.schedule import Schedule
 from sb3_obi.callbacks.watch import Watch
 from sb3_obi.common import sb3_internals
@@ -58,16 +63,18 @@ class PolicyEvaluationCallback(BaseCallback):
     :param log_freq: Timesteps between reports, over all envs. By default a report comes at the end of a rollout, for
         the policy that acted, once 2,048 have passed for each three targets; with images, eight times as many.
         Every ``learn()`` also ends with one
-    :param eval_env: An id, Env or VecEnv in which every target is rolled out at every report. Or "auto", to roll
-        out those that the training data cannot speak for in a copy of the training env. Without it the callback takes
-        no steps of its own
-    :param eval_steps: The steps that each such rollout takes
-    :param episode_return: False leaves out each target's return, and the rollouts that it would take
+    :param eval_env: Where a target plays episodes, if the steps of training cannot show how good it is. By default it
+        plays in copies of the training env, but only if that env is one of the libraries' own simulators, and for at
+        most about a tenth of training's time. "auto" allows a copy of any env, at every report. False forbids playing.
+        Given an id, Env or VecEnv, every target plays there at every report
+    :param eval_steps: About how many steps a target plays each time, if ``eval_env`` is "auto" or an env
+    :param background: Play in a worker process while training goes on. The results are the same, but come later
+    :param episode_return: False leaves out each target's return
     :param best_model_save_path: A folder for the model, and its VecNormalize, whenever the first target's lower
         bound is the highest so far
     :param callback_on_new_best: Called then. Training stops if it returns False
     :param callback_after_eval: Called after each report, likewise; see ``StopTrainingOnLowerBound``
-    :param verbose: 1 prints each estimate
+    :param verbose: 1 prints each estimate, and logs its diagnostics too
     :param settings: The keywords of ``Settings``. ``gamma`` defaults to the model's
     """
 
@@ -76,8 +83,9 @@ class PolicyEvaluationCallback(BaseCallback):
         target: Targets = "current",
         log_freq: int | None = None,
         *,
-        eval_env: AnyEnv | None = None,
+        eval_env: AnyEnv | Literal[False] | None = None,
         eval_steps: int = 4096,
+        background: bool = False,
         episode_return: bool = True,
         best_model_save_path: AnyPath | None = None,
         callback_on_new_best: BaseCallback | None = None,
@@ -104,7 +112,8 @@ class PolicyEvaluationCallback(BaseCallback):
         self._gaps = [(best, other) for best in optimal for other in self._targets if other not in optimal]
         if checked.scheme.is_path and any(isinstance(given, str) for given in self._targets.values()):
             raise ValueError(NEEDS_FIXED_TARGET)
-        self.eval_env = eval_env
+        self.eval_env, self.background = eval_env, background
+        self._worker: Background | None = None
         self._decisions = Decisions(self, best_model_save_path, callback_on_new_best, callback_after_eval)
         self.episode_return = episode_return
         self.history = History()
@@ -142,12 +151,18 @@ class PolicyEvaluationCallback(BaseCallback):
         names, watch = [name or next(iter(self._targets))], self._watch
         own = watch.updated().settings.gamma
         if gamma == 1 and watch.episodes.evaluator and names[0] in watch.episodes.evaluator.targets:
-            return self._over_all_looks(watch.returns(names, reporting=False))[0]
+            return self._on_request(watch.returns(names, reporting=False))
         if gamma not in (None, own):
             raise ValueError(
                 f"this callback has no estimate at gamma={gamma!r}; give that gamma to the callback itself"
             )
-        return self._over_all_looks(watch.estimates(names, reporting=False))[0]
+        return self._on_request(watch.estimates(names, reporting=False))
+
+    def _on_request(self, estimates: list[Estimate]) -> Estimate:
+        situation, eval_env = self._watch.situation(estimates, Occasion.REQUEST), self._watch.rollouts
+        if situation and eval_env and (job := eval_env.job(situation)):
+            estimates = self._watch.with_episodes(estimates, job.run())
+        return self._over_all_looks(estimates)[0]
 
     def ensemble(self, name: str | None = None) -> torch.Tensor:
         """The bootstrap replicates of θ, (n_bootstrap, d)."""
@@ -156,6 +171,7 @@ class PolicyEvaluationCallback(BaseCallback):
 
     def save(self, path: AnyPath) -> None:
         """Write the data and history to one file, atomically. It holds no models, envs or functions."""
+        budget = self._watch.budget
         state = {
             "evaluator": self._watch.saved or self._watch.updated().state(),
             "returns": self._watch.episodes.state(),
@@ -163,6 +179,7 @@ class PolicyEvaluationCallback(BaseCallback):
             "targets": self._targets,
             "arguments": {
                 **{name: getattr(self, name) for name in ("log_freq", "eval_steps", "episode_return", "verbose")},
+                "background": self.background,
                 "eval_env": self.eval_env if isinstance(self.eval_env, str) else None,
                 "best_model_save_path": self._decisions.folder,
             },
@@ -170,6 +187,8 @@ class PolicyEvaluationCallback(BaseCallback):
             "return_history": self.return_history,
             "best_mean_reward": self.best_mean_reward,
             "best": self.best,
+            "may_play": self.eval_env is not False,
+            "budget": {"credit": budget.credit, "lengths": {k: v._asdict() for k, v in budget.lengths.items()}},
             "task": self._watch.task,
             "stated": self._watch.stated,
             "table": self._watch.table,
@@ -189,6 +208,7 @@ class PolicyEvaluationCallback(BaseCallback):
         state = files.read(path, "PolicyEvaluationCallback")
         settings = files.settings_again(state["evaluator"]["settings"], features, arguments.pop("metric", None))
         settings |= {name: arguments.pop(name, is_stated) for name, is_stated in state["stated"].items()}
+        state["arguments"] |= {} if state["may_play"] else {"eval_env": False}
         callback = cls(files.targets_again(state["targets"], target), **state["arguments"] | arguments, **settings)
         callback._decisions.best = state["best"]
         callback.history, callback.return_history = History(state["history"]), History(state["return_history"])
@@ -196,7 +216,8 @@ class PolicyEvaluationCallback(BaseCallback):
         callback._watch.saved, callback._watch.episodes.saved = state["evaluator"], state["returns"]
         callback._watch.episodes.recent.extend(state["recent"])
         callback._watch.task, callback._watch.trouble = state["task"], state["trouble"]
-        callback._watch.table = state["table"]
+        callback._watch.table, budget = state["table"], state["budget"]
+        callback._watch.budget = Budget(budget["credit"], {k: Lengths(**v) for k, v in budget["lengths"].items()})
         return callback
 
     def __deepcopy__(self, memo: object) -> Any:
@@ -207,7 +228,7 @@ class PolicyEvaluationCallback(BaseCallback):
 
     def _init_callback(self) -> None:
         with global_generators_kept():
-            if not self._watch.attach(self.model, self.eval_env, self.eval_steps):
+            if not self._watch.attach(self.model, EvalEnvArguments(self.eval_env, self.eval_steps, self.background)):
                 self._decisions.best, self.best_mean_reward = None, -math.inf
 
     def _on_training_start(self) -> None:
@@ -217,11 +238,12 @@ class PolicyEvaluationCallback(BaseCallback):
         metric = name_of(self._watch.keywords.get("metric", REWARD))
         series = [(metric, name) for name in (*self._targets, *map(" - ".join, self._gaps))]
         series += [(RETURN if metric == REWARD else metric, name) for name in (*self._targets, self._recent)]
-        self._report = LoggerReport(self.logger, series, self._token)
+        self._report = LoggerReport(self.logger, series, self._token, bool(self.verbose))
         self._schedule = Schedule(
             self.model, self.log_freq, least_gap(self.model.observation_space, len(self._targets))
         )
         self._expected_timestep = -1
+        self._worker = Background() if self.background and self._watch.rollouts else None
 
     def _on_rollout_start(self) -> None:
         self._expected_timestep = self.model.num_timesteps + self.model.n_envs
@@ -233,19 +255,30 @@ class PolicyEvaluationCallback(BaseCallback):
             raise ValueError(_MISSED_STEPS)
         self._expected_timestep += self.model.n_envs
         self._watch.record(self.locals)
-        return self._write_report() if self._schedule.is_due(self.locals) else True
+        is_due = self._schedule.is_due(self.locals)
+        goes_on = self._worker is None or self._worker.deliver(wait=is_due)
+        return self._write_report() if is_due and goes_on else goes_on
 
     def _on_rollout_end(self) -> None:
         self._watch.end_rollout()
 
     def _on_training_end(self) -> None:
         if self._schedule is not None and self._report is not None:
+            self._schedule.is_last = True
+            self._collect()
             if self._schedule.reported_at != self.model.num_timesteps:
                 self._write_report()
+            self._collect()
+            if self._worker is not None:
+                self._worker.close()
             self._without_stopping(self._report.finish)
             self._warn_if_nothing_kept()
             self._watch.finish()
-            self._schedule = self._report = None
+            self._schedule = self._report = self._worker = None
+
+    def _collect(self) -> None:
+        if self._worker is not None:
+            self._worker.deliver(wait=True)
 
     def _over_all_looks(self, estimates: list[Estimate]) -> list[Estimate]:
         """The usual anytime interval is for one policy; these reports may each be of another."""
@@ -255,36 +288,61 @@ class PolicyEvaluationCallback(BaseCallback):
         return [over_all_looks(estimate, look) for estimate in estimates]
 
     def _write_report(self) -> bool:
-        """Returns whether training should go on."""
-        assert self._schedule is not None
-        assert self._report is not None
-        self._schedule.reported_at = self.model.num_timesteps
-        n_values, n_returns = len(self.history), len(self.return_history)
-        with self._watch.remembering():
-            self._without_stopping(self._extend_history)
-        estimates, returns = self.history[n_values:], self.return_history[n_returns:]
-        if not estimates:
+        """Returns whether training should go on. With a worker, the report may only have been begun."""
+        try:
+            return self._begin_report()
+        except Exception as error:
+            self._watch.warn_once(f"A report could not be made ({error}).")
             return True
+
+    def _begin_report(self) -> bool:
+        watch, schedule, eval_env = self._watch, self._schedule, self._watch.rollouts
+        assert schedule is not None
+        schedule.due_at = self.model.num_timesteps
+        with watch.remembering():
+            watch.check_table()
+            estimates = watch.estimates(self.target_names, reporting=True) + watch.returns(self.target_names, True)
+            recent = watch.recent(self._recent)
+        situation = watch.situation(estimates, Occasion.LAST_REPORT if schedule.is_last else Occasion.REPORT)
+        watch.gap = None
+        job = situation and eval_env and eval_env.job(situation)
+        if not job and situation and eval_env and self.log_freq is None and eval_env.is_saving_up(situation):
+            return True
+        schedule.reported_at = schedule.due_at
+        if not job:
+            return self._finish_report(estimates, recent, None)
+        is_late = self._worker is not None and self._decisions.folder is not None
+        snapshot = Checkpoint.of(self.model) if is_late else None
+
+        def finish(outcome: Outcome) -> bool:
+            assert eval_env is not None
+            assert situation is not None
+            eval_env.charge(job, outcome, situation)
+            return self._finish_report(watch.with_episodes(estimates, outcome), recent, snapshot)
+
+        if self._worker is None:
+            return finish(job.run())
+        return self._worker.submit(job, finish)
+
+    def _finish_report(self, found: list[Estimate], recent: Estimate, snapshot: Checkpoint | None) -> bool:
+        """:param found: Each target's value, and then their returns"""
+        assert self._report is not None
+        n_values, n_returns = len(self.history), len(self.return_history)
+        self._extend_history(found[: len(self._targets)], found[len(self._targets) :], recent)
+        estimates, returns = self.history[n_values:], self.return_history[n_returns:]
         if self.verbose:
             self._without_stopping(print, "\n".join(map(str, estimates + returns)))
         self._without_stopping(self._report.write, estimates + returns)
-        self._without_stopping(self._decisions.keep_if_best, estimates[0])
+        self._without_stopping(self._decisions.keep_if_best, estimates[0], snapshot)
         self._watch.explain_missing_bands(estimates + returns)
         if len(self.history) > 2 * len(estimates):
             self._warn_if_nothing_kept()
         return self._decisions.notify()
 
-    def _extend_history(self) -> None:
+    def _extend_history(self, values: list[Estimate], returns: list[Estimate], recent: Estimate) -> None:
         watch = self._watch
-        watch.check_table()
-        values = watch.estimates(list(self._targets), reporting=True)
-        returns = (
-            [replace(e, metric=RETURN) for e in values]
-            if watch.value_is_return
-            else watch.returns(list(self._targets), True)
-        )
-        returns = self._over_all_looks([*returns, watch.recent(self._recent)])
-        watch.gap = None
+        returns = [replace(e, metric=RETURN) for e in values] if watch.value_is_return else returns
+        returns = self._over_all_looks([*returns, recent])
         by_name = dict(zip(self._targets, self._over_all_looks(values), strict=True))
         self.history += by_name.values()
         self.history += [compare(by_name[best], by_name[other]) for best, other in self._gaps]

@@ -16,6 +16,9 @@ class Schedule:
         self.log_freq, self.least_gap = log_freq, least_gap
         self.total_timesteps = sb3_internals.total_timesteps(model)
         self.reported_at: int = model.num_timesteps
+        # A report that was due is put off while the budget holds too few episodes for it.
+        self.due_at = self.reported_at
+        self.is_last = False
         off_policy = hasattr(model, "train_freq")
         self.rollout_length = model.train_freq.frequency if off_policy else model.n_steps
         self.counts_episodes = off_policy and model.train_freq.unit.value == "episode"
@@ -29,8 +32,9 @@ class Schedule:
         now = self.model.num_timesteps
         self.progress += int(sb3_internals.dones(local_variables).sum()) if self.counts_episodes else 1
         rollout_ends = self.progress >= self.rollout_length
-        if rollout_ends and now >= self.total_timesteps:
+        self.is_last = bool(rollout_ends and now >= self.total_timesteps)
+        if self.is_last:
             return True
         if self.log_freq is None:
-            return bool(rollout_ends and now - self.reported_at >= self.least_gap)
-        return bool(now // self.log_freq > self.reported_at // self.log_freq)
+            return bool(rollout_ends and now - self.due_at >= self.least_gap)
+        return bool(now // self.log_freq > self.due_at // self.log_freq)

@@ -7,12 +7,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_obi.callbacks.budget import Budget, Lengths
 from sb3_obi.callbacks.episode_return import EpisodeReturn
-from sb3_obi.callbacks.eval_env import CopiedEnv, NamedEnv
+from sb3_obi.callbacks.eval_env import EvalEnv, EvalEnvArguments, NamedEnv, Occasion, Situation
+from sb3_obi.callbacks.playing import Outcome
 from sb3_obi.common import sb3_internals, spaces
 from sb3_obi.common.generators import global_generators_kept
 from sb3_obi.core.estimate import Estimate
@@ -29,19 +30,19 @@ from sb3_obi.policies.sb3.acting import ActingPolicy
 from sb3_obi.policies.sb3.model import OPAQUE, ModelPolicy, Statistics
 from sb3_obi.reporting.missing_bands import MissingBands
 from sb3_obi.sources.live import environments, raw
-from sb3_obi.sources.live.environments import AnyEnv
 from sb3_obi.sources.live.known_tables import table_checksum
 from sb3_obi.sources.live.monitored import records_what_is_seen
 from sb3_obi.sources.live.training import TrainingSource, check_exposes_transitions
 
 _LONGEST_SHARED_NOISE = 64
 _NETWORK_POLICIES = (ActingPolicy, ModelPolicy, EpsilonGreedy)
-NO_RATIOS = (
-    "This model's actions have no usable probabilities (no noise, noise with memory, gSDE, or its own way to act), so "
-    "only steps taken by a target itself can be used for it. Pass eval_env='auto' to roll the targets out."
-)
 _LEFT_OUT = "Some steps of training could not be used, as for a NaN, and are left out."
 _MISREAD = "The model has not acted as its network's outputs say, so the steps so far are left out of the evaluation."
+
+
+def _unbounded(evaluator: Evaluator, name: str, note: str) -> Estimate:
+    fit = Fit.unbounded(note, evaluator.targets[name].weights.n_columns, math.nan)
+    return Estimate.of(fit, name, evaluator.settings, evaluator.n_transitions, None)
 
 
 class Watch:
@@ -60,7 +61,8 @@ class Watch:
         self.evaluator: Evaluator | None = None
         self.acting: ActingPolicy | None = None
         self.source: TrainingSource | None = None
-        self.rollouts: NamedEnv | CopiedEnv | None = None
+        self.rollouts: EvalEnv | None = None
+        self.budget = Budget()
         # The data to go on from, where the env that they came from is no longer at hand.
         self.saved: dict[str, Any] | None = None
         self.env: VecEnv | None = None
@@ -79,7 +81,7 @@ class Watch:
         saved = self.saved or (self.evaluator and self.evaluator.state())
         return vars(self) | {"source": None, "env": None, "saved": saved}
 
-    def attach(self, model: BaseAlgorithm, eval_env: AnyEnv | None, eval_steps: int) -> bool:
+    def attach(self, model: BaseAlgorithm, eval_env: EvalEnvArguments) -> bool:
         """Raises if the model, the env and the arguments do not fit. Returns whether any earlier data still count."""
         check_exposes_transitions(model)
         env, self.source = model.get_env(), None
@@ -91,10 +93,7 @@ class Watch:
         own = {"current": acting, "greedy": ModelPolicy(model, True, statistics)}
         policies = {name: own[given] if isinstance(given, str) else given for name, given in self.given.items()}
 
-        rollouts = self.rollouts if env is self.env else None
-        if eval_env is not None and rollouts is None:
-            is_auto = isinstance(eval_env, str) and eval_env == "auto"
-            rollouts = CopiedEnv(env, eval_steps) if is_auto else NamedEnv(eval_env, env, eval_steps)
+        rollouts = self.rollouts if env is self.env else eval_env.opened(env, self.budget)
         limit = rollouts.time_limit if isinstance(rollouts, NamedEnv) else environments.time_limit(env)
         gamma = getattr(model, "gamma", None) if self.keywords.get("metric", REWARD) == REWARD else 1
         keywords = {"gamma": gamma, "time_limit": limit or NO_LIMIT} | self.keywords
@@ -158,6 +157,8 @@ class Watch:
                 target.policy.heeds_masks = with_masks
         self._share_memos()
         self.source = TrainingSource(self.acting, self.evaluator.settings)
+        if self.rollouts is not None:
+            self.rollouts.begin(self.acting.model)
         carries_on = bool(self.source.undisturbed and saw_last_step and self.evaluator.n_transitions)
         if not carries_on:
             self.evaluator.restart(mid_episode=self.source.resumed)
@@ -201,6 +202,8 @@ class Watch:
     def finish(self) -> None:
         if self.source is not None:
             self._without_stopping(self.source.finish)
+        if self.rollouts is not None and self.acting is not None:
+            self.rollouts.earn(self.acting.model)
         self.source = None
         self._say(self.missing_bands.finish())
 
@@ -223,6 +226,40 @@ class Watch:
         names = [name for name in names if evaluator and name in evaluator.targets]
         return self._safely(evaluator, names, reporting) if evaluator and names else []
 
+    def situation(self, estimates: list[Estimate], occasion: Occasion) -> Situation | None:
+        """For these estimates from the training steps. None if no target may play."""
+        if self.rollouts is None or ((self.trouble or self.gap) and not isinstance(self.rollouts, NamedEnv)):
+            return None
+        assert self.acting is not None
+        if occasion is not Occasion.REQUEST:
+            self.rollouts.earn(self.acting.model)
+        evaluators = list(filter(None, (self.evaluator, self.episodes.evaluator)))
+        by_metric = {name_of(evaluator.settings.metric): evaluator for evaluator in evaluators}
+        found = [(by_metric[estimate.metric].targets[estimate.target], estimate) for estimate in estimates]
+        # An episode of the return may hold several of the value's, as a game holds its lives.
+        endings = [evaluator.storage.episodes.endings for evaluator in evaluators]
+        mean = max(evaluators[0].n_transitions, 1) / max(min(each.n_finished for each in endings), 1)
+        longest = max(self.episodes.longest, *(each.longest for each in endings))
+        return Situation(found, occasion, self._timestep, Lengths(mean, longest))
+
+    def with_episodes(self, estimates: list[Estimate], outcome: Outcome) -> list[Estimate]:
+        """Those from the episodes that were played take the place of those from training, unless they have no band."""
+        played = {(estimate.target, estimate.metric): estimate for estimate in outcome.estimates}
+        chosen = []
+        for estimate in estimates:
+            other = played.get((estimate.target, estimate.metric))
+            if other is not None and (other.bounded or not estimate.bounded):
+                chosen.append(replace(other, timestep=estimate.timestep))
+            elif estimate.target in outcome.errors and not estimate.bounded:
+                self.warn_once(
+                    f"No estimate could be made for {estimate.target!r}, as it could not play; see its note."
+                )
+                note = f"No estimate could be made: {outcome.errors[estimate.target]}"
+                chosen.append(estimate.restated(fit=estimate.fit.refusing(note)))
+            else:
+                chosen.append(estimate)
+        return chosen
+
     def recent(self, name: str) -> Estimate:
         estimate = self.episodes.of_recent(name, self.updated().n_transitions)
         if reason := self.trouble or self.gap:
@@ -238,16 +275,14 @@ class Watch:
                 return [self._safely(evaluator, [name], reporting)[0] for name in names]
             failure = f"No estimate could be made for {names[0]!r} ({type(error).__name__}); see its note."
             self.warn_once(self.trouble or failure)
-            note = self.trouble or f"No estimate could be made: {error}"
-            fit = Fit.unbounded(note, evaluator.targets[names[0]].weights.n_columns, math.nan)
-            estimates = [Estimate.of(fit, names[0], evaluator.settings, evaluator.n_transitions, None)]
+            estimates = [_unbounded(evaluator, names[0], self.trouble or f"No estimate could be made: {error}")]
         return [replace(estimate, timestep=self._timestep) for estimate in estimates]
 
     def explain_missing_bands(self, report: list[Estimate]) -> None:
         self._say(self.missing_bands.follow(report))
 
     def _say(self, explanations: list[str]) -> None:
-        for explanation in explanations if self.trouble is None and not self.warned & {NO_RATIOS, _LEFT_OUT} else ():
+        for explanation in explanations if self.trouble is None and _LEFT_OUT not in self.warned else ():
             self.warn_once(explanation)
 
     def warn_once(self, message: str) -> None:
@@ -262,14 +297,12 @@ class Watch:
 
     def _estimates(self, evaluator: Evaluator, names: list[str], reporting: bool) -> list[Estimate]:
         if isinstance(self.rollouts, NamedEnv):
-            return [self.rollouts.estimate(evaluator.targets[name], self._timestep) for name in names]
+            return [_unbounded(evaluator, name, "It has not played in eval_env.") for name in names]
         found = evaluator.report(names) if reporting else evaluator.estimates(names)
         estimates = [estimate.remarking(self.caveats[estimate.metric]) for estimate in found.values()]
         if reason := self.trouble or self.gap:
             return [estimate.restated(fit=estimate.fit.refusing(reason)) for estimate in estimates]
-        if self.rollouts is None:
-            return estimates
-        return [self.rollouts.improve(evaluator, estimate) for estimate in estimates]
+        return estimates
 
     def _actor(self) -> str:
         """Without ratios, an on-policy rollout still speaks for "current", unless gSDE's noise lasts too long."""
@@ -315,8 +348,6 @@ class Watch:
                 each.update(recorded if each.settings.metric == RETURN else transitions, on_policy=self._actor())
             if second is not None:
                 second.storage.window.share_with(evaluator.storage.window)
-            if self.rollouts is None and np.ma.is_masked(transitions.behavior_log_probs):
-                self.warn_once(NO_RATIOS)
 
     def _without_stopping(self, work: Callable[..., None], *arguments: object) -> None:
         if self.trouble is None:

@@ -103,6 +103,7 @@ def compare(policies: tuple[str, ...], as_json: bool, **options: Any) -> None:
 @click.option("--vec-normalize", metavar="FILE", help="The models' VecNormalize statistics, if not beside them.")
 @click.option("--confidence-level", type=float, default=0.95, show_default=True)
 @click.option("--seed", type=int, default=0, show_default=True)
+@click.option("--jobs", "n_jobs", type=int, help="Share the episodes among this many processes.")
 @click.option("--json", "as_json", is_flag=True, help="Print only JSON, with null for infinities.")
 def select(
     policies: tuple[str, ...], stochastic: bool, vec_normalize: str | None, as_json: bool, **options: Any

@@ -60,6 +60,8 @@ def check_device(device: object) -> None:
 
 def numeric(name: str, value: object) -> Array:
     """Return ``value`` as an array of real numbers, without copying."""
+    if isinstance(value, torch.Tensor):
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     try:
         array = np.asarray(value)
     except ValueError as error:

@@ -54,6 +54,20 @@ def total_timesteps(model: BaseAlgorithm) -> int:
     return model._total_timesteps
 
 
+def n_updates(model: BaseAlgorithm) -> int:
+    """Gradient steps so far; for PPO, passes over a rollout."""
+    return model._n_updates
+
+
+def batches_of_an_update(model: Any) -> tuple[int, int]:
+    """The number of minibatches in each of ``n_updates``, and their size."""
+    if hasattr(model, "replay_buffer"):
+        return 1, model.batch_size
+    n_rows = model.n_steps * model.n_envs
+    size = min(getattr(model, "batch_size", None) or n_rows, n_rows)
+    return -(-n_rows // size), size
+
+
 def was_in_mid_rollout(model: BaseAlgorithm) -> bool:
     """An on-policy algorithm notes its progress only once a rollout is over."""
     return model._current_progress_remaining != 1 - model.num_timesteps / max(model._total_timesteps, 1)

@@ -19,6 +19,8 @@ from sb3_obi.inference.spread import SCHEME_OF_KIND
 from sb3_obi.lsa.weights import Weights
 
 MEAN, QUANTILE, CVAR = "mean", "quantile", "CVaR"
+PLAYED = "episodes_played"
+"""A diagnostic that only an estimate from the callback's own episodes has."""
 _NO_EPISODES = (
     "a quantile or CVaR needs whole, independent episodes that the policy itself has played: evaluate it in the env "
     "with gamma=1 and no n_jobs, or 'behavior' on one log"

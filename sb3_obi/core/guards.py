@@ -163,7 +163,8 @@ class Mixture:
     chances: Array
     means: Array
     std_errors: Array
-    note: str = "Widened because the env may change as training goes on; if it never does, pass stationary=True."
+    note: str = ""
+    """It is on nearly every estimate in training, so to speak of it would tell nothing."""
 
     def reach(self, rule: IntervalRule) -> Interval:
         return Interval(self._lower_end(1, rule.tail), -self._lower_end(-1, rule.tail))

@@ -102,7 +102,7 @@ def allowing_for_change(fit: Fit, periods: Array, influence_by: Callable[[Array]
     unseen = max(float(fit.deviations.var()) - pooled_variance, 0)
     deviations = fit.deviations * math.sqrt((variance + unseen) / (fit.deviations.var() + 1e-300))
     mixture = Mixture(beliefs[-1].chances, beliefs[-1].means, np.sqrt(beliefs[-1].variances + unseen))
-    revised = fit.revised(value, deviations, worth).guarded(mixture, Pad.towards(trend, mixture.note))
+    revised = fit.revised(value, deviations, worth).guarded(mixture, Pad.towards(trend, ""))
     if abs(value - np.average(estimates, weights=1 / sizes)) <= SIGNIFICANT * math.sqrt(variance):
         return Change(revised)
     # Two periods are always kept, as one cannot show whether the change goes on.

@@ -47,7 +47,7 @@ class LocalSGD:
 
     @property
     def theta(self) -> torch.Tensor:
-        return torch.tensor(self.path.means[:, MAIN])
+        return torch.tensor(self.path.means[:, MAIN], device="cpu")
 
     def estimate(self, c: ArrayLike) -> LinearEstimate:
         """``cᵀθ`` with its interval."""
@@ -59,7 +59,7 @@ class LocalSGD:
             fit = path.fit(path.thetas @ vector, float(vector @ path.means[:, HALF]), path.remembered(vector), distance)
             interval, note = fit.interval(self.rule)
             spread = self.rule.std_error(fit.deviations, fit.n_effective)
-        return LinearEstimate(fit.value, interval.lower, interval.upper, spread, torch.zeros(0), note)
+        return LinearEstimate(fit.value, interval.lower, interval.upper, spread, torch.zeros(0, device="cpu"), note)
 
 
 def local_sgd(

@@ -29,5 +29,5 @@ class Ensemble:
 
     def project(self, c: Array) -> tuple[float, Array]:
         """``cᵀθ``, and the replicates' deviations from it."""
-        vector = torch.tensor(c, dtype=torch.float64)
+        vector = torch.tensor(c, dtype=torch.float64, device="cpu")
         return float(vector @ self.theta), (vector @ self.deviations).numpy()

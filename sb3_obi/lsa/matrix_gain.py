@@ -23,7 +23,7 @@ class MatrixGain:
     def __init__(self, dim: int, weights: Weights) -> None:
         self.weights = weights
         self.matrix, self.vector, self.theta = np.zeros((dim, dim)), np.zeros(dim), np.zeros(dim)
-        self.noise = torch.zeros(dim, weights.n_columns, dtype=torch.float64)
+        self.noise = torch.zeros(dim, weights.n_columns, dtype=torch.float64, device="cpu")
         self.n_steps = self.solved_at = 0
         # For a path: the θ at which each segment's residuals were taken, to move them all to the last.
         self.anchors = np.zeros((dim, weights.n_columns if weights.is_path else 1))

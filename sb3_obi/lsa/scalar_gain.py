@@ -25,7 +25,7 @@ class ScalarGain:
 
     def __init__(self, first_iterate: Array, step_size: StepSize, weights: Weights) -> None:
         self.step_size, self.weights, self.n_steps = step_size, weights, 0
-        first = torch.tensor(first_iterate, dtype=torch.float64)
+        first = torch.tensor(first_iterate, dtype=torch.float64, device="cpu")
         self.theta = first[None, :, None].repeat(1 + step_size.extrapolate, 1, padded_columns(weights))
         self.lag = torch.zeros_like(self.theta)
         self.path = IteratePath(len(first), step_size.burn_in) if weights.is_path else None

@@ -1,6 +1,7 @@
 """One factorisation of ``Â``, used for the estimate and for every replicate."""
 
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 import torch
@@ -41,7 +42,7 @@ def _pseudo_inverse(matrix: torch.Tensor) -> torch.Tensor:
     """A well-conditioned matrix is spared the singular value decomposition, which takes ten times as long."""
     inverse, singular = torch.linalg.inv_ex(matrix)
     sound = not singular and matrix.norm() * inverse.norm() < 1e10
-    return torch.as_tensor(inverse if sound else torch.linalg.pinv(matrix, rtol=1e-12))
+    return cast(torch.Tensor, inverse if sound else torch.linalg.pinv(matrix, rtol=1e-12))
 
 
 class SparseSystem:

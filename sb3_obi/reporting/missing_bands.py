@@ -1,6 +1,7 @@
 """Say once for each target why its band is missing."""
 
-from sb3_obi.core.estimate import Estimate
+from sb3_obi.core.estimate import PLAYED, Estimate
+from sb3_obi.core.guards import NO_VARIATION
 from sb3_obi.reporting.tensorboard import tag_of
 
 _PATIENCE = 3
@@ -32,5 +33,19 @@ class MissingBands:
             estimate = self.runs[tag][-1]
             if estimate.target not in self.explained and not estimate.is_difference:
                 self.explained.add(estimate.target)
-                explanations.append(f"{tag} has no band. {estimate.note}")
+                explanations.append(f"{tag} has no band{_reason_and_remedy(estimate)}")
         return explanations
+
+
+def _reason_and_remedy(estimate: Estimate) -> str:
+    note = estimate.note or ""
+    if note == NO_VARIATION:
+        return ", because no reward has varied yet. Pass return_range=(lowest, highest) to get one."
+    if "eval_env" in note and PLAYED in estimate.diagnostics:
+        return ", because too few episodes ended in eval_env. Raise eval_steps to get one."
+    if "eval_env" in note:
+        return (
+            ", because the steps of training cannot show how good that policy is. "
+            "Pass eval_env='auto' to let it play in a copy of the env at every report."
+        )
+    return f". {note}"

@@ -46,12 +46,17 @@ def _band(tags: list[str], estimate: Estimate) -> dict[str, float]:
 def diagnostic_scalars(label: str, estimate: Estimate) -> dict[str, float]:
     """Those of the return would only repeat the value's."""
     numbers = {} if estimate.metric == RETURN else {"width": estimate.width, **estimate.diagnostics}
-    return {f"{section_of(estimate.metric)}_diagnostics/{label}/{name}": number for name, number in numbers.items()}
+    # The matrix gain solves TD's equations exactly, so these are always 0.
+    solved = ("mspbe", "neu") if estimate.gain == "matrix" else ()
+    section = f"{section_of(estimate.metric)}_diagnostics/{label}"
+    return {f"{section}/{name}": number for name, number in numbers.items() if name not in solved}
 
 
 class TensorBoardReport:
-    def __init__(self, writer: SummaryWriter) -> None:
-        self.writer = writer
+    """:param with_diagnostics: Otherwise it writes only the bands, and why one is missing"""
+
+    def __init__(self, writer: SummaryWriter, with_diagnostics: bool) -> None:
+        self.writer, self.with_diagnostics = writer, with_diagnostics
         self.remarks: dict[str, str] = {}
 
     def write(self, label: str, estimate: Estimate) -> None:
@@ -60,21 +65,21 @@ class TensorBoardReport:
         drawn = [tag.replace("(", "（") for tag in tags]
         if tags[0] not in self.remarks:
             self.add_chart(label, estimate, drawn)
-        for tag, number in (
-            _band(tags, estimate) | _band(drawn, estimate) | diagnostic_scalars(label, estimate)
-        ).items():
+        diagnostics = diagnostic_scalars(label, estimate) if self.with_diagnostics else {}
+        for tag, number in (_band(tags, estimate) | _band(drawn, estimate) | diagnostics).items():
             self.writer.add_scalar(tag, number, estimate.timestep)
         # NumPy cannot cut a range that is all rounding into bins.
         if (
-            estimate.metric != RETURN
+            diagnostics
             and estimate.bounded
             and len(estimate.replicates)
             and 1e-9 * abs(estimate.value) < estimate.std_error < 1e150
         ):
             self.writer.add_histogram(f"{section}_replicates/{label}", estimate.replicates, estimate.timestep, "auto")
-        remarks = " ".join(filter(None, (estimate.note, estimate.caveat)))
+        note = estimate.note if self.with_diagnostics or not estimate.bounded else None
+        remarks = " ".join(filter(None, (note, estimate.caveat)))
         if remarks != self.remarks.get(tags[0], ""):
-            self.writer.add_text(notes_tag(estimate.metric, label), remarks or "Not widened.", estimate.timestep)
+            self.writer.add_text(notes_tag(estimate.metric, label), remarks or "Nothing to note.", estimate.timestep)
         self.remarks[tags[0]] = remarks
 
     def add_chart(self, label: str, estimate: Estimate, tags: list[str]) -> None:
@@ -91,7 +96,7 @@ class TensorBoardFolder:
     """A run of its own. If the disk fills, it stops writing, so that the evaluation is not lost with it."""
 
     def __init__(self, path: str) -> None:
-        self.report = TensorBoardReport(SummaryWriter(path))
+        self.report = TensorBoardReport(SummaryWriter(path), with_diagnostics=True)
         self.failed = False
 
     def write(self, estimates: dict[str, Estimate]) -> None:

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from typing import Any, Literal, NoReturn, TypeAlias, Unpack, cast
 
 import numpy as np
@@ -17,12 +16,9 @@ from sb3_obi.common.spaces import Space
 from sb3_obi.core.comparison import Estimates
 from sb3_obi.core.estimate import Estimate
 from sb3_obi.core.metrics import REWARD, Metric, check_metric
-from sb3_obi.core.returns import Returns
 from sb3_obi.core.settings import Keywords
 from sb3_obi.core.target import can_count
-from sb3_obi.estimators.scores.solution import SCORES
 from sb3_obi.estimators.scores.tally import Tally
-from sb3_obi.evaluator.choice import within_range
 from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.policies import conversion
 from sb3_obi.policies.advice import Column, ReadsRows
@@ -33,9 +29,9 @@ from sb3_obi.policies.stand_ins import LoggedBehavior
 from sb3_obi.reporting.tensorboard import TensorBoardFolder
 from sb3_obi.runs.advice import followed, for_first_parts
 from sb3_obi.runs.cross_fitting import estimated_log_probs
-from sb3_obi.runs.feeds import EnvFeed
+from sb3_obi.runs.feeds import EnvFeed, with_returns
 from sb3_obi.runs.log_feed import GivenSpaces, LogFeed, layout_for
-from sb3_obi.runs.tasks import EnvTasks, LogTasks
+from sb3_obi.runs.tasks import EnvTasks, EpisodeTasks, LogTasks
 from sb3_obi.runs.workers import Workers
 from sb3_obi.sources.live.environments import AnyEnv
 from sb3_obi.sources.live.rounds import MOST_EPISODES
@@ -186,9 +182,11 @@ def evaluate_policies(
         report = None
         if tensorboard_log is not None:
             report = cleanup.enter_context(closing(TensorBoardFolder(str(tensorboard_log))))
-        total = None if feed.n_rows is None or n_episodes else feed.n_rows * len(jobs)
+        each = n_episodes or feed.n_rows
         hidden = None if progress_bar is None else not progress_bar
-        progress = cleanup.enter_context(tqdm(total=total, unit="step", disable=hidden))
+        progress = cleanup.enter_context(
+            tqdm(total=each and each * len(jobs), unit="episode" if n_episodes else "step", disable=hidden)
+        )
         results: dict[str, Estimate] = {}
         for job in jobs:
             results |= _run(*job, progress, report, log_freq, precision)
@@ -206,8 +204,10 @@ def _env_feed(
 ) -> EnvFeed:
     if n_episodes is not None:
         check_count("n_episodes", n_episodes, 1, MOST_EPISODES)
+        if workers.elsewhere and n_steps is not None:
+            raise ValueError("with n_jobs or executor, give n_episodes or n_steps, not both")
         if workers.elsewhere:
-            raise ValueError("n_episodes plays in this process; with n_jobs or executor, give n_steps instead")
+            return EpisodeTasks(env, behavior, n_episodes, seed, workers)
     job = (env, behavior, n_steps or (sys.maxsize if n_episodes else _DEFAULT_STEPS), seed)
     return EnvTasks(*job, workers) if workers.elsewhere else EnvFeed(*job, log_freq, n_episodes)
 
@@ -269,13 +269,15 @@ def _run(
         found = evaluator.estimates(with_gaps=with_gaps)
         return {name: estimate.remarking(feed.caveat_for(evaluator)) for name, estimate in found.items()}
 
-    n_done = 0
+    n_done, shown_before = 0, progress.n
     next_check = 0.0 if isinstance(feed, EnvFeed) else math.inf
     reported_at = None
     with closing(feed.run(evaluator)) as batches:
         for _ in batches:
             n_before, n_done = n_done, evaluator.n_transitions
-            progress.update(n_done - n_before)
+            progress.update(
+                shown_before + (feed.progress(evaluator) if isinstance(feed, EnvFeed) else n_done) - progress.n
+            )
             if report is not None and n_done // log_freq > n_before // log_freq:
                 reported_at = n_done
                 report.write(estimates())
@@ -287,22 +289,9 @@ def _run(
     joined = any(isinstance(target.policy, ReadsRows) for target in evaluator.targets.values())
     results = estimates(with_gaps=isinstance(feed, LogFeed) and not joined)
     results = {
-        name: _with_returns(e, feed.returns(evaluator, name), feed.n_episodes, evaluator) for name, e in results.items()
+        name: with_returns(e, feed.returns(evaluator, name), feed.n_episodes, evaluator) for name, e in results.items()
     }
     if report is not None and reported_at != n_done:
         report.write(results)
     short = f"The data ran out before the interval was within ±{precision}."
     return {name: e.remarking(short if precision and e.width > 2 * precision else None) for name, e in results.items()}
-
-
-def _with_returns(
-    estimate: Estimate, returns: Returns | None, n_episodes: int | None, evaluator: Evaluator
-) -> Estimate:
-    """On just these episodes, the scores are their mean. Taken so, it has no bootstrap noise."""
-    if returns is not None and len(estimate.replicates) and estimate.gain == "matrix":
-        plain = len(returns) == n_episodes and estimate.estimator == SCORES and estimate.fit.runner_up is None
-        if plain or (returns.is_binary and (len(returns) == n_episodes or not estimate.bounded)):
-            fit = returns.mean(estimate.weights)
-            if not (fit.refusal and evaluator.settings.finite_range):
-                estimate = estimate.restated(fit=within_range(fit, evaluator.settings, evaluator.storage.episodes))
-    return replace(estimate, returns=returns)

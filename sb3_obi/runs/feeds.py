@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,9 +11,12 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_obi.common.spaces import Space
+from sb3_obi.core.estimate import Estimate
 from sb3_obi.core.metrics import RETURN
 from sb3_obi.core.returns import Returns
 from sb3_obi.core.settings import NO_LIMIT, Settings
+from sb3_obi.estimators.scores.solution import SCORES
+from sb3_obi.evaluator.choice import within_range
 from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.policies import conversion
 from sb3_obi.policies.base import Policy
@@ -20,10 +24,14 @@ from sb3_obi.policies.conversion import PolicyLike, Targets
 from sb3_obi.policies.sb3.zoo import ZooRun
 from sb3_obi.policies.stand_ins import LoggedBehavior
 from sb3_obi.sources.live import environments, repeats, single_env
+from sb3_obi.sources.live.asking import has_attribute
 from sb3_obi.sources.live.environments import AnyEnv
+from sb3_obi.sources.live.gymnasium_vectors import resets_late
 from sb3_obi.sources.live.known_tables import table_checksum
+from sb3_obi.sources.live.monitored import counts_each_life
+from sb3_obi.sources.live.player import needs_masks
 from sb3_obi.sources.live.raw import observation_space
-from sb3_obi.sources.live.rollout import longest_episode, longest_useful_episode, needs_masks, play_round, roll_out
+from sb3_obi.sources.live.rollout import longest_episode, longest_useful_episode, play_round, roll_out
 from sb3_obi.sources.live.rounds import Round, Rounds, first_seed
 
 Actor = tuple[str, Policy]
@@ -61,6 +69,25 @@ def tallied(evaluator: Evaluator, name: str, n_seeded: int | None, seed: int | N
     )
 
 
+def seeded_returns(evaluator: Evaluator, name: str, env: VecEnv, n_seeded: int | None, seed: int) -> Returns | None:
+    """Those of the episodes that a target has played. Where each life is an episode, the lives have no seeds."""
+    has_lives = has_attribute(env, single_env.GAME_OVER)
+    in_lives = counts_each_life(env) if evaluator.settings.metric == RETURN else has_lives
+    return tallied(evaluator, name, *(None, None) if in_lives or n_seeded is None else (n_seeded, seed))
+
+
+def with_returns(estimate: Estimate, returns: Returns | None, n_episodes: int | None, evaluator: Evaluator) -> Estimate:
+    """On just these episodes, the scores are their mean. Taken so, it has no bootstrap noise."""
+    if returns is not None and len(estimate.replicates) and estimate.gain == "matrix":
+        is_all = len(returns) == n_episodes and returns.seed is not None
+        plain = is_all and estimate.estimator == SCORES and estimate.fit.runner_up is None
+        if plain or (returns.is_binary and (is_all or not estimate.bounded)):
+            fit = returns.mean(estimate.weights)
+            if not (fit.refusal and evaluator.settings.finite_range):
+                estimate = estimate.restated(fit=within_range(fit, evaluator.settings, evaluator.storage.episodes))
+    return replace(estimate, returns=returns)
+
+
 class EnvFeed:
     """Policies act in turns: those of ``behavior`` if there are any, and otherwise the targets."""
 
@@ -78,6 +105,7 @@ class EnvFeed:
         self.is_seeded = n_episodes is not None
         self.first_seed = first_seed(seed)
         self.n_played: dict[str, int] = {}
+        self.n_episodes_done = 0
         self.make: Callable[[int], VecEnv] = partial(environments.vectorized, "env", env)
         self.env: VecEnv | None = None
         self.zoo_run: ZooRun | None = None
@@ -101,6 +129,7 @@ class EnvFeed:
         if table_checksum(self.env) is not None:
             self.limits |= {"markov": True, "stationary": True}
         repeats.seed_apart(self.env)
+        self.is_seeded |= resets_late(self.env)
         return policies
 
     def caveat_for(self, evaluator: Evaluator) -> str | None:
@@ -108,17 +137,14 @@ class EnvFeed:
 
     def caveat_under(self, settings: Settings) -> str | None:
         assert self.env is not None
-        of_zoo = self.zoo_run.caveat if self.zoo_run else None
+        of_zoo = self.zoo_run.caveat(str(self.given)) if self.zoo_run else None
         remarks = environments.reward_caveat(self.env, settings.metric), of_zoo, _REPEATS * self.repeats
         return " ".join(filter(None, remarks)) or None
 
     def returns(self, evaluator: Evaluator, name: str) -> Returns | None:
         """Those of the episodes that this target has played."""
         assert self.env is not None
-        in_lives = evaluator.settings.metric != RETURN and environments.has_attribute(self.env, single_env.GAME_OVER)
-        if in_lives or name not in self.n_played:
-            return tallied(evaluator, name, None, None)
-        return tallied(evaluator, name, self.n_played[name], self.first_seed)
+        return seeded_returns(evaluator, name, self.env, self.n_played.get(name), self.first_seed)
 
     def spaces(self, policies: Mapping[str, Policy]) -> tuple[Space, Space]:
         assert self.env is not None
@@ -149,6 +175,10 @@ class EnvFeed:
     def run(self, evaluator: Evaluator) -> Generator[None, None, None]:
         """Pauses after each batch."""
         return self._play_rounds(evaluator) if self.is_seeded else self._take_turns(evaluator)
+
+    def progress(self, evaluator: Evaluator) -> int:
+        """In episodes if their number was given, and otherwise in steps."""
+        return self.n_episodes_done if self.n_episodes else evaluator.n_transitions
 
     def _take_turns(self, evaluator: Evaluator) -> Generator[None, None, None]:
         actors = self.actors(evaluator)
@@ -181,6 +211,7 @@ class EnvFeed:
                         evaluator.update(transitions, on_policy=name)
                         n_left[index] -= len(transitions)
                     self.n_played[name] = last if round_.is_over and n_left[index] > 0 else first
+                self.n_episodes_done = last
                 yield
                 if not any(n_left):
                     return

@@ -2,8 +2,10 @@
 
 import math
 import os
+import pickle
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import Executor
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
+from tqdm.auto import tqdm
 
 from sb3_obi.common.arrays import Array, check_count, check_real
 from sb3_obi.core.comparison import Estimates, Ranking, compare
@@ -23,8 +26,12 @@ from sb3_obi.policies.conversion import PolicyLike
 from sb3_obi.policies.sb3.loading import AnyPath
 from sb3_obi.runs.contest import Contestant, error_rates_of_unseen, looks, race, rarest_shown
 from sb3_obi.runs.feeds import EnvFeed
+from sb3_obi.runs.tasks import episode_tasks, maker_for_workers
+from sb3_obi.runs.workers import Workers, packed
+from sb3_obi.sources.live.copying import made_apart
 from sb3_obi.sources.live.environments import AnyEnv
-from sb3_obi.sources.live.rollout import longest_episode, needs_masks, play_round
+from sb3_obi.sources.live.player import needs_masks
+from sb3_obi.sources.live.rollout import longest_episode, play_round
 from sb3_obi.sources.live.rounds import MOST_EPISODES, Rounds
 from sb3_obi.sources.logs.opening import is_log
 
@@ -94,6 +101,9 @@ def select_best(
     metric: Metric = RETURN,
     horizon: int | None = None,
     seed: int | None = 0,
+    n_jobs: int | None = None,
+    executor: Executor | None = None,
+    progress_bar: bool | None = None,
 ) -> Selection:
     """Play the policies on the same seeds, drop losers early, and stop once the winner is clear.
 
@@ -106,21 +116,45 @@ def select_best(
     :param confidence_level: The chance that a winner which is called clear is within the tolerance
     :param metric: Its undiscounted sum over an episode is what should be high
     :param horizon: Cut episodes short after this many steps
+    :param n_jobs: Share the episodes among this many local processes; -1 for one on each core
+    :param executor: Or among the workers of this
+    :param progress_bar: By default, shown on a terminal once the work has taken two seconds
     """
     check_real("tolerance", tolerance, lambda x: 0 <= x < math.inf, "0 or more")
     check_count("n_episodes", n_episodes, 2, MOST_EPISODES)
     check_real("confidence_level", confidence_level, lambda x: 0.5 < x < 1, "between 0.5 and 1")
     if is_log(env):
         raise ValueError("select_best plays episodes, so it needs an env; for a log, use rank(evaluate_policies(...))")
-    with closing(EnvFeed(env, None, 0, seed, 0)) as feed:
+    hidden = None if progress_bar is None else not progress_bar
+    with (
+        closing(Workers(n_jobs, executor)) as workers,
+        closing(EnvFeed(env, None, 0, seed, 0)) as feed,
+        tqdm(unit="episode", disable=hidden, delay=0 if progress_bar else 2, leave=False) as progress,
+    ):
         named = feed.open(conversion.named(by_name(policies)))
         given = {"metric": metric, "horizon": horizon, "confidence_level": confidence_level, "seed": seed}
-        settings, envs = Settings.of(feed.limits | given, gamma=1), feed.widened(_N_ENVS)
+        settings = Settings.of(feed.limits | given, gamma=1)
+        make_env = maker_for_workers(feed) if workers.elsewhere else None
+        envs = feed.widened(1 if make_env else _N_ENVS)
+
+        def playing(policy: Policy, episodes: range) -> tuple[Array, Array]:
+            seeds = range(feed.first_seed + episodes.start, feed.first_seed + episodes.stop)
+            if make_env is None:
+                parts = play(policy, envs, settings, seeds)
+            else:
+                job = packed((policy, make_env, settings))
+                parts = workers.in_order(_play_apart, ((job, part) for part in episode_tasks(seeds)))
+            played = []
+            for part in parts:
+                played.append(part)
+                progress.update(part.shape[1])
+            sums, lengths = np.hstack(played)
+            return sums, lengths
+
         contestants = {}
         for name, policy in named.items():
             bound = conversion.bound(f"policy {name!r}", policy, *feed.spaces(named))
-            playing = partial(play, bound, envs, settings, feed.first_seed)
-            contestants[name] = Contestant(playing, feed.first_seed, settings.is_rate)
+            contestants[name] = Contestant(partial(playing, bound), feed.first_seed, settings.is_rate)
         leader, rivals, alive = race(contestants, tolerance, 1 - confidence_level, n_episodes)
         caveat = feed.caveat_under(settings)
 
@@ -158,18 +192,23 @@ def checkpoints_in(folder: AnyPath) -> list[Path]:
     return sorted(paths, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(20), path.name))
 
 
-def play(policy: Policy, env: VecEnv, settings: Settings, first_seed: int, episodes: range) -> tuple[Array, Array]:
-    """The undiscounted sum of the metric in each of these episodes, and its number of steps."""
-    sums, lengths = np.zeros((2, len(episodes)))
-    seeds, masked = range(first_seed + episodes.start, first_seed + episodes.stop), needs_masks(env, [policy])
+def play(policy: Policy, env: VecEnv, settings: Settings, seeds: range) -> Generator[Array, None, None]:
+    """For each round, as (2, episodes): the undiscounted sum of the metric in each episode, and its number of steps."""
+    masked = needs_masks(env, [policy])
     with Rounds(env, longest_episode(env, settings)) as rounds:
         for round_ in rounds.over(seeds):
+            played = np.zeros((2, len(round_.seeds)))
             for batch in play_round(policy, round_, settings, scored=False, masked=masked):
-                places = round_.seeds.start - seeds.start + np.asarray(batch.env_indices)
-                np.add.at(sums, places, measured(settings.metric, batch))
-                np.add.at(lengths, places, 1)
+                np.add.at(played[0], np.asarray(batch.env_indices), measured(settings.metric, batch))
+                np.add.at(played[1], np.asarray(batch.env_indices), 1)
             if len(round_.running) and settings.horizon is None:
                 raise ValueError(f"an episode has not ended after {round_.n_steps:,} steps; pass horizon= or --horizon")
-    if not np.isfinite(sums).all():
-        raise ValueError("an episode's return is NaN or infinite; check the env's rewards")
-    return sums, lengths
+            if not np.isfinite(played).all():
+                raise ValueError("an episode's return is NaN or infinite; check the env's rewards")
+            yield played
+
+
+def _play_apart(job: bytes, seeds: range) -> Array:
+    policy, make_env, settings = pickle.loads(job)
+    with closing(made_apart(make_env, np.random.default_rng([seeds.start, 5]))) as env:
+        return np.hstack(list(play(policy, env, settings, seeds)))

@@ -74,6 +74,13 @@ class Workers:
     def elsewhere(self) -> bool:
         return self.n_jobs is not None or self.executor is not None
 
+    def submit(self, function: Callable[..., Any], *arguments: Any) -> "Future[bytes]":
+        return self._started().submit(_run_remotely, function, *arguments)
+
+    @staticmethod
+    def result(future: "Future[bytes]") -> Any:
+        return pickle.loads(future.result())
+
     def in_order(self, function: Callable[..., Any], tasks: Iterable[tuple[Any, ...]]) -> Generator[Any, None, None]:
         """Each task's result. Few are under way at once, so that results cannot pile up behind a slow one."""
         if not self.elsewhere:
@@ -90,8 +97,8 @@ class Workers:
                     return
                 try:
                     for task in islice(unfinished, len(futures), None):
-                        futures.append(self._started().submit(_run_remotely, function, *task))
-                    result = futures[0].result()
+                        futures.append(self.submit(function, *task))
+                    result = self.result(futures[0])
                 except BrokenExecutor:
                     if self.n_jobs is None or self.n_restarts == _MOST_RESTARTS:
                         raise
@@ -101,7 +108,7 @@ class Workers:
                     continue
                 unfinished.popleft()
                 futures.popleft()
-                yield pickle.loads(result)
+                yield result
         finally:
             for future in futures if self.n_jobs is None else ():
                 future.cancel()
@@ -117,6 +124,6 @@ class Workers:
         return self.executor
 
     def close(self) -> None:
-        if self.n_jobs is not None and self.executor is not None:
-            self.executor.shutdown(kill_workers=True)  # type: ignore[call-arg]
+        if self.n_jobs is not None and (executor := self.executor) is not None:
             self.executor = None
+            executor.shutdown(kill_workers=True)  # type: ignore[call-arg]

@@ -39,7 +39,8 @@ BOTH = {"current": "current", "greedy": "greedy"}
 def test_every_target_follows_its_own_exact_value(algorithm, options, n_envs):
     model = algorithm("MlpPolicy", make_vec_env(LAKE, n_envs, seed=0), seed=0, **small(), **options)
     fixed = EpsilonGreedy(optimal_q_table(LAKE), 0.5)
-    callback, hits = PolicyEvaluationCallback(BOTH | {"fixed": fixed}, confidence_level=0.999, seed=0), []
+    callback = PolicyEvaluationCallback(BOTH | {"fixed": fixed}, confidence_level=0.999, seed=0, eval_env=False)
+    hits = []
     policies = {"current": ModelPolicy(model), "greedy": model, "fixed": fixed}
 
     def check(timestep):
@@ -260,7 +261,8 @@ def test_eval_env_speaks_for_a_deterministic_policy(eval_env):
     env.training, env.norm_reward = False, False
     assert evaluate_policy(model, env, 20)[0] in callback.estimate()
     assert callback.estimate().width < 700
-    assert (callback.estimate().timestep, callback.estimate().caveat) == (300, "From rollouts in eval_env.")
+    assert callback.estimate().timestep == 300
+    assert callback.estimate().diagnostics["episodes_played"] >= 20
 
 
 def test_auto_copies_wrappers_and_leaves_the_monitor_file_alone(tmp_path):
@@ -291,17 +293,17 @@ def test_the_training_env_is_no_eval_env():
 
 
 def test_without_ratios_it_says_so_once_and_invents_none():
-    callback = PolicyEvaluationCallback(log_freq=200)
-    with pytest.warns(UserWarning, match="no usable probabilities") as caught:
+    callback = PolicyEvaluationCallback(log_freq=200, eval_env=False)
+    with pytest.warns(UserWarning, match="has no band") as caught:
         TD3("MlpPolicy", "Pendulum-v1", train_freq=50, seed=0, **small()).learn(800, callback=callback)
     assert len(caught) == 1
     assert all(not estimate.bounded and "eval_env" in estimate.note for estimate in callback.history)
 
 
-@pytest.mark.filterwarnings("ignore:This model's actions")
+@pytest.mark.filterwarnings("ignore:.*has no band")
 @pytest.mark.parametrize(("sde_sample_freq", "bounded"), [(4, True), (-1, False)])
 def test_gsde_uses_its_own_rollout_if_the_noise_is_redrawn(sde_sample_freq, bounded):
-    callback = PolicyEvaluationCallback(log_freq=1024, estimator="scores")
+    callback = PolicyEvaluationCallback(log_freq=1024, eval_env=False)
     quick_ppo("Pendulum-v1", n_steps=1024, use_sde=True, sde_sample_freq=sde_sample_freq).learn(2048, callback=callback)
     assert [estimate.bounded for estimate in callback.history] == [bounded, bounded]
     assert not callback.estimate().bounded

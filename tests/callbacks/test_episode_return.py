@@ -89,7 +89,7 @@ def test_a_target_whose_episodes_may_never_end_needs_one():
 
 
 def test_a_missing_band_is_explained_once_and_recent_is_still_drawn():
-    callback = PolicyEvaluationCallback("greedy", log_freq=200)
+    callback = PolicyEvaluationCallback("greedy", log_freq=200, eval_env=False)
     with pytest.warns(UserWarning, match="value/greedy has no band.*eval_env='auto'") as caught:
         quick_ppo("CartPole-v1").learn(1500, callback=callback)
     assert len(caught) == 1
@@ -103,7 +103,7 @@ def test_a_run_with_bands_says_nothing():
 
 
 def test_a_policy_with_no_probabilities_has_a_band_after_five_episodes():
-    callback, env = PolicyEvaluationCallback(), TimeLimit(gym.make("Pendulum-v1"), 20)
+    callback, env = PolicyEvaluationCallback(eval_env=False), TimeLimit(gym.make("Pendulum-v1"), 20)
     with pytest.warns(UserWarning, match="eval_env"):
         TD3("MlpPolicy", env, learning_starts=90, batch_size=8, seed=0, **small()).learn(100, callback=callback)
     assert callback.return_history[-1].bounded

@@ -1,6 +1,7 @@
 """Change the import, and everything still works."""
 
 import inspect
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
@@ -147,7 +148,8 @@ def test_an_earlier_checkpoint_plays_under_its_own_statistics():
     callback = EvalCallback(eval_env, eval_freq=256, n_eval_episodes=4, max_eval_episodes=4, verbose=0)
     quick_ppo(env, learning_rate=0.01).learn(1024, callback=callback)
     eval_env.obs_rms.mean += 5
-    np.testing.assert_array_equal(callback._best.play(range(4))[0], callback._best.returns.values)
+    again = replace(callback._evaluation(), candidates=[callback._best], env=eval_env).run()
+    np.testing.assert_array_equal(again.first.returns, callback._best.returns[:4])
 
 
 def test_the_best_model_is_saved_with_its_statistics(tmp_path):

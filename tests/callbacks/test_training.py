@@ -39,13 +39,13 @@ from tests.helpers import (
     ],
 )
 def test_reports_come_at_the_ends_of_rollouts_and_never_twice(make, log_freq, timesteps):
-    callback = PolicyEvaluationCallback(log_freq=log_freq)
+    callback = PolicyEvaluationCallback(log_freq=log_freq, eval_env=False)
     make().learn(5000, callback=callback)
     assert [estimate.timestep for estimate in callback.history] == timesteps
 
 
 def test_each_report_is_of_the_policy_that_acted():
-    callback = PolicyEvaluationCallback(seed=0)
+    callback = PolicyEvaluationCallback(seed=0, eval_env=False)
     quick_ppo("CartPole-v1", n_steps=2048, learning_rate=0.01).learn(6144, callback=callback)
     assert [estimate.diagnostics["mismatch"] for estimate in callback.history] == pytest.approx([0] * 3, abs=1e-6)
     assert callback.estimate().diagnostics["mismatch"] > 0.1

@@ -14,7 +14,8 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from sb3_obi import PolicyEvaluationCallback, StopTrainingOnLowerBound, compare
-from sb3_obi.callbacks import decisions
+from sb3_obi.callbacks.checkpoint import Checkpoint
+from sb3_obi.callbacks.decisions import Decisions
 from sb3_obi.reporting.tensorboard import TensorBoardReport
 from tests.helpers import Coin, assert_all_hold, assert_same, fed, lake_data, lake_evaluator, quick_ppo
 
@@ -41,7 +42,7 @@ class Careless(Coin):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:This model's actions have no usable")
+@pytest.mark.filterwarnings("ignore:.*has no band")
 @pytest.mark.parametrize("algorithm", [PPO, DQN, SAC])
 def test_the_users_own_code_may_draw_and_count(algorithm):
     def weights(callback):
@@ -59,14 +60,13 @@ def test_the_users_own_code_may_draw_and_count(algorithm):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"),
-    [(TensorBoardReport, "write"), (decisions, "save_checkpoint"), (decisions, "Decisions.keep_if_best")],
+    ("owner", "name"), [(TensorBoardReport, "write"), (Checkpoint, "save_as_best"), (Decisions, "keep_if_best")]
 )
 def test_no_error_in_reporting_ends_training(owner, name, monkeypatch, tmp_path):
     def fail(*arguments):
         raise ZeroDivisionError("ours")
 
-    monkeypatch.setattr(*((decisions.Decisions, name.split(".")[1]) if "." in name else (owner, name)), fail)
+    monkeypatch.setattr(owner, name, fail)
     callback = PolicyEvaluationCallback(log_freq=256, best_model_save_path=tmp_path)
     with pytest.warns(UserWarning, match="ours|No checkpoint"):
         model = quick_ppo("CartPole-v1", tensorboard_log=tmp_path).learn(512, callback=callback)

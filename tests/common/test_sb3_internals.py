@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from sb3_contrib import RecurrentPPO
-from stable_baselines3 import PPO, SAC
+from stable_baselines3 import A2C, DQN, PPO, SAC
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise, VectorizedActionNoise
 
@@ -50,3 +50,13 @@ def test_no_other_module_reaches_into_sb3():
     for file in Path(sb3_obi.__file__).parent.rglob("*.py"):
         private = re.findall(r"(?:model|network|noise|distribution|env)\._[a-z]\w*|locals\[", file.read_text())
         assert not private or file.name == "sb3_internals.py", (file, private)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "options"),
+    [(PPO, {"n_steps": 48, "batch_size": 32}), (A2C, {"n_steps": 8}), (DQN, {"learning_starts": 0})],
+)
+def test_the_updates_and_their_batches_count_the_gradient_steps(algorithm, options):
+    model = algorithm("MlpPolicy", "CartPole-v1", **options).learn(48)
+    n_steps = next(iter(model.policy.optimizer.state.values()))["step"]
+    assert sb3_internals.n_updates(model) * sb3_internals.batches_of_an_update(model)[0] == n_steps

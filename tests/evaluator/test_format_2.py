@@ -55,5 +55,5 @@ def test_a_callback_carries_on(name, env_id):
     callback = PolicyEvaluationCallback.load(FOLDER / f"{name}.obi")
     n_before = callback.history[-1].n_transitions
     PPO("MlpPolicy", env_id, n_steps=256, n_epochs=1, seed=0, **small()).learn(256, callback=callback)
-    assert callback.history[-1].n_transitions == n_before + 256
-    assert callback.history[-len(callback.target_names)].bounded
+    assert callback.evaluator.n_transitions == n_before + 256
+    assert callback.history[-1].bounded

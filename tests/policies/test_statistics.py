@@ -155,3 +155,14 @@ def test_a_zoo_env_that_cannot_be_rebuilt_or_is_not_everyones(tmp_path):
     with pytest.raises(ValueError, match="not that of every model"):
         evaluate_policies({"zoo": tmp_path / "model", "mine": model}, "CartPole-v1")
     assert evaluate(tmp_path / "model", gym.make("CartPole-v1"), n_steps=500).bounded
+
+
+@pytest.mark.filterwarnings("ignore:.*unversioned")
+@pytest.mark.parametrize(
+    ("env_id", "is_own"), [("gymnasium:CartPole-v1", True), ("CartPole", True), ("CartPole-v0", False)]
+)
+def test_any_spelling_of_the_zoo_runs_id_gets_its_arguments(env_id, is_own, tmp_path):
+    zoo_run(tmp_path, "CartPole-v1", env_kwargs={"max_episode_steps": 5})
+    PPO("MlpPolicy", "CartPole-v1", seed=0).save(tmp_path / "model")
+    estimate = evaluate(tmp_path / "model", env_id, n_episodes=5, gamma=1)
+    assert (estimate.value == 5, "env_kwargs" in (estimate.caveat or "")) == (is_own, is_own)

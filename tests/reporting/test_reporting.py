@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import numpy as np
 import pytest
@@ -26,21 +27,33 @@ def bands(folder):
     return [(s.value, s.lower, s.upper) for chart in layout.category[0].chart for s in chart.margin.series]
 
 
-def test_every_output_gets_the_numbers(tmp_path, capsys):
-    callback = PolicyEvaluationCallback(log_freq=512, seed=0)
+def test_every_output_gets_the_numbers(tmp_path):
+    callback = PolicyEvaluationCallback(log_freq=512, seed=0, verbose=1, eval_env=False)
     rows, board, history = train(tmp_path, callback), events(tmp_path), callback.history
     for tag, field in [("mean", "value"), ("lower", "lower"), ("upper", "upper")]:
         points = board.Scalars(f"value/current/{tag}")
         assert [point.step for point in points] == [512, 1024]
         np.testing.assert_allclose([point.value for point in points], [getattr(e, field) for e in history], rtol=1e-6)
         assert float(rows[1][f"value/current/{tag}"]) == getattr(history[0], field)
-    for name in ("width", "effective_sample_size", "unseen_mass", "mspbe"):
+    for name in ("width", "effective_sample_size", "unseen_mass"):
         assert len(board.Scalars(f"value_diagnostics/current/{name}")) == 2
     assert board.Histograms("value_replicates/current")[-1].histogram_value.num == 200
     assert bands(tmp_path) == [
         (f"{tag}/mean", f"{tag}/lower", f"{tag}/upper") for tag in ("value/current", "return/current", "return/recent")
     ]
-    assert capsys.readouterr().out.count("current/lower") == 4
+
+
+def test_by_default_only_the_bands_are_shown(tmp_path, capsys):
+    callback = PolicyEvaluationCallback(log_freq=512, seed=0, eval_env=False)
+    rows, tags = train(tmp_path, callback), events(tmp_path).Tags()
+    wanted = {tag for band in bands(tmp_path) for tag in band}
+    for logged in (rows[0], tags["scalars"] + tags["histograms"]):
+        assert {tag for tag in logged if tag.startswith(("value", "return"))} == wanted
+    assert len(wanted) == 9
+    printed = re.findall(r"\| +(current|recent) +\| (\S+) \[(\S+), (\S+)\]", capsys.readouterr().out)
+    last = callback.history[-1]
+    assert len(printed) == 2 * 3
+    assert list(map(float, printed[-1][1:])) == pytest.approx([last.value, last.lower, last.upper], abs=1e-3)
 
 
 def test_sb3s_own_logs_are_unchanged(tmp_path):
@@ -62,9 +75,15 @@ def test_a_run_with_no_interval_in_which_sb3_never_dumps(algorithm, tmp_path):
             [(each.step, each.value) for each in board.Scalars(f"value/current/{tag}")], [(200, np.nan)]
         )
     assert b"eval_env" in board.Tensors("value_notes/current/text_summary")[0].tensor_proto.string_val[0]
-    assert "value_diagnostics/current/width" in (tmp_path / "progress.csv").read_text()
-    assert "value/current/mean" not in (tmp_path / "progress.csv").read_text()
-    json.loads((tmp_path / "progress.json").read_text(), parse_constant=pytest.fail)
+    assert (tmp_path / "progress.csv").read_text() == (tmp_path / "progress.json").read_text() == ""
+
+
+def test_the_files_get_a_row_if_sb3_never_dumps(tmp_path):
+    model = A2C("MlpPolicy", "CartPole-v1", **small())
+    model.set_logger(configure(str(tmp_path), ["csv", "json"]))
+    model.learn(200, callback=PolicyEvaluationCallback(verbose=1)).logger.close()
+    assert "value/current/mean" in (tmp_path / "progress.csv").read_text()
+    assert "value/current/mean" in json.loads((tmp_path / "progress.json").read_text(), parse_constant=pytest.fail)
 
 
 def test_two_callbacks_each_get_a_band(tmp_path):

@@ -87,7 +87,7 @@ def test_a_normalized_env_lends_its_statistics_and_is_left_as_it_was(tmp_path):
         ({"behavior": np.zeros((3, 3))}, "behavior does not fit"),
         ({"n_steps": 0}, "n_steps must be at least 1"),
         ({"n_episodes": 0}, "n_episodes"),
-        ({"n_episodes": 5, "n_jobs": 1}, "give n_steps instead"),
+        ({"n_episodes": 5, "n_steps": 5, "n_jobs": 1}, "not both"),
         ({"metric": "return", "gamma": 0.9}, "not discounted"),
         ({"metric": 3}, "metric must be"),
     ],

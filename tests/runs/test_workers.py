@@ -21,7 +21,15 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from benchmarks.tasks.simulate import as_frame
-from sb3_obi import EpsilonGreedy, evaluate, evaluate_federated, evaluate_policies, exact_value, optimal_q_table
+from sb3_obi import (
+    EpsilonGreedy,
+    evaluate,
+    evaluate_federated,
+    evaluate_policies,
+    exact_value,
+    optimal_q_table,
+    select_best,
+)
 from sb3_obi.cli.commands import main
 from tests.helpers import LAKE, STATED, Coin, Drift, assert_all_hold, assert_same, lake_data, small
 
@@ -90,6 +98,29 @@ def killing_one_worker(marker):
 
 def on_lake(env=LAKE, **keywords):
     return evaluate(Q, env, BEHAVIOR, 9000, **keywords)
+
+
+@pytest.mark.slow
+def test_episodes_are_the_same_on_any_workers(threads):
+    policies = {"greedy": Q, "noisy": BEHAVIOR}
+    places = {"executor": threads}, {"executor": Backwards()}, {"n_jobs": 2}
+    first, *others = (evaluate_policies(policies, LAKE, n_episodes=150, gamma=1, **where) for where in places)
+    for other in others:
+        for name in policies:
+            assert_same(first[name], other[name])
+    here = evaluate(Q, LAKE, n_episodes=150, gamma=1)
+    np.testing.assert_array_equal(first["greedy"].returns.values, here.returns.values)
+    assert_all_hold(exact_value(LAKE, BEHAVIOR, 1), [first["noisy"]])
+
+
+def test_so_are_those_of_select_best(threads, capsys):
+    policies = {"best": Q, "worst": -Q}
+    first, second, here = (
+        select_best(policies, LAKE, progress_bar=True, executor=where) for where in (threads, Backwards(), None)
+    )
+    assert str(first) == str(second) == str(here)
+    assert first.best == "best"
+    assert "episode" in capsys.readouterr().err
 
 
 def test_the_answer_depends_on_the_seed_alone(threads):

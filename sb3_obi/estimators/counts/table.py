@@ -33,8 +33,8 @@ class Counts:
         self.n_states, self.n_actions, self.weights = n_states, n_actions, weights
         self.n_rows = self.n_skipped = 0
         self.keys, self.totals = np.zeros(0, np.int64), np.zeros((0, 6))
-        self.signs = torch.zeros(0, weights.n_columns, dtype=torch.int32)
-        self.reward_signs = torch.zeros(0, weights.n_columns, dtype=torch.float64)
+        self.signs = torch.zeros(0, weights.n_columns, dtype=torch.int32, device="cpu")
+        self.reward_signs = torch.zeros(0, weights.n_columns, dtype=torch.float64, device="cpu")
         self.by_age = np.zeros((0, 3))
         self.masks: dict[int, Array] = {}
         self.masks_follow_states = True

@@ -25,7 +25,7 @@ class Networks:
     def random(cls, n_inputs: int, n_outputs: int, rng: np.random.Generator) -> "Networks":
         shapes = [*pairwise((n_inputs, WIDTH, WIDTH)), (WIDTH + n_inputs, n_outputs)]
         drawn = [rng.normal(size=(N_MEMBERS, n + 1, m)) / np.sqrt(n) for n, m in shapes]
-        return cls([torch.tensor(weights, dtype=torch.float32) for weights in drawn])
+        return cls([torch.tensor(weights, dtype=torch.float32, device="cpu") for weights in drawn])
 
     def to(self, device: str) -> "Networks":
         return Networks([weights.to(device) for weights in self.layers])

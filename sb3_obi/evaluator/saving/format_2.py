@@ -23,7 +23,8 @@ def upgraded(state: Node, kind: str, scope: Scope) -> Node:
         return state
     for evaluator in filter(None, (state["evaluator"], state["returns"])):
         _upgrade(evaluator, scope, in_training=True)
-    return state | {"stated": NEW_SETTINGS, "table": None}
+    state["arguments"]["background"] = False
+    return state | {"stated": NEW_SETTINGS, "table": None, "may_play": True, "budget": {"credit": 0.0, "lengths": {}}}
 
 
 def _upgrade(evaluator: Node, scope: Scope, in_training: bool) -> None:

@@ -9,6 +9,7 @@ from itertools import accumulate, pairwise
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from gymnasium import spaces as gym_spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
@@ -188,7 +189,9 @@ class ModelPolicy(Policy):
     def fingerprint(self) -> int:
         checksum = zlib.crc32(repr(self._settings()).encode(), self.normalizer().fingerprint())
         for tensor in getattr(self.model.policy, "actor", self.model.policy).state_dict().values():
-            checksum = zlib.crc32(np.ascontiguousarray(tensor.cpu().numpy()).data, checksum)
+            checksum = zlib.crc32(
+                tensor.cpu().to_dense().flatten().contiguous().view(torch.uint8).numpy().data, checksum
+            )
         return checksum
 
     def _settings(self) -> tuple[object, ...]:

@@ -73,7 +73,9 @@ def evaluating(network: torch.nn.Module) -> Iterator[None]:
         for module, training in modes.items():
             vars(module)["training"] = training
         for module, name, held, values in buffers:
-            held.data.copy_(values)
+            # An expanded or sparse buffer cannot be written to, by the network or by us.
+            if held.layout == torch.strided and not torch.equal(held, values):
+                held.data.copy_(values)
             setattr(module, name, held)
 
 

@@ -23,8 +23,10 @@ class _Predicting(Policy):
         return np.full(len(actions), np.nan)
 
 
-def as_predicted(model: Any, deterministic: bool) -> Policy:
+def as_predicted(model: Any, deterministic: bool, with_masks: bool) -> Policy:
     """A torch network is read directly, which is faster. Any other, such as SBX's, is asked."""
     if networks.is_readable(model.policy):
-        return ModelPolicy(model, deterministic, vec_normalize=False)
+        policy = ModelPolicy(model, deterministic, vec_normalize=False)
+        policy.heeds_masks = with_masks
+        return policy
     return _Predicting(model, deterministic)

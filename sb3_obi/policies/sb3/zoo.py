@@ -9,6 +9,7 @@ from typing import Any
 
 import gymnasium as gym
 import yaml
+from gymnasium.envs.registration import parse_env_id
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack
 
@@ -39,9 +40,14 @@ class ZooRun:
         packages = arguments.get("gym_packages") or []
         return cls(folders[0], str(arguments.get("env")), bool(config.get("normalize")), settings, packages)
 
-    @property
-    def caveat(self) -> str | None:
-        return f"The env has the Zoo run's {', '.join(self.env_settings)}." if self.env_settings else None
+    def _is_own(self, env_id: str) -> bool:
+        """An id may name the module that registers it, and may leave out its version."""
+        (*own, own_version), (*given, version) = (parse_env_id(each.split(":")[-1]) for each in (self.env_id, env_id))
+        return own == given and (version == own_version or None in (version, own_version))
+
+    def caveat(self, env_id: str) -> str | None:
+        used = [name for name in self.env_settings if name != "env_kwargs" or self._is_own(env_id)]
+        return f"The env has the Zoo run's {', '.join(used)}." if used else None
 
     def make_env(self, env_id: str, n_envs: int) -> VecEnv:
         """In the Zoo's order, less VecNormalize, which the policy applies. Another id keeps its own arguments."""
@@ -55,8 +61,9 @@ class ZooRun:
                 "or pass an env in place of its id"
             ) from error
 
+        keywords = self.env_settings.get("env_kwargs", {}) if self._is_own(env_id) else {}
+
         def make() -> gym.Env[Any, Any]:
-            keywords = self.env_settings.get("env_kwargs", {}) if env_id == self.env_id else {}
             return _wrapped(Monitor(gym.make(env_id, **keywords)), inner)  # type: ignore[no-any-return]
 
         env: VecEnv = _wrapped(DummyVecEnv([make] * n_envs), outer)

@@ -1,51 +1,91 @@
-"""Seeded episodes as SB3's ``evaluate_policy`` plays them: on whatever the env returns, through any wrappers."""
+"""Episodes as SB3's ``evaluate_policy`` counts them: on whatever the env returns, through any wrappers."""
 
 from collections.abc import Callable
-from typing import Any
+from importlib import import_module
+from typing import Any, NamedTuple
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array
-from sb3_obi.common.sb3_internals import EnvStep
-from sb3_obi.policies.base import Context, Memory, Policy
-from sb3_obi.sources.live.rollout import action_masks, needs_masks
-from sb3_obi.sources.live.rounds import Rounds
+from sb3_obi.common.generators import global_generators_kept
+from sb3_obi.core.metrics import SUCCESS_KEY
+from sb3_obi.policies.base import Policy
+from sb3_obi.sources.live import environments
+from sb3_obi.sources.live.gymnasium_vectors import resets_late
+from sb3_obi.sources.live.monitored import counts_each_life
+from sb3_obi.sources.live.player import Player, needs_masks, steady
+from sb3_obi.sources.live.rounds import Rounds, can_idle
 from sb3_obi.sources.live.single_env import RECORD
+
+Hook = Callable[[dict[str, Any], dict[str, Any]], None]
+
+
+class Played(NamedTuple):
+    """The returns and lengths are Monitor's, if there is one."""
+
+    returns: Array
+    lengths: Array
+    successes: list[bool]
 
 
 def play_as_seen(
-    policy: Policy, env: VecEnv, seeds: range, hook: Callable[..., None] | None, render: bool
-) -> tuple[Array, Array]:
-    """Each episode's return and length, by Monitor if there is one.
+    policy: Policy, env: VecEnv, seeds: range, deterministic: bool, hook: Hook | None, render: bool
+) -> Played:
+    """Each episode has its own seed, unless something might notice that the envs are run otherwise than by SB3.
 
-    :param hook: Called for each env and step, as the ``callback`` of ``evaluate_policy`` is
+    :param policy: A model's, on the observations that its ``predict`` takes
+    :param hook: The ``callback`` of ``evaluate_policy``
     """
-    results, masked = np.zeros((2, len(seeds))), needs_masks(env, [policy])
-    with Rounds(env) as rounds:
+    with global_generators_kept(seeds.start):
+        if resets_late(env) or (hook is None and not render and can_idle(env) and not counts_each_life(env)):
+            return _in_rounds(policy, env, seeds)
+        return _as_sb3_does(policy, env, seeds, deterministic, hook, render)
+
+
+def _in_rounds(policy: Policy, env: VecEnv, seeds: range) -> Played:
+    results, successes, masked = np.zeros((2, len(seeds))), [], needs_masks(env, [policy])
+    with Rounds(env) as rounds, steady(policy):
         for round_ in rounds.over(seeds):
-            observations, rng = round_.reset(), round_.generator()
-            sums, starts = np.zeros(env.num_envs), np.ones(env.num_envs, bool)
-            memory: Memory = {}
+            seen, rng, player = round_.reset(), round_.generator(), Player(policy, env, masked)
+            sums = np.zeros(env.num_envs)
             while not round_.is_over:
-                rows = round_.acting
-                context = Context(action_masks(env)[rows] if masked else None, rows, starts[rows], memory)
-                actions = round_.for_every_env(policy.sample(spaces.take(observations, rows), rng, context))
-                step = EnvStep(actions, *env.step(actions), None)
+                step = player.step(seen, rng, round_)
+                seen = step.new_observations
                 sums += step.rewards
-                if hook is not None:
-                    _show(hook, step, round_.running, {"env": env, "model": policy.model, "observations": observations})
                 for i in round_.follow(step):
                     record = step.infos[i][RECORD] if rounds.monitored else {"r": sums[i], "l": round_.n_steps}
                     results[:, round_.seeds[i] - seeds.start] = record["r"], record["l"]
-                observations, starts = step.new_observations, step.dones
-                if render:
-                    env.render()
-    return results[0], results[1]
+                    successes += _success(step.infos[i])
+    return Played(results[0], results[1], successes)
 
 
-def _show(hook: Callable[..., None], step: EnvStep, running: Array, names: dict[str, Any]) -> None:
-    names |= {name: getattr(step, name) for name in ("actions", "new_observations", "rewards", "dones", "infos")}
-    for i in running.tolist():
-        hook(names | {"i": i, "reward": step.rewards[i], "done": step.dones[i], "info": step.infos[i]}, {})
+def _as_sb3_does(
+    policy: Policy, env: VecEnv, seeds: range, deterministic: bool, hook: Hook | None, render: bool
+) -> Played:
+    places: dict[int, tuple[int, int]] = {}
+    successes = []
+
+    def follow(names: dict[str, Any], global_names: dict[str, Any]) -> None:
+        if names["done"]:
+            places[len(names["episode_rewards"])] = names["episode_counts"][names["i"]], names["i"]
+            successes.extend(_success(names["info"]))
+        if hook is not None:
+            hook(names, global_names)
+
+    # Only a model from sb3-contrib takes masks, so that package is installed then.
+    package = "sb3_contrib.common.maskable" if needs_masks(env, [policy]) else "stable_baselines3.common"
+    evaluate_policy = import_module(f"{package}.evaluation").evaluate_policy
+    environments.seed(env, seeds.start)
+    with environments.statistics_held(env):
+        results = evaluate_policy(
+            policy.model, env, len(seeds), deterministic, render, follow, return_episode_rewards=True, warn=False
+        )
+    # SB3 lists the short episodes first, which would make two evaluations look more alike than they are.
+    order = sorted(range(len(seeds)), key=places.__getitem__)
+    returns, lengths = np.array(results, float)[:, order]
+    return Played(returns, lengths, successes)
+
+
+def _success(info: dict[str, Any]) -> list[bool]:
+    return [] if info.get(SUCCESS_KEY) is None else [info[SUCCESS_KEY]]

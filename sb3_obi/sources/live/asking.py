@@ -50,3 +50,11 @@ def ask(env: VecEnv, function: Callable[[Env], Answer], indices: Sequence[int] |
         if error is not None:
             raise RuntimeError(error)
     return [answer for answer, _ in answers]
+
+
+def has_attribute(env: VecEnv, name: str) -> bool:
+    """Not every VecEnv can say."""
+    try:
+        return bool(env.has_attr(name))
+    except (NotImplementedError, AttributeError):
+        return False

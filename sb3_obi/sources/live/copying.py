@@ -1,7 +1,10 @@
 """Copy a VecEnv, for rollouts that leave it alone or run elsewhere."""
 
-from collections.abc import Callable
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
+from itertools import cycle, islice
 from typing import Any
 
 import gymnasium as gym
@@ -12,14 +15,17 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 from sb3_obi.common import spaces
 from sb3_obi.common.frozen import Frozen
 from sb3_obi.policies.sb3.normalization import moments_of
-from sb3_obi.sources.live import freezing
+from sb3_obi.sources.live import freezing, single_env
 from sb3_obi.sources.live.asking import ask
 from sb3_obi.sources.live.environments import AnyEnv, statistics_held, vectorized
-from sb3_obi.sources.live.raw import WATCH_ONLY, is_stock, wrappers
+from sb3_obi.sources.live.raw import WATCH_ONLY, has_stock_wrappers, is_stock, wrappers
 from sb3_obi.sources.live.single_env import scatter_generators
 
 EnvMaker = Callable[[], VecEnv]
 _TRIAL_STEPS = 32
+_BACKGROUND = "background=True"
+_USUAL_ADVICE = "pass a function that makes one"
+_ADVICE = {_BACKGROUND: "leave that out"}
 
 
 class _OneOf(gym.Wrapper[Any, Any, Any, Any]):
@@ -48,28 +54,107 @@ class _OneOf(gym.Wrapper[Any, Any, Any, Any]):
             env.close()
 
 
-def copy_of(name: str, env: VecEnv, tried: bool = True) -> EnvMaker:
-    """Something that can be pickled, and that makes a single env like these, as they are now.
+@dataclass(frozen=True)
+class Copies:
+    """Some envs of a vector as they were at one time, and the wrappers that shape its observations."""
 
-    :param name: The argument that asked for it
-    :param tried: Make one now, so that a failure shows at once
-    """
-    layers = _layers(name, env)
+    layers: list[Callable[[VecEnv], VecEnv]]
+    envs: list[Frozen]
+
+    @classmethod
+    def of(cls, name: str, env: VecEnv, indices: Sequence[int], tried: bool = False) -> "Copies":
+        """
+        :param name: The argument that asked for them
+        :param tried: Make one now, so that a failure shows at once
+        """
+        return cls(_layers(name, env), _frozen_envs(name, env, indices, tried))
+
+    def in_one(self) -> VecEnv:
+        """A single env, each of whose episodes is in any of them."""
+        envs = self.envs
+        return _wrapped(self.layers, DummyVecEnv([lambda: _OneOf(envs) if envs[1:] else freezing.thawed(envs[0])]))
+
+    def side_by_side(self, n_envs: int) -> VecEnv:
+        copies = islice(cycle(self.envs), n_envs)
+        return _wrapped(self.layers, DummyVecEnv([partial(_unrendered, each) for each in copies]))
+
+
+def _unrendered(copy: Frozen) -> single_env.Env:
+    """While it may be rendered, LunarLander simulates its exhaust too, which can take seven times as long."""
+    env = freezing.thawed(copy)
+    if not any(isinstance(layer, gym.wrappers.AddRenderObservation) for layer in single_env.layers(env)):
+        env.unwrapped.render_mode = None
+    return env
+
+
+def _frozen_envs(name: str, env: VecEnv, indices: Sequence[int], tried: bool) -> list[Frozen]:
     try:
         if not is_stock(env.unwrapped, (DummyVecEnv, SubprocVecEnv)):
             raise TypeError(f"it is a {type(env.unwrapped).__name__}")
-        copies = ask(env, freezing.frozen)
-        if len(copies) < env.num_envs:
+        copies = ask(env, freezing.frozen, indices)
+        if len(copies) < len(indices):
             raise TypeError("it runs in other processes, and cannot be reached there without a Monitor around it")
         if tried:
             freezing.thawed(copies[0]).close()
     except Exception as error:
-        raise ValueError(f"{name} cannot copy the env ({error}); pass a function that makes one") from error
-    return partial(_made, layers, copies)
+        raise ValueError(f"{name} cannot copy the env ({error}); {_ADVICE.get(name, _USUAL_ADVICE)}") from error
+    return copies
 
 
-def _made(layers: list[Callable[[VecEnv], VecEnv]], copies: list[Frozen]) -> VecEnv:
-    return _wrapped(layers, DummyVecEnv([lambda: _OneOf(copies) if copies[1:] else freezing.thawed(copies[0])]))
+def copy_of(name: str, env: VecEnv, tried: bool = True) -> EnvMaker:
+    """Something that can be pickled, and that makes a single env like these, as they are now."""
+    return Copies.of(name, env, range(env.num_envs), tried).in_one
+
+
+def is_safe_to_copy(env: VecEnv) -> bool:
+    """Whether stepping copies of it is certain to touch nothing else. An env of the user's own may drive anything."""
+    is_plain = is_stock(env.unwrapped, (DummyVecEnv, SubprocVecEnv)) and has_stock_wrappers(env, WATCH_ONLY)
+    return is_plain and sum(ask(env, single_env.is_known)) == env.num_envs
+
+
+def gains_by_copies(env: VecEnv) -> bool:
+    """Whether copies could play in its place unnoticed: it is safe to copy, runs here, and writes and shows nothing."""
+    writers = (
+        getattr(each, "results_writer", None) or isinstance(each, vec_env.VecVideoRecorder) for each in wrappers(env)
+    )
+    is_here = isinstance(env.unwrapped, DummyVecEnv)
+    return is_here and is_safe_to_copy(env) and not any(writers) and not any(ask(env, freezing.has_output))
+
+
+def widened_copy(env: VecEnv, n_envs: int) -> EnvMaker:
+    """Each of its envs equally often, and about so many in all. The agent sees in them just what it would in these."""
+    copies = Copies(_layers("eval_env", env, as_seen=True), _frozen_envs("eval_env", env, range(env.num_envs), False))
+    return partial(copies.side_by_side, max(n_envs // env.num_envs, 1) * env.num_envs)
+
+
+def _normalized(pickled: bytes, env: VecEnv) -> VecEnv:
+    normalizer: vec_env.VecNormalize = pickle.loads(pickled)
+    normalizer.set_venv(env)
+    return normalizer
+
+
+def whole_copy(env: VecEnv) -> EnvMaker:
+    """As many envs, inside the same wrappers with all their state, but for those that write files."""
+    envs = _frozen_envs(_BACKGROUND, env, range(env.num_envs), tried=False)
+    kept = [wrapper for wrapper in wrappers(env) if not isinstance(wrapper, vec_env.VecVideoRecorder)]
+    try:
+        states = Frozen([(type(each), vars(each) | {"venv": None, "results_writer": None}) for each in kept], _as_usual)
+    except (TypeError, ValueError, RuntimeError, pickle.PicklingError) as error:
+        raise ValueError(f"{_BACKGROUND} cannot copy the env's wrappers ({error}); {_ADVICE[_BACKGROUND]}") from error
+    return partial(_made_whole, envs, states)
+
+
+def _as_usual(item: object) -> None:
+    return None
+
+
+def _made_whole(envs: list[Frozen], states: Frozen) -> VecEnv:
+    env: VecEnv = DummyVecEnv([partial(freezing.thawed, each) for each in envs])
+    for kind, state in reversed(states.thawed()):
+        wrapper = object.__new__(kind)
+        vars(wrapper).update(state, venv=env)
+        env = wrapper
+    return env
 
 
 def made_apart(make: EnvMaker, rng: np.random.Generator) -> VecEnv:
@@ -108,8 +193,11 @@ def _wrapped(layers: list[Callable[[VecEnv], VecEnv]], env: VecEnv) -> VecEnv:
     return env
 
 
-def _layers(name: str, env: VecEnv) -> list[Callable[[VecEnv], VecEnv]]:
-    """The VecEnv wrappers that shape observations. Policies do their own normalising."""
+def _layers(name: str, env: VecEnv, as_seen: bool = False) -> list[Callable[[VecEnv], VecEnv]]:
+    """The VecEnv wrappers that shape observations.
+
+    :param as_seen: Also VecNormalize and VecMonitor. Otherwise policies do their own normalising
+    """
     layers: list[Callable[[VecEnv], VecEnv]] = []
     normalizer = vec_env.unwrap_vec_normalize(env)
     for wrapper in reversed(list(wrappers(env))):
@@ -120,6 +208,10 @@ def _layers(name: str, env: VecEnv) -> list[Callable[[VecEnv], VecEnv]]:
             layers.append(partial(vec_env.VecTransposeImage, skip=wrapper.skip))
         elif is_stock(wrapper, (vec_env.VecExtractDictObs,)):
             layers.append(partial(vec_env.VecExtractDictObs, key=wrapper.key))
+        elif as_seen and isinstance(wrapper, vec_env.VecNormalize):
+            layers.append(partial(_normalized, pickle.dumps(wrapper)))
+        elif as_seen and isinstance(wrapper, vec_env.VecMonitor):
+            layers.append(vec_env.VecMonitor)
         elif not is_stock(wrapper, WATCH_ONLY) or (
             isinstance(wrapper, vec_env.VecNormalize) and wrapper is not normalizer and moments_of(wrapper)
         ):

@@ -1,24 +1,27 @@
 """Make and describe the envs that policies are rolled out in."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.vector import VectorEnv
 from stable_baselines3.common.atari_wrappers import ClipRewardEnv, EpisodicLifeEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
 from sb3_obi.core.metrics import RETURN, REWARD, Metric
 from sb3_obi.envs.tables import TransitionTable
 from sb3_obi.sources.live import single_env
-from sb3_obi.sources.live.asking import ask
+from sb3_obi.sources.live.asking import ask, has_attribute
+from sb3_obi.sources.live.gymnasium_vectors import GymnasiumVector
 from sb3_obi.sources.live.monitored import is_monitored
 from sb3_obi.sources.live.raw import WATCH_ONLY, wrappers
 from sb3_obi.sources.live.single_env import Env
 
-AnyEnv = str | Env | VecEnv | Callable[[], Env | VecEnv]
+_Made = Env | VecEnv | VectorEnv[Any, Any, Any]
+AnyEnv = str | _Made | Callable[[], _Made]
 
 _TRIAL_STEPS = 1000
 
@@ -37,9 +40,11 @@ def vectorized(name: str, env: AnyEnv, n_copies: int = 1) -> VecEnv:
     env = env() if callable(env) else env
     if isinstance(env, VecEnv):
         return env
+    if isinstance(env, VectorEnv):
+        return GymnasiumVector(env)
     if not isinstance(env, gym.Env):
         raise TypeError(
-            f"{name} must be an env id, a Gymnasium Env, an SB3 VecEnv or a function that makes one, "
+            f"{name} must be an env id, a Gymnasium Env or VectorEnv, an SB3 VecEnv or a function that makes one, "
             f"got {type(env).__name__}"
         )
     return DummyVecEnv([lambda: env])
@@ -51,12 +56,10 @@ def close_if_made(given: AnyEnv, env: VecEnv) -> None:
         env.close()
 
 
-def has_attribute(env: VecEnv, name: str) -> bool:
-    """Not every VecEnv can say."""
-    try:
-        return bool(env.has_attr(name))
-    except NotImplementedError:
-        return False
+def seed(env: VecEnv, first_seed: int) -> None:
+    """For its next reset. Some, such as SuperSuit's, cannot be seeded, and their episodes are simply new ones."""
+    with suppress(AttributeError, NotImplementedError):
+        env.seed(first_seed)
 
 
 def time_limit(env: VecEnv) -> int | None:
@@ -145,6 +148,6 @@ def reward_caveat(env: VecEnv, metric: Metric) -> str | None:
         changes = {EpisodicLifeEnv: changes[EpisodicLifeEnv]}
     try:
         found = [change for wrapper, change in changes.items() if any(env.env_is_wrapped(wrapper))]
-    except NotImplementedError:
+    except (NotImplementedError, AttributeError):
         return None
     return f"The rewards are {' and '.join(found)}." if found else None

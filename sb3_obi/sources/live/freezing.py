@@ -15,7 +15,7 @@ from numpy.lib.array_utils import byte_bounds
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_obi.common.frozen import Frozen
-from sb3_obi.sources.live.single_env import Env, end_game, hold_moments, trial
+from sb3_obi.sources.live.single_env import Env, end_game, hold_moments, layers, trial
 
 _RECORDERS = (wrappers.RecordVideo, wrappers.HumanRendering, wrappers.RenderCollection)
 
@@ -35,6 +35,12 @@ def thawed(copy: Frozen) -> Env:
     end_game(env)
     hold_moments(env)
     return env
+
+
+def has_output(env: Env) -> bool:
+    """Whether it writes a file or shows a window, which a copy would not."""
+    writes = (isinstance(layer, _RECORDERS) or vars(layer).get("results_writer") for layer in layers(env))
+    return any(writes) or env.unwrapped.render_mode == "human"
 
 
 def steps_like_its_copy(actions: Any, env: Env) -> bool:
@@ -114,8 +120,19 @@ def _blank(kind: type) -> Any:
 
 def _constructed(kind: type, arguments: Any) -> Any:
     env = _blank(kind)
-    env.__setstate__(arguments)
+    # ALE would open its window before the mode could be changed.
+    env.__setstate__(_without_a_window(arguments))
     return env
+
+
+def _without_a_window(arguments: dict[str, Any]) -> dict[str, Any]:
+    def quiet(value: Any) -> Any:
+        return None if isinstance(value, str) and value == "human" else value
+
+    if "_ezpickle_args" not in arguments:
+        return arguments
+    keywords = {name: quiet(value) for name, value in arguments["_ezpickle_kwargs"].items()}
+    return arguments | {"_ezpickle_args": tuple(map(quiet, arguments["_ezpickle_args"])), "_ezpickle_kwargs": keywords}
 
 
 def _set_attributes(env: Any, attributes: dict[str, Any]) -> None:

@@ -6,6 +6,7 @@ more in ``step`` than its table says, and no trial can rule that out, so only th
 
 import pickle
 import zlib
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,16 +25,19 @@ def table_checksum(env: VecEnv) -> int | None:
     """A number that changes if the table, the starts or the time limit do. None if no one table describes the envs."""
     if not all(is_stock(wrapper, WATCH_ONLY) for wrapper in wrappers(env)):
         return None
-    checksums = ask(env, _checksum)
+    checksums = ask(env, partial(_checksum, {}))
     return checksums[0] if len(checksums) == env.num_envs and len(set(checksums)) == 1 else None
 
 
-def _checksum(env: single_env.Env) -> int | None:
+def _checksum(of_tables: dict[tuple[int, ...], int], env: single_env.Env) -> int | None:
+    """:param of_tables: Those of the tables so far, by the ids of their rows, which envs may share"""
     core: Any = env.unwrapped
     if not (all(getattr(method, "__module__", None) in _MODULES for method in (core.step, core.reset))):
         return None
-    shown = getattr(core, "observation_of_state", np.arange(len(core.P)))
+    hides_state = len(np.unique(shown := getattr(core, "observation_of_state", ()))) < len(shown)
     # A fickle passenger changes destination outside the table.
-    if not single_env.is_plain(env) or getattr(core, "fickle_passenger", False) or len(set(shown)) < len(shown):
+    if not single_env.is_plain(env) or getattr(core, "fickle_passenger", False) or hides_state:
         return None
-    return zlib.crc32(pickle.dumps((core.P, core.initial_state_distrib, single_env.stated_limit(env))))
+    if (rows := tuple(map(id, core.P.values()))) not in of_tables:
+        of_tables[rows] = zlib.crc32(pickle.dumps(core.P))
+    return zlib.crc32(pickle.dumps((core.initial_state_distrib, single_env.stated_limit(env))), of_tables[rows])

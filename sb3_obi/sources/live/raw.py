@@ -27,6 +27,12 @@ def is_stock(env: VecEnv, kinds: tuple[type, ...]) -> bool:
     )
 
 
+def has_stock_wrappers(env: VecEnv, also: tuple[type, ...]) -> bool:
+    """Whether each of its wrappers is one of these, or one of SB3's that only rearranges observations."""
+    kinds = *also, VecFrameStack, vec_env.VecTransposeImage, vec_env.VecExtractDictObs
+    return all(is_stock(wrapper, kinds) for wrapper in wrappers(env))
+
+
 def observation_space(env: VecEnv) -> Space:
     """VecFrameStack's bounds are in the wrong order, and leave out the zeros that it pads with."""
     stacked = any(isinstance(wrapper, VecFrameStack) for wrapper in wrappers(env))

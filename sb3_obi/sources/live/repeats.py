@@ -20,11 +20,6 @@ from sb3_obi.sources.live.asking import ask
 _TRIAL_STEPS = 200
 _TRIAL_EPISODES = 3
 """Two neighbours in a list of scenarios may happen to be alike."""
-_KNOWN_PACKAGES = ("gymnasium", "stable_baselines3", "ale_py", "sb3_obi")
-
-
-def _is_known(env: single_env.Env) -> bool:
-    return all(type(layer).__module__.split(".")[0] in _KNOWN_PACKAGES for layer in single_env.layers(env))
 
 
 def copies_repeat(env: VecEnv, make: Callable[[], VecEnv]) -> bool:
@@ -35,7 +30,7 @@ def copies_repeat(env: VecEnv, make: Callable[[], VecEnv]) -> bool:
 
     :param env: One from ``make``. It is not stepped
     """
-    if all(ask(env, _is_known)):
+    if all(ask(env, single_env.is_known)):
         return False
     with global_generators_kept():
         first, second = (_trials(make) for _ in range(2))

@@ -7,15 +7,15 @@ from functools import partial
 from typing import Self
 
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecCheckNan, VecEnv, VecMonitor, VecNormalize
 
 from sb3_obi.common.arrays import Array
 from sb3_obi.common.sb3_internals import EnvStep
 from sb3_obi.common.spaces import Batch
-from sb3_obi.sources.live import gate, single_env
+from sb3_obi.sources.live import environments, gate, single_env
 from sb3_obi.sources.live.asking import ask
-from sb3_obi.sources.live.environments import has_attribute, statistics_held
-from sb3_obi.sources.live.monitored import is_monitored
+from sb3_obi.sources.live.monitored import counts_each_life, is_monitored
+from sb3_obi.sources.live.raw import has_stock_wrappers, is_stock
 from sb3_obi.sources.live.single_env import RECORD
 
 MOST_EPISODES = 10**8
@@ -26,11 +26,17 @@ def first_seed(seed: int | None) -> int:
     return int(np.random.default_rng(None if seed is None else [seed, 3]).integers(2**30))
 
 
+def can_idle(env: VecEnv) -> bool:
+    """Whether its envs can be reached, and nothing around them reads what an idle one does not give."""
+    is_plain = has_stock_wrappers(env, (VecNormalize, VecMonitor, VecCheckNan))
+    return is_plain and is_stock(env.unwrapped, (DummyVecEnv, SubprocVecEnv)) and len(ask(env, id)) == env.num_envs
+
+
 class Rounds(ExitStack):
     """An env that is set up to play seeded episodes. Use it in a ``with``.
 
     A VecEnv takes seeds only for all its envs at once, so those that have finished wait for the rest. Where they can
-    be reached, they take no steps meanwhile.
+    idle, they take no steps meanwhile.
 
     :param longest: The steps after which a round is over anyway
     """
@@ -40,13 +46,14 @@ class Rounds(ExitStack):
         self.env = env
         self.longest = longest
         self.monitored = is_monitored(env)
-        self.has_lives = not self.monitored and has_attribute(env, single_env.GAME_OVER)
-        self.can_idle = False
+        self.has_lives = counts_each_life(env)
+        self.can_idle = can_idle(env)
 
     def __enter__(self) -> Self:
-        self.enter_context(statistics_held(self.env))
-        self.can_idle = len(ask(self.env, gate.install)) == self.env.num_envs
-        self.callback(ask, self.env, gate.remove)
+        self.enter_context(environments.statistics_held(self.env))
+        if self.can_idle:
+            ask(self.env, gate.install)
+            self.callback(ask, self.env, gate.remove)
         return self
 
     def over(self, seeds: range) -> Iterator["Round"]:
@@ -69,8 +76,8 @@ class Round:
         return np.random.default_rng([self.seeds.start, 4])
 
     def reset(self) -> Batch:
-        ask(self.env, partial(gate.admit, self.seeds.stop))
-        self.env.seed(self.seeds.start)
+        ask(self.env, partial(gate.admit, self.seeds.stop) if self.rounds.can_idle else single_env.end_game)
+        environments.seed(self.env, self.seeds.start)
         return self.env.reset()
 
     @property
@@ -95,7 +102,7 @@ class Round:
         if True not in step.dones.tolist():
             return []
         finished = [index for index in self.running[step.dones[self.running]].tolist() if self._is_end(step, index)]
-        self.running = np.setdiff1d(self.running, finished)
+        self.running = np.array([index for index in self.running.tolist() if index not in finished], np.int64)
         return finished
 
     def _is_end(self, step: EnvStep, index: int) -> bool:

@@ -21,6 +21,7 @@ GAME_OVER = "was_real_done"
 """EpisodicLifeEnv's, and that of its many copies. Until it is set, ``reset`` only goes on with the game."""
 RECORD = "episode"
 """Monitor's entry in the last step's info, with the return as "r" and the length as "l"."""
+_KNOWN_PACKAGES = ("gymnasium", "ale_py", "stable_baselines3", "sb3_contrib", "rl_zoo3", "sb3_obi")
 _PLAIN = (Monitor, wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker)
 
 
@@ -33,6 +34,18 @@ def layers(env: Env) -> Iterator[Any]:
 
 def is_plain(env: Env) -> bool:
     return all(type(layer) in _PLAIN for layer in layers(env) if layer is not env.unwrapped)
+
+
+def module(env: Env) -> str:
+    return type(env.unwrapped).__module__
+
+
+def is_known(env: Env) -> bool:
+    """Whether it is a simulator that obeys its seed, and that is wrapped only in ways that a copy can repeat."""
+    return all(
+        type(layer).__module__.split(".")[0] in _KNOWN_PACKAGES and not vars(layer).keys() & {"step", "reset"}
+        for layer in layers(env)
+    )
 
 
 def is_monitor(env: Env) -> bool:

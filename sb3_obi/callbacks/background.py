@@ -1,0 +1,103 @@
+"""Run a callback's episodes in a worker process, while training goes on."""
+
+import inspect
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from pickle import PicklingError
+from types import FrameType
+from typing import Any, NamedTuple, Protocol
+
+from sb3_obi.common import sb3_internals
+from sb3_obi.common.frozen import Frozen
+from sb3_obi.runs.workers import Workers
+
+_SECONDS_BETWEEN_CHECKS = 0.2
+_MOST_FAILURES = 3
+"""After these, the episodes are played in this process."""
+
+
+class Job(Protocol):
+    def run(self) -> Any: ...
+
+
+class _Pending(NamedTuple):
+    job: Frozen
+    future: Future[bytes] | None
+    then: Callable[[Any], bool]
+
+
+def _run(job: Frozen) -> Any:
+    return job.thawed().run()
+
+
+def _load() -> None:
+    """The worker imports this package to run it, which takes some seconds."""
+    import sb3_obi.callbacks.policy_evaluation  # noqa: F401
+
+
+class Background:
+    """One job at a time, for one ``learn()``. A job that the worker fails to finish is run here, to the same result."""
+
+    def __init__(self) -> None:
+        self.workers = Workers(1, None)
+        self.pending: _Pending | None = None
+        self.n_failures = 0
+        self.is_closed = threading.Event()
+        self.workers.submit(_load)
+        frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        if learn := next((frame for frame in frames if frame.f_code.co_name == "learn"), None):
+            threading.Thread(target=self._close_after, args=(learn, threading.get_ident()), daemon=True).start()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a callback is not in training."""
+        return type(None), ()
+
+    def submit(self, job: Job, then: Callable[[Any], bool]) -> bool:
+        """The job is copied as it is now. Returns whether training should go on.
+
+        :param then: Takes its result, and says whether training should go on
+        """
+        try:
+            frozen, future = Frozen(job, sb3_internals.reduced_model), None
+        except (TypeError, ValueError, RuntimeError, PicklingError) as error:
+            self._fail(error)
+            return then(job.run())
+        # A worker that has died shows when the result is due.
+        with suppress(RuntimeError):
+            future = self.workers.submit(_run, frozen) if self.n_failures < _MOST_FAILURES else None
+        self.pending = _Pending(frozen, future, then)
+        return True
+
+    def deliver(self, wait: bool) -> bool:
+        """Pass on the result, if there is one. Returns whether training should go on."""
+        pending = self.pending
+        if pending is None or not (wait or pending.future is None or pending.future.done()):
+            return True
+        self.pending = None
+        if pending.future is not None and pending.future.exception() is None:
+            return pending.then(self.workers.result(pending.future))
+        self._fail(None if pending.future is None else pending.future.exception())
+        return pending.then(_run(pending.job))
+
+    def _fail(self, error: BaseException | None) -> None:
+        self.n_failures += 1
+        self.workers.close()
+        if self.n_failures == 1:
+            cause = f" ({type(error).__name__})" * bool(error)
+            warnings.warn(f"The background worker failed{cause}. Its episodes were played here instead.", stacklevel=2)
+
+    def close(self) -> None:
+        self.is_closed.set()
+        self.workers.close()
+
+    def _close_after(self, learn: FrameType, thread: int) -> None:
+        """SB3 tells no callback when an error or Ctrl-C ends ``learn()``, so this looks whether it is still running."""
+        while not self.is_closed.wait(_SECONDS_BETWEEN_CHECKS):
+            innermost = sys._current_frames().get(thread)
+            if innermost is None or all(frame is not learn for frame, _ in traceback.walk_stack(innermost)):
+                self.close()
