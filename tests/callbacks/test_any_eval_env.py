@@ -170,16 +170,16 @@ VECTORS = {
 
 @pytest.mark.filterwarnings("error:An episode's last")
 @pytest.mark.parametrize("make", VECTORS.values(), ids=VECTORS)
-def test_gymnasiums_own_vector_envs(make):
+def test_gymnasiums_own_vector_envs(make, request):
     model, env = tiny("CartPole-v1"), make()
+    request.addfinalizer(env.close)
     truth = evaluate(model, "CartPole-v1", n_episodes=500, gamma=1).value
-    watching = PolicyEvaluationCallback("greedy", eval_env=env, eval_steps=1000, gamma=1, seed=0)
+    watching = PolicyEvaluationCallback("greedy", eval_env=env, eval_steps=4000, gamma=1, horizon=500, seed=0)
     model.learn(64, watching)
     played = [
-        evaluate(model, env, gamma=1, horizon=500, **budget) for budget in ({"n_episodes": 30}, {"n_steps": 2000})
+        evaluate(model, env, gamma=1, horizon=500, **budget) for budget in ({"n_episodes": 30}, {"n_steps": 4000})
     ]
     assert_all_hold(truth, [*evaluated(env, model, n_eval_episodes=30).history, *watching.history, *played])
-    env.close()
 
 
 def test_a_resumed_run_keeps_the_earlier_evaluations(tmp_path):

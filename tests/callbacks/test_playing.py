@@ -50,7 +50,7 @@ def test_a_policy_without_noise_gets_a_band_and_no_warning():
     model = TD3("MlpPolicy", VecNormalize(make_vec_env("Pendulum-v1")), train_freq=100, seed=0, **small())
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        model.learn(200, callback=callback)
+        model.learn(400, callback=callback)
     assert [(each.bounded, n_played(each)) for each in (callback.history[0], callback.return_history[0])] == [
         (True, 16)
     ] * 2
