@@ -56,7 +56,9 @@ def run(env_id, seed, n_steps, folder):
     eval_env = Monitor(gym.make(env_id))
     eval_env.reset(seed=seed + 1000)
     theirs = timed(EvalCallback(eval_env, eval_freq=2048, best_model_save_path=folder / "theirs", verbose=0))
-    ours = timed(PolicyEvaluationCallback("greedy", gamma=1, best_model_save_path=folder / "ours", seed=seed))
+    ours = timed(
+        PolicyEvaluationCallback("greedy", gamma=1, best_model_save_path=folder / "ours", seed=seed, eval_env=False)
+    )
     judge = Judge(env_id, theirs, ours)
     PPO("MlpPolicy", env_id, seed=seed).learn(n_steps, callback=[theirs, ours, judge])
     kept = [exact_value(env_id, folder / name / "best_model.zip", gamma=1) for name in ("theirs", "ours")]

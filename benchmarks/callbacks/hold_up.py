@@ -28,6 +28,10 @@ def seconds(env_id, kind, **keywords):
 def main():
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    # Load the compiled loops, which happens once in a process.
+    PPO("MlpPolicy", "Pendulum-v1").learn(
+        1, callback=EvalCallback(make_vec_env("Pendulum-v1"), eval_freq=2048, verbose=0)
+    )
     print("| Env | SB3's, µs for each step played | Ours, over that | In the background |\n" + "|---" * 4 + "|")
     for env_id in ("Pendulum-v1", "LunarLander-v3", "Hopper-v5"):
         theirs = seconds(env_id, callbacks.EvalCallback)

@@ -21,10 +21,10 @@ class Report:
 
 
 class Watcher(PolicyEvaluationCallback):
-    """``truth`` maps a policy and a discount to the value."""
+    """It plays no episodes unless it is given an ``eval_env``. ``truth`` maps a policy and a discount to the value."""
 
     def __init__(self, truth, *arguments, **keywords):
-        super().__init__(*arguments, **keywords)
+        super().__init__(*arguments, **{"eval_env": False} | keywords)
         self.truth, self.reports, self.running, self.n_seen = truth, [], RunningEpisodes(), 0
 
     def _write_report(self):

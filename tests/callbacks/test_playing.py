@@ -135,10 +135,12 @@ def test_the_copies_write_no_file_and_leave_training_as_it_was(tmp_path):
     assert n_played(callback.history[-1])
 
 
-def test_a_copy_opens_no_window():
+def test_a_copy_opens_no_window(monkeypatch):
     env = gym.make("InvertedPendulum-v5", render_mode="human").unwrapped
+    monkeypatch.setattr(type(env), "render", lambda self: pytest.fail("It was rendered."))
     twin = freezing.thawed(freezing.frozen(env))
-    assert (twin.render_mode, "human" in twin._ezpickle_kwargs.values()) == (None, False)
+    twin.reset(seed=0)
+    assert twin.step(np.zeros(1))[1] == 1
 
 
 def test_unlike_envs_count_equally_and_as_they_are_now():

@@ -25,8 +25,10 @@ class Tally:
         at_horizon = (gamma == 1) & (steps.times + 1 == horizon)
         counted = (steps.times >= 0) & ((gamma < 1) | (steps.times < horizon))
         ends = np.flatnonzero(counted & (steps.terminated | steps.truncated | at_horizon))
-        whole = (steps.terminated | at_horizon)[ends] | (float(gamma) ** (steps.times[ends] + 1) < _NEGLIGIBLE_TAIL)
-        self.parts.append((steps.actors[ends], steps.envs[ends], np.where(whole, returns[ends], np.nan)))
+        tails = np.where((steps.terminated | at_horizon)[ends], 0, float(gamma) ** (steps.times[ends] + 1))
+        # A short tail is taken to pay as the rest did. Leaving it out would bias a task that never ends.
+        totals = returns[ends] / np.where(tails < _NEGLIGIBLE_TAIL, 1 - tails, np.nan)
+        self.parts.append((steps.actors[ends], steps.envs[ends], totals))
         self.is_grouped |= bool(steps.blocks[0] >= GROUPED)
 
     def returns(self, actor: int | None, n_seeded: int | None) -> Array | None:
