@@ -30,9 +30,9 @@ from sb3_obi.core.comparison import compare
 from sb3_obi.core.estimate import Estimate, History
 from sb3_obi.core.metrics import RETURN, REWARD, name_of
 from sb3_obi.core.settings import Features, Keywords, Settings
+from sb3_obi.evaluator.choice import NEEDS_FIXED_TARGET
 from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.evaluator.saving import files
-from sb3_obi.evaluator.snapshot import NEEDS_FIXED_TARGET
 from sb3_obi.policies import conversion
 from sb3_obi.policies.conversion import OWN_POLICIES, Targets
 from sb3_obi.policies.sb3.loading import AnyPath

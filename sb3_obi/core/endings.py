@@ -13,21 +13,31 @@ from sb3_obi.core.settings import LEAST_OPEN_HORIZON, MAX_HORIZON, Settings
 from sb3_obi.core.transitions import Steps
 
 CUT, KNOWN, DOUBTFUL, TIMED_OUT = range(4)
-_MANY_EPISODES, _FEWEST_EPISODES, _NEARBY, _CLEARLY = 10, 3, 4, 4
+_FEWEST_EPISODES = 3
+"""Fewer ends at one length than this are never taken for a time limit."""
+_MANY_EPISODES = 10
+"""Fewer than this many count only if their episodes hold a tenth of all steps."""
+_NEARBY = 4
+"""The lengths on each side that a pile of ends is compared with."""
+_CLEARLY = 4
+"""The factor by which one count must exceed another to be clearly larger."""
 _NEGLIGIBLE_TAIL = 1e-4
+"""A time limit cannot move the value once the discount has fallen to this."""
 _OPEN_MARGIN = 4
+"""With no time limit, sums are taken to this many times the longest episode, so that none is still running."""
 _MARK = "mark those rows only as truncated."
 _IF_REAL = "If those ends are real, pass ends='real' or --ends real."
 
 
 class Explanation(Protocol):
     def n_unexplained_ends(self) -> float:
-        """On finite spaces, those from a state and action that can also go on."""
+        """Count the ends that came from a state and action after which other episodes went on."""
 
 
 class Endings:
-    """How many episodes of each length were cut short, terminated, terminated under one flag for both, or timed out.
+    """Counts the episodes of each length by how they ended.
 
+    The four kinds are cut short, known to have terminated, doubtful because one flag stands for both, and timed out.
     An episode whose start was not seen has the length 0. ``oldest`` is the greatest length that any has reached.
     """
 
@@ -39,6 +49,7 @@ class Endings:
         self.remarks: list[str] = []
 
     def note(self, from_a_file: bool, remarks: Iterable[str]) -> None:
+        """Record whether a batch came from a file, and any caveats from whatever read it."""
         self.from_a_file |= from_a_file
         self.remarks = sorted({*self.remarks, *remarks})
 
@@ -71,6 +82,7 @@ class Endings:
         np.add.at(self.by_kind, (kinds, lengths), counts)
 
     def absorb(self, other: "Endings") -> None:
+        """Add the counts of another stream."""
         kinds, lengths = other.by_kind.nonzero()
         self._add(kinds, lengths, other.by_kind[kinds, lengths])
         self.n_taken_for_limit += other.n_taken_for_limit
@@ -81,7 +93,7 @@ class Endings:
         self.note(other.from_a_file, other.remarks)
 
     def as_seen(self, settings: Settings) -> Settings:
-        """With ``gamma=1``, under the limit that the episodes show, whatever the env states."""
+        """Give the settings with the horizon that the episodes show, whatever the env states. Only ``gamma=1`` has one."""
         if settings.gamma < 1:
             return settings
         limit = settings.time_limit
@@ -96,7 +108,7 @@ class Endings:
         return replace(settings, horizon=horizon, counts_events=self.counts_events)
 
     def has_one_limit(self, seen: Settings) -> bool:
-        """Whether the env has timed out no episode before the horizon."""
+        """Say whether the env has timed out no episode before the horizon."""
         return min(self._limits_met, default=MAX_HORIZON) >= (seen.return_horizon or 0)
 
     @property
@@ -104,7 +116,10 @@ class Endings:
         return list(np.flatnonzero(self.by_kind[TIMED_OUT, 1:]) + 1)
 
     def refusal(self, counts: Explanation | None, settings: Settings) -> str | None:
-        """Such data are also those of a task of fixed length, whose value may be quite another."""
+        """Say why no interval can be given, if ends may be time limits or the stream has reset rows.
+
+        A task of fixed length gives the same data as a time limit does, but its value may be very different.
+        """
         if self.has_reset_rows:
             return NOT_DROPPED
         finding = self._suspected_limit(DOUBTFUL, counts, settings)
@@ -121,7 +136,7 @@ class Endings:
         return finding and f"{finding}, as at a time limit. If there is one, {_MARK} {_IF_REAL}"
 
     def caveats(self, counts: Explanation | None, settings: Settings) -> list[str]:
-        """Flags that the caller's own code gives are believed. A live env's say what its task is."""
+        """List the caveats about the ends. Flags from the caller's own code are believed, even if they pile up."""
         believed = not (self.from_a_file and settings.gamma < 1) and settings.time_limit is None
         finding = self._suspected_limit(KNOWN, counts, settings) if believed else None
         return self.remarks + (
@@ -137,7 +152,7 @@ class Endings:
         return int(self.by_kind.shape[1]) - 1
 
     def piles(self, kind: int) -> Iterator[tuple[int, int]]:
-        """Each length at which the chance of such an end jumps, and just after which there are few; with its count."""
+        """Find the lengths at which such ends pile up, as they do at a time limit. Each comes with its count."""
         ends = self.by_kind[kind]
         episodes = ends + self.by_kind[CUT] + self.by_kind[TIMED_OUT]
         chances, n_steps = ends / np.maximum(np.cumsum(episodes[::-1])[::-1], 1), episodes @ np.arange(len(ends))
@@ -158,6 +173,7 @@ class Endings:
 
 
 def _matters(length: int, count: int, counts: Explanation | None, settings: Settings) -> bool:
+    """Say whether the estimate would change if this pile of ends were a time limit."""
     if counts is None:
         early = length < (settings.return_horizon or np.inf) and settings.gamma**length > _NEGLIGIBLE_TAIL
         return early or settings.estimand == "fixed_point"

@@ -18,11 +18,16 @@ OUT_OF_ORDER = (
     "Give the rows in time order, with env_indices if several envs are interleaved."
 )
 _DIGESTED_STEPS = 4096
+"""Two streams that agree for this long are taken to be the same data."""
+_MOST_BREAKS = 0.02
+"""The share of steps that may fail to follow from the one before, as after a gap. A shuffled log has far more."""
+_MOST_GROUPS = 5000
+"""Only the largest groups' sizes are kept, because the many small ones hardly affect an interval."""
 _STATUS, _TIME, _ID, _EXPECTED, _BLOCK, _BLOCK_AGE = range(6)
 
 
 class Episodes:
-    """Gives each step its time within its episode, and its block of bootstrap weights."""
+    """Gives each step its age within its episode, and its block. The steps of a block share their bootstrap weights."""
 
     def __init__(self) -> None:
         self.envs = np.zeros((0, 6), np.int64)
@@ -33,12 +38,12 @@ class Episodes:
         self.endings = Endings()
         self.groups: Array = np.zeros(0, np.int64)
         self.group_sizes: Array = np.zeros(0)
-        # The first ignores the order of the steps. The second tells streams apart by how they began.
+        # The checksum identifies the data in any order. The digest identifies a stream by how it began.
         self.checksum = self.digest = 0
 
     @property
     def n_effective(self) -> float:
-        """Groups of unequal size count for fewer."""
+        """The effective number of independent blocks, or of groups. Groups of unequal size count for fewer."""
         grouped = self.n_steps**2 / (self.group_sizes @ self.group_sizes) if len(self.groups) else math.inf
         return float(min(grouped, self.n_blocks - self.n_blocks_forgotten))
 
@@ -48,17 +53,20 @@ class Episodes:
 
     @property
     def out_of_order(self) -> bool:
-        return self.n_breaks > max(0.02 * self.n_steps, 2 * len(self.envs))
+        """Whether so many steps do not follow from the one before that the episodes cannot be told."""
+        return self.n_breaks > max(_MOST_BREAKS * self.n_steps, 2 * len(self.envs))
 
     def restart(self, mid_episode: bool) -> None:
+        """End every running episode. The next steps begin new ones, unless ``mid_episode``."""
         self.status_of_new_envs = self.envs[:, _STATUS] = _START_UNSEEN if mid_episode else _BETWEEN_EPISODES
 
     def forget_all_but(self, steps: Steps) -> None:
+        """Count only these steps' blocks from now on, as the earlier steps have been dropped."""
         self.n_blocks_forgotten = self.n_blocks - len(np.unique(steps.blocks))
         self.lowest_return, self.highest_return = math.inf, -math.inf
 
     def follow(self, steps: Steps, settings: Settings) -> Steps:
-        """The result lacks any steps that a ``done`` flag leaves unusable."""
+        """Give the steps with their ages and blocks, less any that an old ``done`` flag makes unusable."""
         envs = read_only(steps.envs)
         missing = int(envs.max()) + 1 - len(self.envs)
         if missing > 0:
@@ -91,18 +99,18 @@ class Episodes:
     def _count_groups(self, groups: Array, sizes: Array) -> None:
         groups, position = np.unique(np.append(self.groups, groups), return_inverse=True)
         sizes = np.bincount(position, np.append(self.group_sizes, sizes))
-        # The many small ones hardly affect an interval.
-        largest = np.argsort(-sizes, kind="stable")[:5000]
+        largest = np.argsort(-sizes, kind="stable")[:_MOST_GROUPS]
         self.groups, self.group_sizes = groups[largest], sizes[largest]
 
     def detach(self, keep_groups: bool) -> None:
-        """Forget the episodes under way, and unless other streams may share the groups, which they were."""
+        """Forget the episodes under way. The groups get random names, unless other streams may share them."""
         self.envs, self.returns, self.status_of_new_envs = self.envs[:0], self.returns[:0], _BETWEEN_EPISODES
         self.endings.by_env = LengthsByEnv()
         if not keep_groups:
             self.groups = np.random.default_rng(self.digest).integers(GROUPED, size=len(self.groups))
 
     def absorb(self, other: "Episodes") -> None:
+        """Add the totals of another stream."""
         self.n_steps, self.n_blocks = self.n_steps + other.n_steps, self.n_blocks + other.n_blocks
         self.n_breaks += other.n_breaks
         self.n_blocks_forgotten += other.n_blocks_forgotten
@@ -115,6 +123,7 @@ class Episodes:
 
 
 def _checksums(packed: Array) -> Array:
+    """Give each row a number that is equal for equal rows."""
     if packed.ndim == 1 and packed.dtype == np.int64:
         return packed
     raw = np.ascontiguousarray(packed).reshape(len(packed), -1).view(np.uint8)
@@ -178,7 +187,7 @@ def episode_numbers(envs: Array, times: Array) -> Array:
 
 @compiled
 def previous_rows(envs: Array, times: Array) -> Array:
-    """For each step, the row of the one before it in its episode, or −1."""
+    """Give each step the row of the one before it in its episode, or −1."""
     latest, previous = np.full(envs.max() + 1, -1), np.full(len(envs), -1)
     for i in range(len(envs)):
         if times[i] > 0:
@@ -189,7 +198,7 @@ def previous_rows(envs: Array, times: Array) -> Array:
 
 @compiled
 def sums_before(values: Array, groups: Array) -> Array:
-    """For each row, the sum of the earlier ``values`` in its group."""
+    """Give each row the sum of the earlier ``values`` in its group."""
     running, sums = np.zeros(groups.max() + 1), np.empty(len(values))
     for i in range(len(values)):
         sums[i] = running[groups[i]]

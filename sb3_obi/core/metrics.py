@@ -18,32 +18,36 @@ _CALL = "()"
 
 
 def check_metric(metric: object) -> None:
+    """Raise unless this can be a metric."""
     if not (callable(metric) or (isinstance(metric, str) and metric and metric.isprintable())):
         raise TypeError(f"metric must be 'reward', 'return', 'length', 'success', a key or a function, got {metric!r}")
 
 
 def saved_form(metric: Metric) -> str:
+    """Give the text that stands for a metric in a file. A function is saved as its name and a pair of brackets."""
     return metric if isinstance(metric, str) else name_of(metric) + _CALL
 
 
 def name_of(metric: Metric) -> str:
+    """Give the name that a metric has in tags and estimates."""
     name = metric.removesuffix(_CALL) if isinstance(metric, str) else getattr(metric, "__name__", "")
     return name if isinstance(metric, str) or name.isidentifier() else "metric"
 
 
 def key_of(metric: Metric) -> str | None:
-    """The entry of ``info`` that it reads."""
+    """Give the entry of ``info`` that the metric reads, if it reads just one."""
     return (
         None if callable(metric) or metric in (REWARD, RETURN, LENGTH) else SUCCESS_KEY if metric == SUCCESS else metric
     )
 
 
 def reads_every_info(metric: Metric) -> bool:
+    """Say whether the metric needs the info of every step, and not only that of an episode's last."""
     return metric not in (REWARD, RETURN, LENGTH, SUCCESS)
 
 
 def measured(metric: Metric, transitions: Transitions) -> Array:
-    """Each step's part of the metric. Booleans stay booleans."""
+    """Work out each step's part of the metric. Booleans stay booleans."""
     rewards = np.ravel(transitions.rewards)
     if metric in (REWARD, RETURN):
         return rewards
@@ -62,7 +66,7 @@ def measured(metric: Metric, transitions: Transitions) -> Array:
 
 
 def _successes(transitions: Transitions) -> Array:
-    """As SB3 counts them: by the info of an episode's last step."""
+    """Give 1 for the last step of each successful episode. As in SB3, only that step's info is read."""
     ended = np.ravel(transitions.terminated) != 0
     ends = np.flatnonzero(ended | (np.ravel(transitions.truncated) != 0))
     key = (

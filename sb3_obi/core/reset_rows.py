@@ -1,4 +1,4 @@
-"""Gymnasium's vector envs, by default, follow each end with a dummy step that only resets the env."""
+"""Find reset rows: the dummy steps with which Gymnasium's vector envs, by default, follow each episode's end."""
 
 import numpy as np
 
@@ -14,19 +14,23 @@ _AMBIGUOUS = (
     "every episode but the first begins with a row that pays nothing, and is unlike the log's first row. If those rows "
     "only reset a vector env, drop them. If the log begins in mid-episode, drop that episode"
 )
-_FEWEST_ENDS, _CLEARLY = 3, 2
+_FEWEST_ENDS = 3
+"""With fewer ends, a row could look like a reset row by chance."""
+_CLEARLY = 2
+"""A reset jumps to a start, so it must move the observation this many times as far as an episode's last step does."""
 
 
 def reset_rows(
     here: Array, there: Array, rewards: Array, terminated: Array, ends: Array, firsts: Array, is_derived: bool = False
 ) -> Array:
-    """Which rows are such steps. Each seems to begin an episode, but goes on from a last observation and pays nothing.
+    """Mark the reset rows. Each seems to begin an episode, but starts from a last observation and pays nothing.
 
-    So does each first step of a sparse task, if its log holds the next start in place of the last observation. What
-    tells them apart is a reward that real first steps have, or states in which no other step is taken, or which of the
-    two rows makes the leap to a start.
+    The first steps of a sparse task look the same, if its log holds the next start in place of the last observation.
+    Three signs tell them apart: real first steps that pay, states in which no other step is taken, and which of the
+    two rows jumps to a start.
 
-    :param here: From the log's beginning, with the rows of each episode together
+    :param here: The observations, from the log's beginning, with the rows of each episode together
+    :param there: The next observations
     :param firsts: The rows that seem to begin an episode
     :param is_derived: The next observations are only the next rows', so every row seems to go on
     """
@@ -53,7 +57,7 @@ def reset_rows(
 
 
 def _go_together(first: Array, second: Array) -> bool:
-    """Whether two pairs that agree in their first codes are clearly likelier than others to agree in their second."""
+    """Say whether two pairs that agree in their first codes are clearly likelier than others to agree in their second."""
 
     def n_agreeing(*codes: Array) -> float:
         counts = np.unique(np.column_stack(codes), axis=0, return_counts=True)[1]
@@ -64,12 +68,12 @@ def _go_together(first: Array, second: Array) -> bool:
 
 
 def _codes(observations: Array) -> Array:
-    """Equal for equal rows."""
+    """Give each row a number that is equal for equal rows."""
     return np.asarray((observations * np.random.default_rng(0).random(observations.shape[1])).sum(axis=1))
 
 
 def reset_steps(steps: Steps) -> Array:
-    """The same, where envs may be interleaved."""
+    """Mark the reset rows among steps in which several envs may be interleaved."""
     found, all_ends = np.zeros(len(steps), bool), steps.terminated | steps.truncated
     if steps.observations.dtype.names or all_ends.sum() < _FEWEST_ENDS:
         return found

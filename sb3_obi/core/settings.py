@@ -20,9 +20,11 @@ from sb3_obi.lsa.step_sizes import StepSize, check_step_size
 from sb3_obi.lsa.weights import Weights
 
 MAX_HORIZON = 200_000
+"""With ``gamma=1`` the estimators keep sums for each age of an episode, so memory limits the horizon."""
 NO_LIMIT = 0
 """The ``time_limit`` of a live env that states none. Its episodes must be seen to end."""
 LEAST_OPEN_HORIZON = 100
+"""With no time limit, sums are taken at least this far, even before any long episode has been seen."""
 Features = Callable[[Batch], ArrayLike | torch.Tensor]
 
 
@@ -53,7 +55,8 @@ class Keywords(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Settings:
-    """
+    """The settings of an evaluation, checked.
+
     :param gamma: The discount. 1 means the plain return of an episode, time limit included
     :param metric: What is summed: "reward"; "return", as Monitor records it; "length"; "success"; a key of ``info``;
         or a function of a step's observation, action, reward, next observation and info. Any but the first makes
@@ -110,7 +113,7 @@ class Settings:
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any], **defaults: Any) -> "Settings":
-        """A keyword left out, or None, takes its value from ``defaults``."""
+        """Check a user's keywords. One that is left out, or None, takes its value from ``defaults``."""
         names = [field.name for field in dataclasses.fields(cls)]
         for name in keywords.keys() - names:
             nearest = difflib.get_close_matches(name, names, n=1)
@@ -170,6 +173,7 @@ class Settings:
 
     @property
     def scheme(self) -> type[Weights]:
+        """The kind of weights that this kind of interval needs."""
         return SCHEME_OF_KIND[self.interval]
 
     @property
@@ -190,12 +194,12 @@ class Settings:
 
     @property
     def is_open_ended(self) -> bool:
-        """Any horizon is then only as far as the sums are taken, and must leave no episode running."""
+        """Whether the return is wanted in an env with no time limit. A horizon must then leave no episode running."""
         return self.gamma == 1 and self.time_limit == NO_LIMIT
 
     @property
     def last_counted_step(self) -> int:
-        """With ``gamma=1``, whatever limit the env turns out to have."""
+        """The last step that could count with ``gamma=1``, whatever time limit the env turns out to have."""
         return self.horizon or MAX_HORIZON
 
     @property
@@ -205,5 +209,5 @@ class Settings:
 
     @property
     def block_length(self) -> int:
-        """The steps that share a bootstrap weight, in an episode that runs this long."""
+        """The most steps of one episode that share a bootstrap weight. Steps this far apart are nearly independent."""
         return 1 if self.weights == "step" else max(200, round(5 * self.time_scale))

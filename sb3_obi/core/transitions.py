@@ -15,6 +15,7 @@ from sb3_obi.common.arrays import Array, Arrays, finite, read_only, whole_number
 from sb3_obi.common.spaces import Batch, Space
 
 MAX_ENVS = 2**20
+"""Some state is kept for every index up to the highest, so ids in place of indices would exhaust the memory."""
 GROUPED = 2**62
 """Blocks from this number up are the user's groups."""
 WHOLE = ("one_flag", "from_a_file", "remarks")
@@ -74,7 +75,7 @@ class Transitions:
 
     @staticmethod
     def join(parts: Sequence["Transitions"]) -> "Transitions":
-        """Of batches from one log, whose last has all the remarks."""
+        """Join batches of one log. The last batch must have all the remarks."""
 
         def joined(*arrays: Array) -> Any:
             return (np.ma.concatenate if any(map(np.ma.isMaskedArray, arrays)) else np.concatenate)(arrays)
@@ -85,7 +86,7 @@ class Transitions:
         )
 
     def checked(self, observation_space: Space, action_space: Space) -> "Steps":
-        """Raises ValueError or TypeError, naming the column at fault. The result shares memory with this."""
+        """Check every column, and give the steps without a copy. An error names the column at fault."""
         observations = spaces.pack("observations", observation_space, self.observations)
         n = len(observations)
 
@@ -139,11 +140,12 @@ class Transitions:
 
 @lru_cache(maxsize=32, typed=True)
 def _constant(value: float, n: int) -> Array:
-    """Broadcasting saves memory, but is slow to set up. The result is read-only, so batches can share it."""
+    """Give a read-only column of one value. Broadcasting saves memory but is slow to set up, so batches share it."""
     return np.broadcast_to(value, n)
 
 
 def mask_width(action_space: Space) -> int:
+    """Give the length of one step's action mask, as MaskablePPO lays it out."""
     if isinstance(action_space, Box):
         raise ValueError("action_masks need discrete actions")
     if isinstance(action_space, Discrete | MultiDiscrete):
@@ -163,7 +165,7 @@ def _log_probs(given: Any, action_space: Space) -> Array:
 
 
 def log_of_probabilities(probabilities: Array, action_space: Space) -> Array:
-    """From a log's ``action_prob``, in which NaN is unknown. A density may exceed 1."""
+    """Check a log's ``action_prob``, and take its logarithm. NaN means unknown, and a density may exceed 1."""
     most = np.inf if isinstance(action_space, Box) else 1 + 1e-6
     wrong = (probabilities <= 0) | (probabilities > most) | np.isinf(probabilities)
     if wrong.any():
@@ -175,6 +177,7 @@ def log_of_probabilities(probabilities: Array, action_space: Space) -> Array:
 
 
 def _numbered(name: str, given: ArrayLike) -> Array:
+    """Turn ids into integers. Text gets the same number in every batch and process."""
     ids = np.asarray(given)
     if ids.dtype.kind in "biu":
         return ids.astype(np.int64, copy=False)
@@ -222,7 +225,7 @@ class Steps:
         return Steps(**columns)
 
     def indices(self, observation_space: Space, action_space: Space) -> Arrays:
-        """For finite spaces: state, action, next state and whether the state ended the episode."""
+        """Give the indices of the states, actions and next states of finite spaces, and whether each step really ended."""
         states, next_states = (
             spaces.to_indices(observation_space, x) for x in (self.observations, self.next_observations)
         )
@@ -237,7 +240,7 @@ class Steps:
 
     @staticmethod
     def join(parts: Sequence["Steps"]) -> "Steps":
-        """A copy, which shares no memory with the parts."""
+        """Join batches into a copy that shares no memory with them."""
         names = vars(parts[0]).keys() - {"masks"}
         columns = {name: _joined([getattr(part, name) for part in parts]) for name in names}
         width = next((part.masks.shape[1] for part in parts if part.masks is not None), None)

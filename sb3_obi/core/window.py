@@ -1,16 +1,20 @@
-"""The most recent steps, in chunks whose boundaries do not depend on how they arrived."""
+"""Store the latest steps of a stream, in chunks whose boundaries do not depend on how the steps arrived."""
 
 from collections.abc import Callable, Iterable
 
 from sb3_obi.core.successors import compact_copy, expanded, is_compact, sharing, without_observations
 from sb3_obi.core.transitions import Steps
 
-USUAL_STEPS, _STEPS_PER_ENV = 65_536, 2048
+USUAL_STEPS = 65_536
+"""The steps that are stored. They are read again at every report, so more would make reports dearer."""
+_STEPS_PER_ENV = 2048
+"""A large vector stores this many for each env instead, which is one rollout of PPO's by default."""
 _CHUNK_BYTES = 2**24
+"""A chunk of images is copied once while it is made, so it is kept this small."""
 
 
 class Window:
-    """Chunks and parts are as ``compact_copy`` makes them."""
+    """Holds whole ``chunks``, and then the ``pending`` steps that do not fill one yet. Each image is stored once."""
 
     def __init__(self, longest_chunk: int, max_bytes: int) -> None:
         self.chunk_length, self.max_bytes = longest_chunk, max_bytes
@@ -23,13 +27,13 @@ class Window:
         return len(self.chunks) * self.chunk_length + self.n_pending
 
     def add(self, parts: Iterable[Steps], on_chunk: Callable[[Steps], None]) -> None:
-        """Keep a copy of what fits, and pass on each chunk that the steps complete."""
+        """Store a copy of these steps, dropping the oldest to make room, and pass on each chunk that they complete."""
         n_borrowed = sum(self._borrow(steps, on_chunk) for steps in parts)
         if n_borrowed:
             self.chunks[-n_borrowed:] = [compact_copy([chunk]) for chunk in self.chunks[-n_borrowed:]]
 
     def _borrow(self, steps: Steps, on_chunk: Callable[[Steps], None]) -> int:
-        """Returns the number of new chunks. They may share the caller's memory, as most will soon be dropped."""
+        """Add steps, and count the new chunks. Those may share the caller's memory, as most will soon be dropped."""
         if not len(self):
             n_fitting = min(self.max_bytes // 8, _CHUNK_BYTES) // steps.row_bytes
             self.chunk_length = max(1, min(self.chunk_length, n_fitting))
@@ -53,7 +57,7 @@ class Window:
         return n_chunks
 
     def compact(self) -> None:
-        """Store each image once again, as files and pickles hold it twice."""
+        """Go back to storing each image once. Files and pickles hold each one twice."""
         for stored in (self.chunks, self.pending):
             for place, steps in enumerate(stored):
                 stored[place] = compact_copy([expanded(steps)])
@@ -63,25 +67,25 @@ class Window:
         self.compact()
 
     def share_with(self, other: "Window") -> None:
-        """Where it has taken the same images, keep them only once."""
+        """Use the other window's memory for any images that both hold."""
         for own, theirs in ((self.chunks, other.chunks), (self.pending, other.pending)):
             for back in range(1, min(len(own), len(theirs)) + 1):
                 own[-back] = sharing(own[-back], theirs[-back])
 
     def from_a_boundary(self, n_steps: int) -> Steps:
-        """As ``last``; but images begin where a chunk does, so that another window can go on sharing them."""
+        """Copy about this many of the latest steps. Images begin where a chunk does, so that they can stay shared."""
         if self.chunks and is_compact(self.chunks[-1]) and n_steps > 2 * self.chunk_length:
             n_steps -= (n_steps - self.n_pending) % self.chunk_length
         return self.last(n_steps)
 
     def unchunked(self) -> list[Steps]:
-        """The steps after the last whole chunk, as one batch or none."""
+        """Give the steps after the last whole chunk, as a list of one batch or none."""
         if len(self.pending) > 1:
             self.pending = [compact_copy(self.pending)]
         return self.pending
 
     def parts(self, n_steps: int, n_left_out: int = 0) -> list[Steps]:
-        """The latest steps but for the very latest, without a copy."""
+        """Give views of the latest ``n_steps`` steps, less the very latest ``n_left_out``."""
         n_chunks = max(0, -(-(n_steps - self.n_pending) // self.chunk_length))
         stored = self.chunks[max(len(self.chunks) - n_chunks, 0) :] + self.unchunked()
         parts, steps_ago = [], sum(map(len, stored))
@@ -93,8 +97,9 @@ class Window:
         return parts
 
     def last(self, n_steps: int) -> Steps:
+        """Copy the latest steps into one batch."""
         return Steps.join([expanded(part) for part in self.parts(n_steps)])
 
     def outline(self, n_steps: int) -> Steps:
-        """As ``last``, without the observations, which may be images."""
+        """Copy the latest steps without their observations, which may be large."""
         return Steps.join([without_observations(part) for part in self.parts(n_steps)])

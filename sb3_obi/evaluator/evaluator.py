@@ -26,14 +26,15 @@ from sb3_obi.estimators.base import Start
 from sb3_obi.estimators.counts.estimator import CountsEstimator
 from sb3_obi.estimators.counts.missing import Gaps
 from sb3_obi.estimators.counts.optimal import check_plannable
-from sb3_obi.estimators.counts.tabular import COUNTS
 from sb3_obi.estimators.features import user_features
 from sb3_obi.estimators.fixed_point.learner import check_sizes
 from sb3_obi.estimators.model.sample import MOST_INPUTS
 from sb3_obi.estimators.scores.tally import Tally
-from sb3_obi.evaluator.choice import may_use_model, within_range
+from sb3_obi.evaluator.choice import chosen_fit, reason_for_no_fit, within_range
 from sb3_obi.evaluator.footprints import footprint
+from sb3_obi.evaluator.kinds import Kind, may_use_model
 from sb3_obi.evaluator.saving import files
+from sb3_obi.evaluator.saving.missing_sums import make_missing_sums
 from sb3_obi.evaluator.snapshot import Snapshot
 from sb3_obi.evaluator.storage import Storage
 from sb3_obi.evaluator.stream_start import look_for_reset_rows
@@ -46,6 +47,7 @@ from sb3_obi.policies.sb3.loading import AnyPath
 from sb3_obi.policies.stand_ins import Optimal
 
 _MOST_VALUES = 10**8
+"""With ``gamma=1`` the counts keep a value for each state and time. This many take 800 MB."""
 _UNCONFOUNDED = (
     "Without behaviour probabilities, this assumes that the logged actions depended only on the observations."
 )
@@ -164,7 +166,7 @@ class Evaluator:
     def estimate(
         self, name: str | None = None, *, start_states: Batch = None, start_distribution: ArrayLike | None = None
     ) -> Estimate:
-        """A target's value on all the data so far; the first target's, given no name.
+        """Estimate a target's value from all the data so far. Given no name, it is the first target's.
 
         :param start_states: Observations to start from, in place of the data's own starts
         :param start_distribution: The chance of each of those; without them, of every state of a finite space
@@ -172,18 +174,18 @@ class Evaluator:
         target, start = self._target(name), self.start(start_states, start_distribution)
         if start is None:
             return self.estimates([target.name])[target.name]
-        return self._estimates(Snapshot(self.storage), [target], [start])[0]
+        with Snapshot.of(self.storage) as snapshot:
+            return self.describe(target.name, chosen_fit(snapshot, target, start))
 
     def estimates(self, names: Iterable[str] | None = None, *, with_gaps: bool = False) -> Estimates:
-        """The values of these targets, or of all.
+        """Estimate the values of these targets, or of all.
 
         :param with_gaps: On finite spaces, list what each target needs and the data lack, and its Q-table's ties
         """
         wanted = [self._target(name) for name in (self.targets if names is None else names)]
-        snapshot = Snapshot(self.storage)
-        estimates = Estimates((estimate.target, estimate) for estimate in self._estimates(snapshot, wanted, [None]))
-        for target in wanted:
-            with np.errstate(all="ignore"):
+        with Snapshot.of(self.storage) as snapshot:
+            estimates = self._estimates(snapshot, wanted)
+            for target in wanted:
                 counted = with_gaps and snapshot.is_counted(target) and snapshot.counts
                 values = counted and counted.values(target, snapshot.data)
                 gaps = Gaps.of(values) if values else Gaps()
@@ -195,21 +197,20 @@ class Evaluator:
         return estimates
 
     def report(self, names: Iterable[str]) -> Estimates:
-        """The estimates for a report in training. From the second on, they allow for a change in the env.
+        """Give the estimates for a report in training. From the second on, they allow for a change in the env.
 
         After a change that is beyond doubt, the earlier steps are dropped for good. The allowance is right only to
         first order around the pooled estimate, which would stay far off for a long time.
         """
         wanted = [self._target(name) for name in names]
         self.storage.note_report()
-        with self.storage.model.learning():
-            snapshot = Snapshot(self.storage)
-            estimates = self._estimates(snapshot, wanted, [None])
-            if snapshot.data.steps_since_changes:
-                with np.errstate(all="ignore"):
-                    self.storage.keep_only(min(snapshot.data.steps_since_changes), list(self.targets.values()))
-                estimates = self._estimates(Snapshot(self.storage), wanted, [None])
-        return Estimates((estimate.target, estimate) for estimate in estimates)
+        with self.storage.model.learning(), Snapshot.of(self.storage) as snapshot:
+            estimates = self._estimates(snapshot, wanted)
+            if not snapshot.data.steps_since_changes:
+                return estimates
+            self.storage.keep_only(min(snapshot.data.steps_since_changes), list(self.targets.values()))
+            with Snapshot.of(self.storage) as since_the_change:
+                return self._estimates(since_the_change, wanted)
 
     def assume(self, markov: bool, stationary: bool) -> None:
         """Change these two settings, for the data so far and those to come."""
@@ -217,17 +218,22 @@ class Evaluator:
         self.targets = {name: replace(target, settings=self.settings) for name, target in self.targets.items()}
 
     def state_values(self, states: Batch, name: str | None = None) -> list[Estimate]:
-        """The value of each state. The intervals hold one at a time, not all at once."""
+        """Estimate the value of each state. The intervals hold one at a time, not all at once."""
         packed = spaces.pack("states", self.observation_space, states)
-        starts: list[Start | None] = [Start(packed[i : i + 1], np.ones(1)) for i in range(len(packed))]
-        return self._estimates(Snapshot(self.storage), [self._target(name)], starts)
+        target = self._target(name)
+        starts = [Start(packed[i : i + 1], np.ones(1)) for i in range(len(packed))]
+        with Snapshot.of(self.storage) as snapshot:
+            return [self.describe(target.name, chosen_fit(snapshot, target, start)) for start in starts]
 
     def ensemble(self, name: str | None = None) -> torch.Tensor:
-        """The bootstrap replicates of θ, (n_bootstrap, d). On finite spaces θ is the value of each state."""
+        """Give the bootstrap replicates of θ, (n_bootstrap, d). On finite spaces θ is the value of each state."""
         if not self.settings.scheme.has_ensemble:
             raise ValueError(f"interval={self.settings.interval!r} keeps no ensemble")
-        with np.errstate(all="ignore"):
-            return Snapshot(self.storage).solve(self._target(name)).ensemble().replicates.to(self.settings.device)
+        target = self._target(name)
+        with Snapshot.of(self.storage) as snapshot:
+            if reason_for_no_fit(snapshot, target):
+                return torch.zeros(target.weights.n_columns, 0, dtype=torch.float64, device=self.settings.device)
+            return snapshot.solution(snapshot.kinds(target)[0], target).ensemble().replicates.to(self.settings.device)
 
     def _target(self, name: str | None) -> Target:
         if name is not None and name not in self.targets:
@@ -235,6 +241,7 @@ class Evaluator:
         return next(iter(self.targets.values())) if name is None else self.targets[name]
 
     def start(self, states: Batch, distribution: ArrayLike | None) -> Start | None:
+        """Check a start distribution that the user has given. None stands for the data's own."""
         if states is None and distribution is None:
             return None
         if states is not None:
@@ -249,13 +256,11 @@ class Evaluator:
             raise ValueError(f"start_distribution must have shape ({len(packed)},), got {chances.shape}")
         return Start(packed[chances > 0], chances[chances > 0])
 
-    def _estimates(self, snapshot: Snapshot, wanted: list[Target], starts: list[Start | None]) -> list[Estimate]:
-        estimates = []
-        # Overflow is reported in the estimate's note.
-        with np.errstate(all="ignore"):
-            for target in wanted:
-                estimates += [self.describe(target.name, fit) for fit in map(snapshot.solve(target).fit, starts)]
-                snapshot.release(target)
+    def _estimates(self, snapshot: Snapshot, wanted: list[Target]) -> Estimates:
+        estimates = Estimates()
+        for target in wanted:
+            estimates[target.name] = self.describe(target.name, chosen_fit(snapshot, target))
+            snapshot.release(target)
         return estimates
 
     def describe(self, name: str, fit: Fit) -> Estimate:
@@ -264,7 +269,7 @@ class Evaluator:
         caveats = list(filter(None, [self.targets[name].policy.caveat]))
         if self.storage.lacks_probabilities and self.targets[name].policy.markov:
             caveats.append(_UNCONFOUNDED)
-        if counts is not None and counts.n_skipped and fit.estimator == COUNTS:
+        if counts is not None and counts.n_skipped and fit.estimator == Kind.COUNTS:
             caveats.append(f"The table of counts is full, and left out the last {counts.n_skipped:,} transitions.")
         if n_forgotten := self.storage.n_forgotten:
             caveats.append(f"The env appears to have changed, so the first {n_forgotten:,} transitions are left out.")
@@ -277,7 +282,7 @@ class Evaluator:
         return Estimate.of(fit, name, self.settings, self.n_transitions, " ".join(caveats) or None)
 
     def summary(self) -> "Evaluator":
-        """A copy with counts and sums but no transitions, for the targets as they are now. See ``merge``."""
+        """Make a copy with counts and sums but no transitions, for the targets as they are now. See ``merge``."""
         summary = copy.copy(self)
         summary.storage = summarize(self.storage, list(self.targets.values()))
         return summary
@@ -300,13 +305,13 @@ class Evaluator:
         """Continue from a saved evaluator. No code from the file is run.
 
         :param target: The targets that the file cannot hold, as they were given at first
-        :param features: The same, if there were any
-        :param metric: The same, if it was a function and more data are to come
+        :param features: The function for features, if there was one
+        :param metric: The metric, if it was a function and more data are to come
         """
         return cls.from_state(files.read(path, "Evaluator"), target, features, metric)
 
     def state(self) -> dict[str, Any]:
-        """What ``save`` writes."""
+        """Give everything that ``save`` writes."""
         return {
             "spaces": [self.observation_space, self.action_space],
             "settings": vars(self.settings)
@@ -320,6 +325,7 @@ class Evaluator:
     def from_state(
         cls, state: dict[str, Any], target: Targets | None, features: Features | None, metric: Metric | None = None
     ) -> "Evaluator":
+        """Continue from what ``state`` gave. The other arguments are those of ``load``."""
         policies = files.targets_again(state["targets"], target)
         observation_space, action_space = state["spaces"]
         evaluator = cls(
@@ -327,6 +333,5 @@ class Evaluator:
         )
         evaluator.targets = {name: replace(t, weights=state["weights"]) for name, t in evaluator.targets.items()}
         evaluator.storage = state["storage"]
-        with np.errstate(all="ignore"):
-            evaluator.storage.catch_up(list(evaluator.targets.values()))
+        make_missing_sums(evaluator.storage, list(evaluator.targets.values()))
         return evaluator

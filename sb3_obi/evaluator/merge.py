@@ -16,7 +16,7 @@ from sb3_obi.policies.sb3.loading import AnyPath
 def merge(
     evaluators: Iterable[Evaluator | AnyPath], target: Targets | None = None, features: Features | None = None
 ) -> Evaluator:
-    """One evaluator for the data of all. They may have any seeds, and are left as they are.
+    """Make one evaluator for the data of all. They may have any seeds, and are left as they are.
 
     Groups of different evaluators are different groups. The level and the kind of interval are the first one's.
 
@@ -26,8 +26,9 @@ def merge(
     >>> merge(site.summary() for site in sites).n_transitions
     5000
 
-    :param evaluators: Or their summaries, or files of either
-    :param target: With ``features``, what ``Evaluator.load`` needs for the files
+    :param evaluators: Evaluators, their summaries, or files of either
+    :param target: The targets that the files cannot hold, as for ``Evaluator.load``
+    :param features: The function for features, if the files were made with one
     """
     if isinstance(evaluators, Evaluator | str | os.PathLike):
         raise TypeError("evaluators must be a list of evaluators, or of their files")
@@ -56,6 +57,7 @@ def merge(
 
 
 def _terms(evaluator: Evaluator) -> dict[str, Any]:
+    """Give everything that two evaluators must agree on, by the name that an error message uses."""
     settings, weights = evaluator.settings, next(iter(evaluator.targets.values())).weights
     return {
         "observation_space": evaluator.observation_space,
@@ -70,6 +72,7 @@ def _terms(evaluator: Evaluator) -> dict[str, Any]:
 
 
 def _disagreements(merged: Evaluator, site: Evaluator) -> Iterable[str]:
+    """Name each thing that keeps the site from being merged."""
     for (name, ours), theirs in zip(_terms(merged).items(), _terms(site).values(), strict=True):
         if not are_alike(ours, theirs):
             yield f"{name}, {theirs} against {ours}"

@@ -1,4 +1,7 @@
-"""A file cannot hold a user's features or policy, but it can hold what they gave for a few made-up inputs."""
+"""Check that a policy or features given at loading are those that a file was made with.
+
+A file cannot hold code, so it holds what that code gave for a few made-up inputs.
+"""
 
 from dataclasses import dataclass
 
@@ -13,6 +16,8 @@ from sb3_obi.policies.base import Context
 
 @dataclass(frozen=True)
 class Probe:
+    """Some made-up inputs, with the log-probabilities and features that a target gave for them."""
+
     observations: Array
     actions: Array
     log_probs: Array
@@ -20,6 +25,7 @@ class Probe:
 
     @classmethod
     def of(cls, target: Target) -> "Probe":
+        """Record the target's outputs, for as many inputs as keep the record small."""
         n = int(np.clip(2**14 // spaces.row_bytes(target.observation_space), 3, 64))
         return cls._on(target, spaces.examples(target.observation_space, n), spaces.examples(target.action_space, n))
 
@@ -31,7 +37,7 @@ class Probe:
             return cls(observations, actions, target.log_probs(observations, actions, context), features)
 
     def differences(self, target: Target) -> list[str]:
-        """Which of "target" and "features" now answer otherwise, by more than another machine's rounding."""
+        """Say which of "target" and "features" now answer otherwise, by more than another machine's rounding."""
         now = self._on(target, self.observations, self.actions)
         answers = {"target": (self.log_probs, now.log_probs), "features": (self.features, now.features)}
         return [name for name, (then, later) in answers.items() if not _alike(then, later)]

@@ -1,4 +1,4 @@
-"""What an evaluator stores, and which estimators each target needs."""
+"""Everything that an evaluator keeps of its stream."""
 
 import bisect
 import warnings
@@ -14,50 +14,20 @@ from sb3_obi.core.window import Window
 from sb3_obi.estimators.base import Sums
 from sb3_obi.estimators.counts.estimator import CountsEstimator
 from sb3_obi.estimators.counts.evidence import Evidence
-from sb3_obi.estimators.counts.past import PastSums
-from sb3_obi.estimators.counts.tabular import COUNTS
-from sb3_obi.estimators.fixed_point.learner import FIXED_POINT, FixedPointLearner
 from sb3_obi.estimators.model.estimator import LearnedModel
-from sb3_obi.estimators.scores.solution import SCORES
-from sb3_obi.estimators.scores.stream import ScoreStream
 from sb3_obi.estimators.scores.tally import Tally
+from sb3_obi.evaluator.kinds import Kind, kinds_for, new_sums, sums_for
 from sb3_obi.evaluator.probe import Probe
-from sb3_obi.policies.stand_ins import Optimal
 
-SCALAR, OPTIMAL, PAST = "scalar", "optimal", "past"
 _PART = 2**15
-
-
-def kinds_for(target: Target, countable: bool) -> list[str]:
-    """The estimator asked for, then those whose intervals it must hold for the promise to be kept.
-
-    For the true value, COUNTS stands for the choice between the counts and the scores.
-    """
-    settings = target.settings
-    scalar, own_features = settings.step_size is not None, settings.features is not None
-    if isinstance(target.policy, Optimal):
-        return [OPTIMAL]
-    chain = [SCALAR] if scalar else []
-    if countable and not (own_features or settings.trace_decay):
-        return [*chain, COUNTS]
-    if settings.estimand == "fixed_point":
-        return [*chain, FIXED_POINT]
-    if countable:
-        return [*chain, FIXED_POINT, COUNTS] if settings.gamma < 1 else [COUNTS]
-    return [*chain, FIXED_POINT, SCORES] if scalar or settings.trace_decay else [SCORES]
-
-
-def new_estimator(kind: str, target: Target) -> Sums:
-    if kind in (SCALAR, FIXED_POINT):
-        return FixedPointLearner(target, scalar=kind == SCALAR)
-    return ScoreStream(target) if kind == SCORES else PastSums(target)
+"""The steps that are handled at once. So many stay in the processor's cache, and fill a whole number of chunks."""
 
 
 class Storage:
-    """It is plain data, and holds no policy.
+    """Holds the counts, the latest steps and each target's running sums. It holds no policy, so it can be saved.
 
-    Targets share the counts and the window. Each has its own running sums for as long as it stays the same;
-    once it changes, the window is read again under the new policy for every estimate.
+    Targets share the counts and the window of latest steps. Each has its own running sums for as long as it stays
+    the same. Once it changes, the window is read again under the new policy for every estimate.
     """
 
     def __init__(self, targets: list[Target], counts: CountsEstimator | None) -> None:
@@ -65,7 +35,7 @@ class Storage:
         self.model = LearnedModel()
         # Chunks of dense features should fit in the cache.
         dense = counts is None or targets[0].settings.features is not None or targets[0].settings.trace_decay
-        self.window = Window(4096 if dense else 16_384, targets[0].settings.history_bytes)
+        self.window = Window(_PART // (8 if dense else 2), targets[0].settings.history_bytes)
         self.estimators = {target.name: self.new_estimators(target) for target in targets}
         self.first_stamps = {target.name: target.stamp() for target in targets}
         self.lacks_probabilities = False
@@ -77,32 +47,32 @@ class Storage:
         self.merged: list[int] = []
         self.evidence: dict[str, Evidence] = {}
         self.trained_names: list[str] = []
-        # The targets whose scores have yet to take in the window's chunks, as in a file of format 1.
+        # The targets whose scores must still be made from the stored steps, once a file has been loaded.
         self.unscored: list[str] = []
 
     def trained(self, target: Target) -> bool:
-        """A target that has changed is taken to have learnt from these data."""
+        """Say whether the target has learnt from these data. One that has changed is taken to have done so."""
         known = target.settings.trained_on_data or target.name in self.trained_names
         return known or target.stamp() != self.first_stamps[target.name]
 
-    def kinds(self, target: Target) -> list[str]:
+    def kinds(self, target: Target) -> list[Kind]:
+        """List the target's estimators, as ``kinds_for`` does."""
         return kinds_for(target, self.counts is not None and self.counts.masks_follow_states and target.policy.markov)
 
-    def kinds_with_sums(self, target: Target) -> list[str]:
-        """Those of its estimators that keep sums of their own."""
-        kinds = self.kinds(target)
-        scored = COUNTS in kinds and target.settings.estimand == "value"
-        corrected = scored and not (target.settings.markov and target.settings.stationary)
-        return [kind for kind in kinds if kind not in (COUNTS, OPTIMAL)] + [SCORES] * scored + [PAST] * corrected
+    def needed_sums(self, target: Target) -> list[Kind]:
+        """List the running sums that the target's estimators need."""
+        return sums_for(target, self.kinds(target))
 
     def new_estimators(self, target: Target) -> dict[str, Sums]:
-        return {kind: new_estimator(kind, target) for kind in self.kinds_with_sums(target)}
+        """Make empty running sums for the target."""
+        return {kind.value: new_sums(kind, target) for kind in self.needed_sums(target)}
 
     def add(self, steps: Steps, targets: list[Target], tally: Tally | None) -> None:
+        """Continue the stream with these steps."""
         self._store(self._followed(steps, targets[0], tally), targets)
 
     def note_report(self) -> None:
-        """Only the reports that the window reaches back to are kept, and one more."""
+        """Record that a report is made now. Reports from before the window are dropped, except for the last of them."""
         n_steps = self.episodes.n_steps
         first = bisect.bisect(self.reports, n_steps - len(self.window))
         self.reports = sorted({*self.reports[max(first - 1, 0) :], n_steps})
@@ -115,29 +85,11 @@ class Storage:
         self.model.forget()
         self.counts = counts and CountsEstimator(counts.n_states, counts.n_actions, counts.weights)
         self.window = Window(self.window.chunk_length, self.window.max_bytes)
-        self.estimators |= {target.name: self.new_estimators(target) for target in targets if self._unchanged(target)}
+        self.estimators |= {target.name: self.new_estimators(target) for target in targets if self.running_sums(target)}
         self._store([steps], targets)
 
-    def catch_up(self, targets: list[Target]) -> None:
-        """Make the sums that a file from an older release lacks, if every step that was counted is stored."""
-        is_whole = len(self.window) == self.episodes.n_steps - self.episodes.endings.n_left_out - self.n_forgotten
-        for target in targets:
-            own = self._unchanged(target)
-            empty = [own[SCORES]] if target.name in self.unscored and SCORES in own else []
-            if own and is_whole and PAST in self.kinds_with_sums(target) and PAST not in own:
-                empty.append(own.setdefault(PAST, PastSums(target)))
-            window = Window(self.window.chunk_length, self.window.max_bytes)
-            for chunk in self.window.chunks:
-                window.chunks.append(chunk)
-                for sums in empty:
-                    sums.add(target, chunk, window)
-        self.unscored = []
-        if self.counts is not None and is_whole and not len(self.counts.by_age):
-            for part in self.window.parts(len(self.window)):
-                self.counts.count_ages(part)
-
     def _followed(self, steps: Steps, target: Target, tally: Tally | None) -> Iterator[Steps]:
-        """In parts that stay in the cache. They usually end where the window's chunks do, which spares a copy."""
+        """Place the steps in their episodes, a part at a time. A part ends where a chunk does, which spares a copy."""
         cuts = range(_PART - self.window.n_pending, len(steps), _PART)
         for first, last in pairwise([0, *cuts, len(steps)]):
             part = self.episodes.follow(steps[first:last] if cuts else steps, target.settings)
@@ -152,7 +104,9 @@ class Storage:
         def feed(chunk: Steps) -> None:
             nonlocal streams
             if streams is None:
-                streams = [(target, estimator) for target in targets for estimator in self._unchanged(target).values()]
+                streams = [
+                    (target, estimator) for target in targets for estimator in self.running_sums(target).values()
+                ]
             for target, estimator in streams:
                 try:
                     if self.estimators[target.name]:
@@ -170,7 +124,8 @@ class Storage:
             self.lacks_probabilities |= bool(steps.actors[0] < 0 and np.isnan(steps.log_probs.min()))
         return steps
 
-    def _unchanged(self, target: Target) -> dict[str, Sums]:
+    def running_sums(self, target: Target) -> dict[str, Sums]:
+        """Give the target's running sums. They are dropped for good if it has changed since they began."""
         estimators = self.estimators[target.name]
         if estimators and next(iter(estimators.values())).stamp != target.stamp():
             estimators.clear()

@@ -1,4 +1,4 @@
-"""A stream's first steps show whether it holds a vector env's reset rows. By then it is too late to drop them."""
+"""Look for a vector env's reset rows in the first steps of a stream. Stored rows cannot be dropped, so it is refused."""
 
 import numpy as np
 
@@ -7,11 +7,17 @@ from sb3_obi.core.reset_rows import reset_steps
 from sb3_obi.core.transitions import Steps
 from sb3_obi.core.window import Window
 
-_MOST_STEPS, _MOST_BYTES = 4096, 2**22
+_MOST_STEPS = 4096
+"""Such rows follow every end, so the first few episodes show them."""
+_MOST_BYTES = 2**22
+"""Fewer steps are read where the observations are images, to keep the search quick."""
 
 
 def look_for_reset_rows(steps: Steps, window: Window, episodes: Episodes) -> None:
-    """Call it before the steps are stored. It reads up to an end, so that how the stream is cut makes no difference."""
+    """Note in ``episodes`` whether the stream has reset rows. Call it before these steps are stored.
+
+    It reads up to the end of an episode, so that how the stream is cut into batches makes no difference.
+    """
     n_before = episodes.n_steps
     if n_before >= _MOST_STEPS or n_before != len(window) or episodes.status_of_new_envs:
         return

@@ -1,4 +1,4 @@
-"""Summaries: storages that hold sums but no transitions, and so can be sent elsewhere and added up."""
+"""Make and add up summaries. A summary is a storage with sums but no transitions, so it can be sent elsewhere."""
 
 import copy
 
@@ -9,12 +9,17 @@ from sb3_obi.core.target import Target
 from sb3_obi.core.window import Window
 from sb3_obi.estimators.counts.evidence import Evidence
 from sb3_obi.estimators.model.estimator import LearnedModel
+from sb3_obi.evaluator.kinds import new_sums
 from sb3_obi.evaluator.probe import Probe
 from sb3_obi.evaluator.snapshot import Snapshot
-from sb3_obi.evaluator.storage import Storage, new_estimator
+from sb3_obi.evaluator.storage import Storage
+
+_ALIKE_BY_CHANCE = 100
+"""Two streams of up to this many steps may be equal by chance, as on a small deterministic task."""
 
 
 def check_mergeable(settings: Settings) -> None:
+    """Raise if these settings need one stream in time order."""
     if settings.step_size is not None:
         raise ValueError(
             "scalar steps follow one stream in order, so they cannot be split up or merged; "
@@ -28,12 +33,12 @@ def check_mergeable(settings: Settings) -> None:
 
 
 def summarize(storage: Storage, targets: list[Target], keep_groups: bool = False) -> Storage:
-    """For the targets as they are now. It shares nothing with ``storage``.
+    """Make a summary for the targets as they are now. It shares no memory with ``storage``.
 
     :param keep_groups: Other summaries may hold more of the same groups
     """
     check_mergeable(targets[0].settings)
-    snapshot, summary = Snapshot(storage), copy.copy(storage)
+    summary = copy.copy(storage)
     summary.window = Window(storage.window.chunk_length, storage.window.max_bytes)
     summary.episodes, summary.counts = copy.deepcopy((storage.episodes, storage.counts))
     summary.episodes.detach(keep_groups)
@@ -44,13 +49,13 @@ def summarize(storage: Storage, targets: list[Target], keep_groups: bool = False
     summary.first_stamps = {target.name: target.stamp() for target in targets}
     summary.probes = {target.name: Probe.of(target) for target in targets}
     summary.estimators = {}
-    with np.errstate(all="ignore"):
+    with Snapshot.of(storage) as snapshot:
         if summary.counts is not None and storage.episodes.has_data:
             summary.counts.detach()
             summary.evidence = {target.name: snapshot.evidence(target) for target in targets}
         for target in targets:
             summary.estimators[target.name] = {
-                kind: snapshot.estimator(kind, target) for kind in storage.kinds_with_sums(target)
+                kind.value: snapshot.sums(kind, target) for kind in storage.needed_sums(target)
             }
             for estimator in summary.estimators[target.name].values():
                 estimator.detach()
@@ -58,8 +63,10 @@ def summarize(storage: Storage, targets: list[Target], keep_groups: bool = False
 
 
 def repeats(storage: Storage, summary: Storage) -> bool:
-    """Whether a stream in each began alike. Two very short ones may do so by chance."""
-    return summary.episodes.n_steps > 100 * len(summary.merged) and not set(summary.merged).isdisjoint(storage.merged)
+    """Say whether the summary holds a stream that began exactly as one in the storage did."""
+    return summary.episodes.n_steps > _ALIKE_BY_CHANCE * len(summary.merged) and not set(summary.merged).isdisjoint(
+        storage.merged
+    )
 
 
 def absorb(storage: Storage, summary: Storage, targets: list[Target], same_groups: bool = False) -> None:
@@ -79,7 +86,7 @@ def absorb(storage: Storage, summary: Storage, targets: list[Target], same_group
         for target in targets:
             ours = storage.estimators[target.name]
             for kind, theirs in summary.estimators[target.name].items():
-                ours[kind] = (ours.get(kind) or new_estimator(kind, target)).merged(theirs, order, target)
+                ours[kind] = (ours.get(kind) or new_sums(kind, target)).merged(theirs, order, target)
     storage.episodes.absorb(summary.episodes)
     storage.merged += summary.merged
     for name, evidence in summary.evidence.items():

@@ -14,6 +14,7 @@ from sb3_obi.core.guards import Fit, Include, Unbounded
 from sb3_obi.core.transitions import Transitions
 from sb3_obi.envs.tables import TransitionTable
 from sb3_obi.estimators.counts.averaged_q import AveragedQ
+from sb3_obi.evaluator.choice import chosen_fit
 from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.evaluator.snapshot import Snapshot
 from sb3_obi.inference.intervals import Interval
@@ -119,7 +120,9 @@ def _result(
     start = evaluator.start(None, None if table is None else table.start)
     caveat = None if table is None else "From samples of the env's table `P`."
     with np.errstate(all="ignore"):
-        whole = replace(evaluator.describe("optimal", snapshot.solve(target).fit(start)), method=method, caveat=caveat)
+        whole = replace(
+            evaluator.describe("optimal", chosen_fit(snapshot, target, start)), method=method, caveat=caveat
+        )
     n_states, n_actions = solution.model.counts.n_states, solution.model.counts.n_actions
     ensemble = None if learner is None else learner.ensemble()
 
