@@ -1,8 +1,10 @@
 """Run a callback's episodes in a worker process, while training goes on."""
 
 import inspect
+import os
 import sys
 import threading
+import time
 import traceback
 import warnings
 from collections.abc import Callable
@@ -35,9 +37,18 @@ def _run(job: Frozen) -> Any:
     return job.thawed().run()
 
 
-def _load() -> None:
-    """The worker imports this package to run it, which takes some seconds."""
+def _prepare(trainer: int) -> None:
+    """Run first in the worker. Importing this package takes some seconds, which training need not wait for."""
     import sb3_obi.callbacks.policy_evaluation  # noqa: F401
+
+    threading.Thread(target=_exit_after, args=(trainer,), daemon=True).start()
+
+
+def _exit_after(trainer: int) -> None:
+    """End the worker once the training process is gone. One that is killed cannot close its worker."""
+    while os.getppid() == trainer:
+        time.sleep(_SECONDS_BETWEEN_CHECKS)
+    os._exit(0)
 
 
 class Background:
@@ -48,7 +59,7 @@ class Background:
         self.pending: _Pending | None = None
         self.n_failures = 0
         self.is_closed = threading.Event()
-        self.workers.submit(_load)
+        self.workers.submit(_prepare, os.getpid())
         frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
         if learn := next((frame for frame in frames if frame.f_code.co_name == "learn"), None):
             threading.Thread(target=self._close_after, args=(learn, threading.get_ident()), daemon=True).start()

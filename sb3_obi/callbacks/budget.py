@@ -76,6 +76,7 @@ class Budget:
         self.timestep_work = _TRAINING_STEP / env.num_envs + self.env_step / n_cores + _row_work(model)
         self.progress = model.num_timesteps, sb3_internals.n_updates(model)
         self.to_come = 0.0
+        self.began_in_debt = self.credit < 0
 
     def earn(self, model: Any) -> None:
         """For the training since the last call. ``to_come`` is what the rest of it will earn at this pace."""
@@ -99,8 +100,13 @@ class Budget:
         return total
 
     def affordable(self, policies: dict[str, Policy], guess: Lengths, is_last: bool) -> int:
-        """The episodes that each may play now, or 0. The last report always has some, so their work is kept for it."""
+        """Count the episodes that each target may play now, which may be 0.
+
+        The last report of a ``learn()`` may overdraw, so that even a short run gets a band. A later ``learn()`` must
+        first repay that.
+        """
+        may_overdraw = is_last and (self.credit >= 0 or not self.began_in_debt)
         kept = 0 if is_last else max(self.work(policies, FEWEST_EPISODES, guess) - self.to_come, 0)
         sizes = range(FEWEST_EPISODES, MOST_EPISODES + 1, N_COPIES)
         fitting = (n for n in reversed(sizes) if self.work(policies, n, guess) <= self.credit - kept)
-        return next(fitting, FEWEST_EPISODES * is_last)
+        return next(fitting, FEWEST_EPISODES * may_overdraw)

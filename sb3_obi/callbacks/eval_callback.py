@@ -58,7 +58,8 @@ class EvalCallback(callbacks.EvalCallback):
         both play more episodes, up to this many. Those count for nothing else
     :param seed: Of the episodes; by default the model's
     :param background: Play in a worker process, in a copy of ``eval_env``, while training goes on. Each result is
-        logged at the timestep of the weights that played, and those weights are the ones that are kept as the best
+        logged at the timestep of the weights that played, and those weights are the ones that are kept as the best.
+        Child callbacks are called when the result comes, and see the model as it is by then
     """
 
     def __init__(
@@ -107,10 +108,14 @@ class EvalCallback(callbacks.EvalCallback):
         self._shares_env = environments.shares_envs(self.eval_env, self.training_env)
         if self._shares_env and (self.max_eval_episodes is not None or self.background):
             raise ValueError("with max_eval_episodes or background, eval_env must not be the training env")
+        if self.background and self.parent is not None:
+            raise ValueError(
+                "with background=True, pass the callback to learn(); an event callback hides the end from it"
+            )
         if not self._shares_env:
             repeats.seed_apart(self.eval_env)
         if self.background:
-            copying.whole_copy(self.eval_env)().close()
+            copying.check_background_copy(self.eval_env)
         if self._first_seed is None:
             self._first_seed = first_seed(self.model.seed if self._settings.seed is None else self._settings.seed)
         is_resumed = self.model.num_timesteps or sb3_internals.n_updates(self.model)
@@ -133,6 +138,13 @@ class EvalCallback(callbacks.EvalCallback):
             shutil.copyfile(path, next(name for name in names if not name.exists()))
         self.evaluations_timesteps, self.evaluations_results, self.evaluations_length = columns
         self.evaluations_successes = successes
+        if (
+            self.evaluations_timesteps
+            and self.best_model_save_path
+            and Path(self.best_model_save_path, "best_model.zip").exists()
+        ):
+            # Otherwise the next checkpoint would replace the earlier run's best, however bad it was.
+            self.best_mean_reward = float(earlier["results"].mean(axis=1).max())
 
     def _on_training_start(self) -> None:
         super()._on_training_start()

@@ -147,7 +147,7 @@ class NamedEnv(EvalEnv):
             )
         self.time_limit = environments.time_limit(self.env) or NO_LIMIT
         if is_sent:
-            copying.whole_copy(self.env)().close()
+            copying.check_background_copy(self.env)
 
     def check(self, target: Target) -> None:
         if isinstance(target.policy, StandIn):
@@ -229,7 +229,7 @@ class ManyCopies(EvalEnv):
             self.budget.credit -= self.budget.work(job.policies, n_episodes, situation.lengths)
 
     def is_saving_up(self, situation: Situation) -> bool:
-        return bool(_lacking(situation, FEWEST_EPISODES))
+        return situation.occasion is Occasion.REPORT and bool(_lacking(situation, FEWEST_EPISODES))
 
 
 class EvalEnvArguments(NamedTuple):

@@ -75,6 +75,7 @@ class PolicyEvaluationCallback(BaseCallback):
     :param callback_on_new_best: Called then. Training stops if it returns False
     :param callback_after_eval: Called after each report, likewise; see ``StopTrainingOnLowerBound``
     :param verbose: 1 prints each estimate, and logs its diagnostics too
+    :param seed: Seeds the bootstrap and the episodes. By default it is the model's
     :param settings: The keywords of ``Settings``. ``gamma`` defaults to the model's
     """
 
@@ -289,13 +290,6 @@ class PolicyEvaluationCallback(BaseCallback):
 
     def _write_report(self) -> bool:
         """Returns whether training should go on. With a worker, the report may only have been begun."""
-        try:
-            return self._begin_report()
-        except Exception as error:
-            self._watch.warn_once(f"A report could not be made ({error}).")
-            return True
-
-    def _begin_report(self) -> bool:
         watch, schedule, eval_env = self._watch, self._schedule, self._watch.rollouts
         assert schedule is not None
         schedule.due_at = self.model.num_timesteps
@@ -305,7 +299,11 @@ class PolicyEvaluationCallback(BaseCallback):
             recent = watch.recent(self._recent)
         situation = watch.situation(estimates, Occasion.LAST_REPORT if schedule.is_last else Occasion.REPORT)
         watch.gap = None
-        job = situation and eval_env and eval_env.job(situation)
+        try:
+            job = situation and eval_env and eval_env.job(situation)
+        except ValueError as error:
+            watch.warn_once(f"No episodes could be played for a report: {error}.")
+            job = situation = None
         if not job and situation and eval_env and self.log_freq is None and eval_env.is_saving_up(situation):
             return True
         schedule.reported_at = schedule.due_at

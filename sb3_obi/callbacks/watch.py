@@ -96,7 +96,7 @@ class Watch:
         rollouts = self.rollouts if env is self.env else eval_env.opened(env, self.budget)
         limit = rollouts.time_limit if isinstance(rollouts, NamedEnv) else environments.time_limit(env)
         gamma = getattr(model, "gamma", None) if self.keywords.get("metric", REWARD) == REWARD else 1
-        keywords = {"gamma": gamma, "time_limit": limit or NO_LIMIT} | self.keywords
+        keywords = {"gamma": gamma, "time_limit": limit or NO_LIMIT, "seed": model.seed} | self.keywords
         state, task, kept = self.saved, environments.task_of(env), True
         if self.evaluator is not None and self.env is not None:
             # Data from another task would give a narrow interval around the wrong value.

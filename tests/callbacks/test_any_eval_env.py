@@ -9,6 +9,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.envs import IdentityEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecMonitor, VecVideoRecorder
 
 from sb3_obi import EvalCallback, PolicyEvaluationCallback, evaluate, read_history, select_best
@@ -200,3 +201,22 @@ def test_a_resumed_run_keeps_the_earlier_evaluations(tmp_path):
     assert learn(PPO.load(tmp_path / "model", model.get_env())) == [128, 256, 384, 512]
     assert learn(model, n_eval_episodes=3) == [640, 768]
     assert [len(np.load(file)["timesteps"]) for file in tmp_path.glob("evaluations_earlier_?.npz")] == [4, 4]
+
+
+def test_a_resumed_run_keeps_a_better_best_model(tmp_path):
+    def learn(model):
+        paths = {"log_path": tmp_path, "best_model_save_path": tmp_path}
+        callback = EvalCallback(make_vec_env("CartPole-v1"), eval_freq=64, verbose=0, **paths)
+        model.learn(64, callback, reset_num_timesteps=False)
+        return callback.last_mean_reward
+
+    model = tiny("CartPole-v1")
+    before = learn(model)
+    model.policy.action_net.bias.data[0] += 100
+    assert learn(model) < before
+    assert PPO.load(tmp_path / "best_model").num_timesteps == 64
+
+
+def test_copies_of_an_env_that_draws_from_its_spaces_play_different_episodes():
+    env = make_vec_env(lambda: IdentityEnv(4))
+    assert len(set(evaluated(env, tiny(IdentityEnv(4)), n_eval_episodes=10).history[0].returns.values)) > 3

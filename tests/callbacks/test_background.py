@@ -1,12 +1,16 @@
 """A worker plays a snapshot of the weights while training goes on."""
 
+import sys
 import time
+from contextlib import suppress
+from subprocess import PIPE
 
 import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
 from stable_baselines3 import PPO
+from stable_baselines3.common.callbacks import EveryNTimesteps
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -105,3 +109,41 @@ def test_what_cannot_work_elsewhere_is_refused():
         EvalCallback(env, render=True, background=True)
     with pytest.raises(ValueError, match="must not be the training env"):
         quick_ppo(env).learn(1, EvalCallback(env, background=True))
+    with pytest.raises(ValueError, match="event callback"):
+        quick_ppo("CartPole-v1").learn(
+            1, EveryNTimesteps(1, EvalCallback(make_vec_env("CartPole-v1"), background=True))
+        )
+    with pytest.raises(ValueError, match="ignores its seed"):
+        quick_ppo("CartPole-v1").learn(
+            1, EvalCallback(make_vec_env("CartPole-v1", wrapper_class=Days), background=True)
+        )
+
+
+class Days(gym.Wrapper):
+    """It walks through a list of scenarios, whatever its seed."""
+
+    day = 0
+
+    def reset(self, **keywords):
+        self.day += 1
+        return self.env.reset(seed=self.day)
+
+
+def test_a_trainer_that_is_killed_leaves_no_worker():
+    code = """
+import os, sys
+from sb3_obi.callbacks.background import Background
+background = Background()
+background.workers.submit(os.getpid).result()
+print(flush=True)
+sys.stdin.read()
+"""
+    with psutil.Popen([sys.executable, "-c", code], stdin=PIPE, stdout=PIPE) as trainer:
+        trainer.stdout.readline()
+        (worker,) = (child for child in trainer.children() if "popen_loky" in " ".join(child.cmdline()))
+        trainer.kill()
+    deadline = time.monotonic() + 20
+    with suppress(psutil.NoSuchProcess):
+        while worker.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.1)

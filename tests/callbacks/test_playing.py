@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
-from gymnasium.wrappers import RecordVideo, TimeLimit, TransformReward
+from gymnasium.wrappers import ClipReward, RecordVideo, TimeLimit, TransformReward
 from stable_baselines3 import A2C, DQN, TD3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
@@ -106,6 +106,7 @@ def with_own_step():
         lambda: OwnWrapper(gym.make("CartPole-v1")),
         lambda: OwnVecWrapper(make_vec_env("CartPole-v1")),
         with_own_step,
+        lambda: TransformReward(gym.make("CartPole-v1"), lambda reward: STEPS.append(reward) or reward),
     ],
 )
 def test_an_env_of_the_users_own_is_neither_copied_nor_stepped(make, monkeypatch):
@@ -145,7 +146,7 @@ def test_a_copy_opens_no_window(monkeypatch):
 
 def test_unlike_envs_count_equally_and_as_they_are_now():
     def make(bonus):
-        return lambda: Monitor(TransformReward(TimeLimit(gym.make("CartPole-v1"), 5), lambda reward: reward + bonus))
+        return lambda: Monitor(ClipReward(TimeLimit(gym.make("CartPole-v1"), 5), min_reward=1 + bonus))
 
     env = SubprocVecEnv([make(0), make(10)], "fork")
     callback = PolicyEvaluationCallback(Coin(1), seed=0, gamma=1)
@@ -185,6 +186,33 @@ def test_the_budget_is_saved_and_copied(tmp_path):
     resumed = [callback, copy.deepcopy(callback), PolicyEvaluationCallback.load(tmp_path / "saved", lean)]
     model.learn(4000, callback=resumed, reset_num_timesteps=False)
     assert len({tuple((each.timestep, each.value) for each in other.history[-2:]) for other in resumed}) == 1
+
+
+def test_a_loop_of_short_runs_keeps_to_the_budget():
+    model, callback = quick_ppo("CartPole-v1", n_steps=64), PolicyEvaluationCallback(lean)
+    for _ in range(3):
+        model.learn(64, callback, reset_num_timesteps=False)
+    assert [n_played(estimate) for estimate in callback.history] == [16, 0, 0]
+
+
+def test_the_models_seed_is_enough_to_repeat_a_run():
+    callbacks = [PolicyEvaluationCallback(lean) for _ in range(2)]
+    quick_ppo("CartPole-v1", seed=3).learn(256, callbacks)
+    assert_same(*(callback.history[0] for callback in callbacks))
+
+
+def test_an_error_of_a_child_callback_reaches_the_user():
+    child = Hook(lambda timestep: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        quick_ppo("CartPole-v1").learn(256, PolicyEvaluationCallback(callback_after_eval=child))
+
+
+def test_copies_of_a_mujoco_env_write_no_log(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    copy = freezing.frozen(gym.make("HalfCheetah-v5"))
+    (tmp_path / "MUJOCO_LOG.TXT").unlink(missing_ok=True)
+    freezing.thawed(copy)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_policy_that_is_stuck_is_cut_short():

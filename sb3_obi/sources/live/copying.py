@@ -1,5 +1,6 @@
 """Copy a VecEnv, for rollouts that leave it alone or run elsewhere."""
 
+import inspect
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 from sb3_obi.common import spaces
 from sb3_obi.common.frozen import Frozen
 from sb3_obi.policies.sb3.normalization import moments_of
-from sb3_obi.sources.live import freezing, single_env
+from sb3_obi.sources.live import freezing, repeats, single_env
 from sb3_obi.sources.live.asking import ask
 from sb3_obi.sources.live.environments import AnyEnv, statistics_held, vectorized
 from sb3_obi.sources.live.raw import WATCH_ONLY, has_stock_wrappers, is_stock, wrappers
@@ -76,12 +77,15 @@ class Copies:
 
     def side_by_side(self, n_envs: int) -> VecEnv:
         copies = islice(cycle(self.envs), n_envs)
-        return _wrapped(self.layers, DummyVecEnv([partial(_unrendered, each) for each in copies]))
+        return _wrapped(self.layers, DummyVecEnv([partial(_playing_copy, *each) for each in enumerate(copies)]))
 
 
-def _unrendered(copy: Frozen) -> single_env.Env:
-    """While it may be rendered, LunarLander simulates its exhaust too, which can take seven times as long."""
+def _playing_copy(index: int, copy: Frozen) -> single_env.Env:
     env = freezing.thawed(copy)
+    # Some envs draw from their spaces, whose generators ``reset`` does not seed.
+    env.unwrapped.action_space.seed(2 * index)
+    env.unwrapped.observation_space.seed(2 * index + 1)
+    # While it may be rendered, LunarLander simulates its exhaust too, which can take seven times as long.
     if not any(isinstance(layer, gym.wrappers.AddRenderObservation) for layer in single_env.layers(env)):
         env.unwrapped.render_mode = None
     return env
@@ -117,7 +121,7 @@ def gains_by_copies(env: VecEnv) -> bool:
     writers = (
         getattr(each, "results_writer", None) or isinstance(each, vec_env.VecVideoRecorder) for each in wrappers(env)
     )
-    is_here = isinstance(env.unwrapped, DummyVecEnv)
+    is_here = isinstance(env.unwrapped, DummyVecEnv) and not any(vars(env.unwrapped)["_options"])
     return is_here and is_safe_to_copy(env) and not any(writers) and not any(ask(env, freezing.has_output))
 
 
@@ -138,10 +142,22 @@ def whole_copy(env: VecEnv) -> EnvMaker:
     envs = _frozen_envs(_BACKGROUND, env, range(env.num_envs), tried=False)
     kept = [wrapper for wrapper in wrappers(env) if not isinstance(wrapper, vec_env.VecVideoRecorder)]
     try:
-        states = Frozen([(type(each), vars(each) | {"venv": None, "results_writer": None}) for each in kept], _as_usual)
+        left_out = {"venv": None, "results_writer": None, "class_attributes": None}
+        states = Frozen([(type(each), vars(each) | left_out) for each in kept], _as_usual)
     except (TypeError, ValueError, RuntimeError, pickle.PicklingError) as error:
         raise ValueError(f"{_BACKGROUND} cannot copy the env's wrappers ({error}); {_ADVICE[_BACKGROUND]}") from error
     return partial(_made_whole, envs, states)
+
+
+def check_background_copy(env: VecEnv) -> None:
+    """Raise unless a new copy of this env for each job would play as the env itself does."""
+    make = whole_copy(env)
+    make().close()
+    if repeats.copies_repeat(env, make):
+        raise ValueError(
+            f"{_BACKGROUND} plays in a new copy of eval_env each time, and this env ignores its seed, "
+            f"so every copy would play the same episodes; {_ADVICE[_BACKGROUND]}"
+        )
 
 
 def _as_usual(item: object) -> None:
@@ -152,7 +168,7 @@ def _made_whole(envs: list[Frozen], states: Frozen) -> VecEnv:
     env: VecEnv = DummyVecEnv([partial(freezing.thawed, each) for each in envs])
     for kind, state in reversed(states.thawed()):
         wrapper = object.__new__(kind)
-        vars(wrapper).update(state, venv=env)
+        vars(wrapper).update(state, venv=env, class_attributes=dict(inspect.getmembers(kind)))
         env = wrapper
     return env
 
