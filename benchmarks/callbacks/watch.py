@@ -28,7 +28,7 @@ class Watcher(PolicyEvaluationCallback):
         self.truth, self.reports, self.running, self.n_seen = truth, [], RunningEpisodes(), 0
 
     def _write_report(self):
-        evaluator = self._watch.updated()
+        evaluator = self._training.updated()
         steps, gamma = evaluator.storage.window.last(evaluator.n_transitions - self.n_seen), evaluator.settings.gamma
         returns = self.running.follow(steps, np.ones(len(steps)), gamma).returns
         plain, self.n_seen = plain_interval(returns[steps.terminated | steps.truncated]), evaluator.n_transitions

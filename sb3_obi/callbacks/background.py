@@ -19,8 +19,9 @@ from sb3_obi.common.frozen import Frozen
 from sb3_obi.runs.workers import Workers
 
 _SECONDS_BETWEEN_CHECKS = 0.2
+"""How often to look whether training has ended. It is too short to notice, and too long to cost anything."""
 _MOST_FAILURES = 3
-"""After these, the episodes are played in this process."""
+"""After the worker has failed this often, the episodes are played in this process."""
 
 
 class Job(Protocol):
@@ -52,7 +53,7 @@ def _exit_after(trainer: int) -> None:
 
 
 class Background:
-    """One job at a time, for one ``learn()``. A job that the worker fails to finish is run here, to the same result."""
+    """Runs one job at a time in a worker. A job that the worker fails to finish is run here, to the same result."""
 
     def __init__(self) -> None:
         self.workers = Workers(1, None)
@@ -65,11 +66,11 @@ class Background:
             threading.Thread(target=self._close_after, args=(learn, threading.get_ident()), daemon=True).start()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of a callback is not in training."""
+        """Become None in a copy of the callback, which is not in training."""
         return type(None), ()
 
     def submit(self, job: Job, then: Callable[[Any], bool]) -> bool:
-        """The job is copied as it is now. Returns whether training should go on.
+        """Send a copy of the job as it is now, and say whether training should go on.
 
         :param then: Takes its result, and says whether training should go on
         """
@@ -85,7 +86,7 @@ class Background:
         return True
 
     def deliver(self, wait: bool) -> bool:
-        """Pass on the result, if there is one. Returns whether training should go on."""
+        """Pass on the result if there is one, and say whether training should go on."""
         pending = self.pending
         if pending is None or not (wait or pending.future is None or pending.future.done()):
             return True
@@ -103,11 +104,15 @@ class Background:
             warnings.warn(f"The background worker failed{cause}. Its episodes were played here instead.", stacklevel=2)
 
     def close(self) -> None:
+        """End the worker."""
         self.is_closed.set()
         self.workers.close()
 
     def _close_after(self, learn: FrameType, thread: int) -> None:
-        """SB3 tells no callback when an error or Ctrl-C ends ``learn()``, so this looks whether it is still running."""
+        """End the worker once ``learn()`` is no longer running.
+
+        SB3 tells no callback when an error or Ctrl-C ends it, so the only way to know is to look at the thread's stack.
+        """
         while not self.is_closed.wait(_SECONDS_BETWEEN_CHECKS):
             innermost = sys._current_frames().get(thread)
             if innermost is None or all(frame is not learn for frame, _ in traceback.walk_stack(innermost)):

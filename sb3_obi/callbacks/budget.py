@@ -10,23 +10,32 @@ from typing import Any, NamedTuple
 import numpy as np
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
-from sb3_obi.callbacks.costs import holds_images
 from sb3_obi.common import sb3_internals, spaces
 from sb3_obi.policies.base import Policy
 from sb3_obi.policies.sb3.plain_mlp import plain_layers
 from sb3_obi.sources.live import single_env
 from sb3_obi.sources.live.asking import ask
 
-FEWEST_EPISODES, MOST_EPISODES = 16, 96
-"""With fewer, a t interval on LunarLander's skewed returns covers under 90%. More would add little to a curve."""
+FEWEST_EPISODES = 16
+"""With fewer, a t interval on LunarLander's skewed returns covers under 90%."""
+MOST_EPISODES = 96
+"""More would add little to a learning curve."""
 N_COPIES = FEWEST_EPISODES
-"""They play side by side. With this many, a pass of the network costs little beside the envs' own steps."""
+"""So many copies play side by side. A pass of the network then costs little beside the envs' own steps."""
 _SHARE = 0.08
-"""Of training's work. The work is only an estimate of the time, so this leaves room below a tenth."""
+"""The share of training's work that playing may take. Work only estimates time, so this is below a tenth."""
 
-# In microseconds, as measured with SB3's default settings.
-_TRAINING_STEP, _GRADIENT_STEP, _MULTIPLICATION = 270, 1000, 2e-5
-_NUMPY_PASS, _TORCH_PASS, _RECORDED_STEP, _ESTIMATE = 90, 700, 15, 10_000
+_IMAGE_BYTES = 2**13
+"""An observation this large is taken for an image. Humanoid's vector has 3 KB, and a stack of Atari frames 28 KB."""
+
+# The work of each kind of operation, as measured with SB3's default settings.
+_TRAINING_STEP = 270
+_GRADIENT_STEP = 1000
+_MULTIPLICATION = 2e-5
+_NUMPY_PASS = 90
+_TORCH_PASS = 700
+_RECORDED_STEP = 15
+_ESTIMATE = 10_000
 _ENV_STEPS_AND_COPIES = {
     "ale_py": (450, 170_000),
     "car_racing": (5600, 25_000),
@@ -36,14 +45,22 @@ _ENV_STEPS_AND_COPIES = {
     "sepsis": (10, 7000),
     "": (12, 600),
 }
-"""By a part of the name of the env's module."""
+"""The work of one step of an env and of making one copy of it, by a part of the name of the env's module."""
 _MULTIPLICATIONS_PER_PIXEL = 270
-"""Those of the convolutions of SB3's NatureCNN, which its number of weights does not show."""
-_GPU_SPEEDUP, _MOST_CORES = 30, 8
+"""The convolutions of SB3's NatureCNN take this many, which its number of weights does not show."""
+_GPU_SPEEDUP = 30
+"""A guess at how much faster a GPU multiplies than one core does."""
+_MOST_CORES = 8
+"""A SubprocVecEnv is taken to run on at most this many cores, so that the budget is the same on every machine."""
+
+
+def holds_images(space: spaces.Space) -> bool:
+    """Say whether observations from this space are as large as images."""
+    return spaces.row_bytes(space) >= _IMAGE_BYTES
 
 
 def _row_work(model: Any) -> float:
-    """Of one observation's pass through all of a model's networks."""
+    """Give the work of one observation's pass through all of a model's networks."""
     space = model.observation_space
     n_weights = sum(weights.numel() for weights in model.policy.parameters())
     n_pixels = spaces.row_bytes(space) * holds_images(space)
@@ -52,7 +69,7 @@ def _row_work(model: Any) -> float:
 
 
 class Lengths(NamedTuple):
-    """Of some episodes, in steps."""
+    """The mean and the greatest length of some episodes, in steps."""
 
     mean: float
     longest: float
@@ -60,16 +77,17 @@ class Lengths(NamedTuple):
 
 @dataclass
 class Budget:
-    """
+    """Keeps account of the work that training earns and that playing spends.
+
     :param credit: The work that training has earned and the episodes have not used
-    :param lengths: By target, of the episodes that it last played
+    :param lengths: For each target, the lengths of the episodes that it last played
     """
 
     credit: float = 0.0
     lengths: dict[str, Lengths] = field(default_factory=dict)
 
     def begin(self, model: Any, env: VecEnv) -> None:
-        """Count from where the model is now."""
+        """Start counting from where the model is now."""
         module = ask(env, single_env.module, [0])[0]
         self.env_step, self.copy = next(work for name, work in _ENV_STEPS_AND_COPIES.items() if name in module)
         n_cores = min(env.num_envs, _MOST_CORES) if isinstance(env.unwrapped, SubprocVecEnv) else 1
@@ -79,7 +97,7 @@ class Budget:
         self.began_in_debt = self.credit < 0
 
     def earn(self, model: Any) -> None:
-        """For the training since the last call. ``to_come`` is what the rest of it will earn at this pace."""
+        """Add credit for the training since the last call. ``to_come`` is what the rest will earn at this pace."""
         now = model.num_timesteps, sb3_internals.n_updates(model)
         (n_steps, n_updates), self.progress = np.subtract(now, self.progress).tolist(), now
         n_batches, batch_size = sb3_internals.batches_of_an_update(model)
@@ -90,7 +108,10 @@ class Budget:
         self.to_come = earned / max(n_steps, 1) * max(sb3_internals.total_timesteps(model) - now[0], 0)
 
     def work(self, policies: dict[str, Policy], n_episodes: int, guess: Lengths) -> float:
-        """:param guess: For the targets that have not played yet"""
+        """Give the work for each of these policies to play so many episodes.
+
+        :param guess: The lengths to expect of the targets that have not played yet
+        """
         total, n_rounds = float(self.copy * N_COPIES), n_episodes / N_COPIES
         for name, policy in policies.items():
             model, lengths = policy.model, self.lengths.get(name, guess)

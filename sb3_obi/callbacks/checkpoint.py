@@ -12,19 +12,20 @@ from sb3_obi.policies.sb3.loading import AnyPath
 
 
 class Checkpoint(NamedTuple):
-    """:param statistics: Its pickled VecNormalize, if it has one"""
+    """The bytes of a saved model, and of its pickled VecNormalize if it has one."""
 
     archive: bytes
     statistics: bytes | None
 
     @classmethod
     def of(cls, model: BaseAlgorithm) -> "Checkpoint":
+        """Save the model as it is now, in memory."""
         archive, normalizer = io.BytesIO(), model.get_vec_normalize_env()
         model.save(archive)
         return cls(archive.getvalue(), None if normalizer is None else pickle.dumps(normalizer))
 
     def save_as_best(self, folder: AnyPath) -> None:
-        """``best_model.zip``, with its own statistics where ``ModelPolicy`` looks for them."""
+        """Write ``best_model.zip``, with its own statistics where ``ModelPolicy`` looks for them."""
         beside = Path(folder, "best_model_vecnormalize.pkl")
         with replaced_atomically(Path(folder, "best_model.zip")) as file:
             file.write(self.archive)

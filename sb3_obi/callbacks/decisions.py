@@ -23,14 +23,14 @@ from sb3_obi.runs.contest import FEWEST_TO_TRUST
 
 
 def over_all_looks(estimate: Estimate, look: int) -> Estimate:
-    """The interval for report number ``look``, such that those of all reports hold at once."""
+    """Widen the interval of report number ``look``, so that the intervals of all reports hold at once."""
     kind = "se" if SCHEME_OF_KIND[estimate.interval].has_ensemble else estimate.interval
     stricter = estimate.restated(level_for_look(estimate.confidence_level, look), interval=kind)
     return replace(stricter, confidence_level=estimate.confidence_level, interval="anytime")
 
 
 class Decisions:
-    """What follows each report of ``parent``."""
+    """Keeps the best checkpoint and calls the child callbacks, after each report of the ``parent`` callback."""
 
     def __init__(
         self, parent: Any, folder: AnyPath | None, on_new_best: BaseCallback | None, after_eval: BaseCallback | None
@@ -44,6 +44,7 @@ class Decisions:
         self.improved = False
 
     def begin(self) -> None:
+        """Make the folder, and start the child callbacks."""
         if self.folder is not None:
             Path(self.folder).mkdir(parents=True, exist_ok=True)
         for child in filter(None, (self.on_new_best, self.after_eval)):
@@ -52,7 +53,10 @@ class Decisions:
             child.on_training_start(self.parent.locals, self.parent.globals)
 
     def keep_if_best(self, estimate: Estimate, snapshot: Checkpoint | None) -> None:
-        """:param snapshot: The model that the estimate is for, if training has moved on since"""
+        """Save the model if this estimate has the highest lower bound so far.
+
+        :param snapshot: The model that the estimate is for, if training has moved on since
+        """
         self.improved = False
         if estimate.lower > (-math.inf if self.best is None else self.best.lower):
             if self.folder is not None:
@@ -60,7 +64,7 @@ class Decisions:
             self.best, self.improved = estimate, True
 
     def notify(self) -> bool:
-        """Returns whether training should go on."""
+        """Call the child callbacks, and say whether training should go on."""
         # The best return may rise while the value has no bound.
         is_due = self.improved or isinstance(self.on_new_best, StopTrainingOnRewardThreshold)
         children = filter(None, (self.on_new_best if is_due else None, self.after_eval))
@@ -79,7 +83,7 @@ class StopTrainingOnLowerBound(BaseCallback):
     Pass it to either of our callbacks as ``callback_after_eval``. Each report is tested at a stricter level, so
     the chance of ever stopping wrongly stays within one minus the confidence level, however long training runs.
 
-    :param target: Its name; by default the first
+    :param target: The name of the target. By default it is the first
     """
 
     def __init__(self, threshold: float, target: str | None = None, verbose: int = 0) -> None:

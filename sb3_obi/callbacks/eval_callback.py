@@ -40,14 +40,14 @@ from sb3_obi.sources.live.monitored import is_monitored
 from sb3_obi.sources.live.rounds import first_seed
 
 _MOST_COPIES = 10
-"""With this many, the network takes little time beside the envs, and each copy of a MuJoCo env takes 7 ms to make."""
+"""With this many copies the network takes little time beside the envs. More would cost 7 ms each in MuJoCo."""
 _NO_MONITOR = "Evaluation environment is not wrapped with a ``Monitor``, so its other wrappers may alter the returns."
 
 
 class EvalCallback(callbacks.EvalCallback):
-    """It takes SB3's arguments and gives SB3's outputs. ``history`` holds each evaluation as an ``Estimate``.
+    """Evaluates the model as SB3's EvalCallback does, and adds an interval. ``history`` holds each ``Estimate``.
 
-    Every evaluation plays the same seeds, so that checkpoints differ by their skill more than by their luck.
+    Every evaluation plays the same seeds, so that checkpoints differ by their skill more than by chance.
 
     >>> callback = EvalCallback(make_vec_env("CartPole-v1"), eval_freq=256, verbose=0)
     >>> model = PPO("MlpPolicy", "CartPole-v1", n_steps=256).learn(256, callback=callback)
@@ -56,7 +56,7 @@ class EvalCallback(callbacks.EvalCallback):
 
     :param max_eval_episodes: Keep a checkpoint if it beats the best so far on the same seeds. While that is in doubt,
         both play more episodes, up to this many. Those count for nothing else
-    :param seed: Of the episodes; by default the model's
+    :param seed: Seeds the episodes. By default it is the model's
     :param background: Play in a worker process, in a copy of ``eval_env``, while training goes on. Each result is
         logged at the timestep of the weights that played, and those weights are the ones that are kept as the best.
         Child callbacks are called when the result comes, and see the model as it is by then
@@ -208,7 +208,7 @@ class EvalCallback(callbacks.EvalCallback):
             raise AssertionError("eval_env must have the training env's wrappers, VecNormalize included") from error
 
     def _conclude(self, job: Evaluation, timestep: int, snapshot: Checkpoint | None, result: Result) -> bool:
-        """Returns whether training should go on."""
+        """Log a result, keep the model if it is the best, and say whether training should go on."""
         self._report(result.first, job.first_seed, timestep)
         improved = self.last_mean_reward > self.best_mean_reward if result.is_better is None else result.is_better
         if self.max_eval_episodes is not None and (improved or self._best is not None):

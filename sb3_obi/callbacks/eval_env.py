@@ -1,4 +1,4 @@
-"""The callback's ``eval_env``: where its targets play, which of them do, and for how long."""
+"""Decide where the callback's targets play, which of them do, and for how long."""
 
 import math
 from abc import ABC, abstractmethod
@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_obi.callbacks.budget import FEWEST_EPISODES, N_COPIES, Budget, Lengths
 from sb3_obi.callbacks.playing import Outcome, Playing
 from sb3_obi.core.estimate import Estimate
-from sb3_obi.core.settings import NO_LIMIT, Settings
+from sb3_obi.core.settings import Settings
 from sb3_obi.core.target import Target
 from sb3_obi.estimators.scores.distance import FAR
 from sb3_obi.policies import conversion
@@ -28,7 +28,7 @@ from sb3_obi.sources.live.gymnasium_vectors import resets_late
 from sb3_obi.sources.live.rollout import longest_useful_episode
 
 _MUCH_UNSEEN = 0.05
-"""The chance that a target does what the training steps lack."""
+"""An estimate is doubtful once the target has this chance of doing something that the training steps lack."""
 _CLEARLY_WIDER = 1.5
 """Episodes are played if they promise to narrow an interval by this factor."""
 _OUTLASTING = 4
@@ -37,6 +37,8 @@ _AUTO = "eval_env='auto'"
 
 
 class Occasion(Enum):
+    """Why estimates are being made."""
+
     REPORT = auto()
     LAST_REPORT = auto()
     REQUEST = auto()
@@ -45,9 +47,10 @@ class Occasion(Enum):
 
 @dataclass(frozen=True)
 class Situation:
-    """
+    """What is known when it is decided which targets play.
+
     :param found: Each estimate from the training steps, with its target
-    :param lengths: Of the episodes in training. The longest is 0 until one has ended
+    :param lengths: The lengths of the episodes in training. The longest is 0 until one has ended
     """
 
     found: list[tuple[Target, Estimate]]
@@ -57,11 +60,12 @@ class Situation:
 
     @property
     def seed(self) -> int:
+        """The seed of the episodes, which is new at each timestep."""
         return int(np.random.default_rng([self.found[0][0].weights.seed, self.timestep]).integers(2**31))
 
 
 def _falls_short(estimate: Estimate, n_episodes: int) -> bool:
-    """Whether so many episodes of the target's own would do clearly better than this estimate from training."""
+    """Say whether so many episodes of the target's own would do clearly better than this estimate from training."""
     if not estimate.bounded:
         return True
     spread = estimate.std_error * math.sqrt(estimate.fit.n_effective)
@@ -72,12 +76,15 @@ def _falls_short(estimate: Estimate, n_episodes: int) -> bool:
 
 
 def _lacking(situation: Situation, n_episodes: int) -> list[Target]:
+    """List the targets that can play, and that would gain from so many episodes."""
     can_act = ((target, found) for target, found in situation.found if not isinstance(target.policy, StandIn))
     return [target for target, found in can_act if _falls_short(found, n_episodes)]
 
 
 class EvalEnv(ABC):
-    """``training_env`` is None in a copy of the callback, which goes on with what it last saw of that.
+    """A place where targets may play.
+
+    In a copy of the callback, ``training_env`` is None, and the targets play in that env as it was last seen.
 
     :param n_steps: The callback's ``eval_steps``
     """
@@ -91,16 +98,16 @@ class EvalEnv(ABC):
 
     @property
     def open_env(self) -> VecEnv | None:
-        """Users ask for an estimate after they have closed the training env, too."""
+        """The training env, unless it is closed. Users may still ask for an estimate after they have closed it."""
         env = self.training_env
         return None if env is None or getattr(env.unwrapped, "closed", False) else env
 
     @abstractmethod
     def job(self, situation: Situation) -> Playing | None:
-        """What should be played now, if anything."""
+        """Give what should be played now, if anything."""
 
     def begin(self, model: Any) -> None:  # noqa: B027
-        """A ``learn()`` begins."""
+        """Note that a ``learn()`` begins."""
 
     def earn(self, model: Any) -> None:  # noqa: B027
         """Note the training since the last call."""
@@ -109,7 +116,7 @@ class EvalEnv(ABC):
         """Note what a report's job has cost."""
 
     def is_saving_up(self, situation: Situation) -> bool:
-        """Given no job, whether a report should wait until its episodes can be afforded."""
+        """Say whether a report that got no job should wait until its episodes can be afforded."""
         return False
 
     def _job(self, targets: list[Target], situation: Situation, env: VecEnv | EnvMaker, in_rounds: bool) -> Playing:
@@ -125,7 +132,7 @@ class EvalEnv(ABC):
 
 
 class NamedEnv(EvalEnv):
-    """An env that the user has named may differ from the training env, so every estimate comes from it.
+    """An env that the user has named. It may differ from the training env, so every estimate comes from it.
 
     :param is_sent: The jobs go to another process, so each needs a copy of it
     """
@@ -145,15 +152,16 @@ class NamedEnv(EvalEnv):
                 "the training env is wrapped in NormalizeObservation, and eval_env is not; pass 'auto', or an env "
                 "with that wrapper, which then gets the training env's statistics"
             )
-        self.time_limit = environments.time_limit(self.env) or NO_LIMIT
         if is_sent:
             copying.check_background_copy(self.env)
 
-    def check(self, target: Target) -> None:
-        if isinstance(target.policy, StandIn):
-            raise ValueError(f"target {target.name!r} cannot be rolled out in eval_env; pass 'auto' or leave it out")
-        argument = f"eval_env: target {target.name!r}"
-        conversion.bound(argument, target.policy, raw.observation_space(self.env), self.env.action_space)
+    def check(self, targets: dict[str, Target]) -> None:
+        """Raise unless every target can play here."""
+        both = raw.observation_space(self.env), self.env.action_space
+        for name, target in targets.items():
+            if isinstance(target.policy, StandIn):
+                raise ValueError(f"target {name!r} cannot be rolled out in eval_env; pass 'auto' or leave it out")
+            conversion.bound(f"eval_env: target {name!r}", target.policy, *both)
 
     def job(self, situation: Situation) -> Playing:
         if self.moments:
@@ -164,12 +172,12 @@ class NamedEnv(EvalEnv):
 
 
 def _moments(env: VecEnv) -> list[RunningMeanStd]:
-    """Those of Gymnasium's NormalizeObservation, which are part of the policy."""
+    """Give the statistics of Gymnasium's NormalizeObservation wrappers, which are really part of the policy."""
     return next(iter(ask(env, single_env.observation_moments)), [])
 
 
 class OneCopy(EvalEnv):
-    """For ``eval_env="auto"``. Copies of a user's own env might repeat one another, so only one plays.
+    """A single copy of the user's own env, for ``eval_env="auto"``. Several copies might repeat one another.
 
     The env may change, so each job has a new copy.
     """
@@ -187,7 +195,7 @@ class OneCopy(EvalEnv):
 
 
 class ManyCopies(EvalEnv):
-    """For an env that is safe to copy. Its copies play side by side.
+    """Copies of an env that is safe to copy, which play side by side.
 
     :param budget: None for ``eval_env="auto"``, which plays for about ``n_steps`` at every report
     """
@@ -233,14 +241,14 @@ class ManyCopies(EvalEnv):
 
 
 class EvalEnvArguments(NamedTuple):
-    """Those of the callback."""
+    """The callback's arguments that say where and how targets play."""
 
     eval_env: AnyEnv | Literal[False] | None
     eval_steps: int
     background: bool
 
     def opened(self, training_env: VecEnv, budget: Budget) -> EvalEnv | None:
-        """None where no episode may be played."""
+        """Make the place where targets play, or give None if no episode may be played."""
         given, n_steps = self.eval_env, self.eval_steps
         if given is False:
             return None

@@ -29,10 +29,11 @@ class Candidate:
 
 
 class Result(NamedTuple):
-    """
+    """What came of one evaluation.
+
     :param first: The episodes that are logged
-    :param returns: Those of the present model and of the best so far, with any that were played to tell them apart
-    :param is_better: None if there was no such contest
+    :param returns: The returns of the present model and of the best so far, including any extra episodes
+    :param is_better: Whether the present model won. It is None if there was no such contest
     """
 
     first: Played
@@ -42,7 +43,11 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class Evaluation:
-    """:param candidates: The present model, and the best so far if it is to be beaten in up to ``most_episodes``"""
+    """The episodes to play for one evaluation.
+
+    :param candidates: The present model, and then the best so far if the two are to be compared
+    :param most_episodes: The most that each may play for that comparison
+    """
 
     candidates: list[Candidate]
     env: VecEnv | EnvMaker
@@ -54,6 +59,7 @@ class Evaluation:
     render: bool
 
     def run(self) -> Result:
+        """Play the present model, and compare it with the best so far if there is one."""
         present, *best = self.candidates
         with nullcontext(self.env) if isinstance(self.env, VecEnv) else closing(self.env()) as env:
             first = self._play(present, env, range(self.n_episodes), self.hook)
@@ -75,6 +81,7 @@ class Evaluation:
 
 
 def candidate_in(env: VecEnv, policy: Policy) -> Candidate:
+    """Pair a policy with the statistics that the env has now."""
     return Candidate(policy, [normalizer.obs_rms for normalizer in _normalizers(env)], np.zeros(0))
 
 
@@ -84,7 +91,7 @@ def _normalizers(env: VecEnv) -> list[VecNormalize]:
 
 @contextmanager
 def _moments_set(env: VecEnv, moments: list[Any]) -> Iterator[None]:
-    """An earlier checkpoint needs the statistics of its own time."""
+    """Give the env these statistics for a while, since an earlier checkpoint needs those of its own time."""
     normalizers = _normalizers(env)
     present = [normalizer.obs_rms for normalizer in normalizers]
 

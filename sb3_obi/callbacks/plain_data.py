@@ -1,4 +1,4 @@
-"""Arguments as a YAML file gives them."""
+"""Take arguments in the form that a YAML file gives them, as the RL Zoo's settings do."""
 
 import contextlib
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ _REALS = ("threshold", "gamma", "trace_decay", "confidence_level", "alpha", "alp
 
 
 def from_plain_data(name: str, value: Any) -> Any:
-    """YAML reads ``1e-3`` as text, and can give a step size only as a mapping of its arguments."""
+    """Convert one argument. YAML reads ``1e-3`` as text, and can give a step size only as a mapping."""
     if name == "step_size" and isinstance(value, Mapping):
         arguments = {key: from_plain_data(key, item) for key, item in value.items()}
         return (Constant if "alpha" in value else Polynomial)(**arguments)

@@ -25,12 +25,12 @@ from sb3_obi.sources.live.rollout import longest_episode, play_round, roll_out
 from sb3_obi.sources.live.rounds import MOST_EPISODES, Rounds, first_seed
 
 _OF_OWN_EPISODES = {"trained_on_data": False, "estimator": "scores", "markov": False, "history_bytes": 2**22}
-"""Nothing was learnt from these steps, they need no assumption, and none is read again."""
+"""The settings for played episodes. Nothing was learnt from them, they need no assumption, and none is read again."""
 
 
 @dataclass
 class Outcome:
-    """:param errors: By target, for those that could not play"""
+    """What came of playing. ``errors`` gives the cause for each target that could not play."""
 
     estimates: list[Estimate] = field(default_factory=list)
     lengths: dict[str, Lengths] = field(default_factory=dict)
@@ -40,9 +40,11 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Playing:
-    """A job that can be sent to another process. All targets play from the same seeds.
+    """The episodes to play for one report, as a job that can be sent to another process.
 
-    :param measures: By target, the settings of each estimate that is wanted, with the return's last
+    All targets play from the same seeds.
+
+    :param measures: For each target, the settings of each estimate that is wanted, with the return's last
     :param in_rounds: Play whole episodes, until either limit is met. Otherwise play for exactly ``n_steps``
     :param longest: The steps after which an episode is cut short
     """
@@ -57,6 +59,7 @@ class Playing:
     n_episodes: int = MOST_EPISODES
 
     def run(self) -> Outcome:
+        """Let each target play. An error goes into the outcome, so it stops neither the others nor training."""
         outcome = Outcome()
         try:
             with global_generators_kept(first_seed(self.seed)), self._opened() as env:
@@ -95,7 +98,7 @@ class Playing:
     def _stretches(
         self, policy: Policy, env: VecEnv, settings: Settings, longest: float
     ) -> Generator[Iterator[Transitions], None, None]:
-        """The batches of steps after each reset of the whole vector."""
+        """Play, and give the batches of steps that follow each reset of the whole vector."""
         masked = needs_masks(env, [policy])
         if not self.in_rounds:
             rng = np.random.default_rng([self.seed, 1])
@@ -116,7 +119,7 @@ class Playing:
 
 
 def _feed(evaluators: list[Evaluator], batches: Iterator[Transitions], env: VecEnv) -> int:
-    """Returns the most steps that any one env took."""
+    """Feed these batches to the evaluators, and give the most steps that any one env took."""
     view, n_steps = MonitorView(env), np.zeros(env.num_envs, np.int64)
     for evaluator in evaluators:
         evaluator.restart()

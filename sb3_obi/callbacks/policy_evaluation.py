@@ -4,7 +4,7 @@ import math
 import pickle
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import accumulate, repeat
+from itertools import accumulate, chain, repeat
 from typing import Any, Literal, Unpack
 
 import cloudpickle
@@ -15,13 +15,12 @@ from stable_baselines3.common.callbacks import BaseCallback
 from sb3_obi.callbacks.background import Background
 from sb3_obi.callbacks.budget import Budget, Lengths
 from sb3_obi.callbacks.checkpoint import Checkpoint
-from sb3_obi.callbacks.costs import least_gap
 from sb3_obi.callbacks.decisions import Decisions, over_all_looks
 from sb3_obi.callbacks.eval_env import EvalEnvArguments, Occasion
 from sb3_obi.callbacks.plain_data import from_plain_data
 from sb3_obi.callbacks.playing import Outcome
 from sb3_obi.callbacks.schedule import Schedule
-from sb3_obi.callbacks.watch import Watch
+from sb3_obi.callbacks.training_evaluator import TrainingEvaluator
 from sb3_obi.common import sb3_internals
 from sb3_obi.common.arrays import check_count
 from sb3_obi.common.frozen import Frozen
@@ -120,7 +119,7 @@ class PolicyEvaluationCallback(BaseCallback):
         self.history = History()
         self.return_history = History()
         self.best_mean_reward = self.last_mean_reward = -math.inf
-        self._watch = Watch(self._targets, keywords, episode_return)
+        self._training = TrainingEvaluator(self._targets, keywords, episode_return)
         self._recent = next(name for name in accumulate(repeat("_"), initial="recent") if name not in self._targets)
         self._report: LoggerReport | None = None
         self._schedule: Schedule | None = None
@@ -128,7 +127,8 @@ class PolicyEvaluationCallback(BaseCallback):
 
     @property
     def evaluator(self) -> Evaluator | None:
-        return self._watch.evaluator
+        """The evaluator of the targets' values, once the callback has a model."""
+        return next(iter(self._training.evaluators), None)
 
     @property
     def target_names(self) -> list[str]:
@@ -136,47 +136,50 @@ class PolicyEvaluationCallback(BaseCallback):
 
     @property
     def best(self) -> Estimate | None:
-        """The first target's report with the highest lower bound. Being the highest, it is somewhat lucky."""
+        """The first target's report with the highest lower bound. As the highest of many, it tends to be a little high."""
         return self._decisions.best
 
     def estimate(self, name: str | None = None, *, gamma: float | None = None) -> Estimate:
-        """A target's value for the weights as they are now; the first target's, given no name.
+        """Estimate a target's value for the weights as they are now.
 
-        :param name: Or "recent", for the latest episodes as they were played
-        :param gamma: 1 for its episode return, in the units of ``ep_rew_mean``
+        :param name: The target's name, by default the first's. "recent" gives the mean of the latest episodes
+        :param gamma: Pass 1 for the episode return, in the units of ``ep_rew_mean``
         """
         if name == self._recent:
-            return self._watch.recent(name)
+            return self._training.recent_estimate(name)
         if name is not None and name not in self._targets:
             raise ValueError(f"name must be one of the targets, {list(self._targets)}, got {name!r}")
-        names, watch = [name or next(iter(self._targets))], self._watch
-        own = watch.updated().settings.gamma
-        if gamma == 1 and watch.episodes.evaluator and names[0] in watch.episodes.evaluator.targets:
-            return self._on_request(watch.returns(names, reporting=False))
-        if gamma not in (None, own):
+        training = self._training
+        name = name or self.target_names[0]
+        training.updated()
+        fitting = [
+            each for each in training.evaluators if name in each.targets and gamma in (None, each.settings.gamma)
+        ]
+        if not fitting:
             raise ValueError(
                 f"this callback has no estimate at gamma={gamma!r}; give that gamma to the callback itself"
             )
-        return self._on_request(watch.estimates(names, reporting=False))
-
-    def _on_request(self, estimates: list[Estimate]) -> Estimate:
-        situation, eval_env = self._watch.situation(estimates, Occasion.REQUEST), self._watch.rollouts
-        if situation and eval_env and (job := eval_env.job(situation)):
-            estimates = self._watch.with_episodes(estimates, job.run())
+        estimates = training.estimates(fitting[0 if gamma is None else -1], [name], reporting=False)
+        situation = training.situation(estimates, Occasion.REQUEST)
+        if situation and training.eval_env and (job := training.eval_env.job(situation)):
+            estimates = training.with_episodes(estimates, job.run())
         return self._over_all_looks(estimates)[0]
 
     def ensemble(self, name: str | None = None) -> torch.Tensor:
-        """The bootstrap replicates of θ, (n_bootstrap, d)."""
+        """Give the bootstrap replicates of θ, (n_bootstrap, d)."""
         with global_generators_kept():
-            return self._watch.updated().ensemble(name)
+            return self._training.updated().ensemble(name)
 
     def save(self, path: AnyPath) -> None:
         """Write the data and history to one file, atomically. It holds no models, envs or functions."""
-        budget = self._watch.budget
+        if not self._training.saved:
+            self._training.updated()
+        of_value, *of_return = self._training.states()
+        budget = self._training.budget
         state = {
-            "evaluator": self._watch.saved or self._watch.updated().state(),
-            "returns": self._watch.episodes.state(),
-            "recent": list(self._watch.episodes.recent),
+            "evaluator": of_value,
+            "returns": of_return[0] if of_return else None,
+            "recent": list(self._training.recent.returns),
             "targets": self._targets,
             "arguments": {
                 **{name: getattr(self, name) for name in ("log_freq", "eval_steps", "episode_return", "verbose")},
@@ -190,10 +193,10 @@ class PolicyEvaluationCallback(BaseCallback):
             "best": self.best,
             "may_play": self.eval_env is not False,
             "budget": {"credit": budget.credit, "lengths": {k: v._asdict() for k, v in budget.lengths.items()}},
-            "task": self._watch.task,
-            "stated": self._watch.stated,
-            "table": self._watch.table,
-            "trouble": self._watch.trouble,
+            "task": self._training.task,
+            "stated": self._training.stated,
+            "table": self._training.table,
+            "trouble": self._training.trouble,
         }
         files.write(path, "PolicyEvaluationCallback", state)
 
@@ -214,11 +217,12 @@ class PolicyEvaluationCallback(BaseCallback):
         callback._decisions.best = state["best"]
         callback.history, callback.return_history = History(state["history"]), History(state["return_history"])
         callback.best_mean_reward = state["best_mean_reward"]
-        callback._watch.saved, callback._watch.episodes.saved = state["evaluator"], state["returns"]
-        callback._watch.episodes.recent.extend(state["recent"])
-        callback._watch.task, callback._watch.trouble = state["task"], state["trouble"]
-        callback._watch.table, budget = state["table"], state["budget"]
-        callback._watch.budget = Budget(budget["credit"], {k: Lengths(**v) for k, v in budget["lengths"].items()})
+        callback._training.saved = [each for each in (state["evaluator"], state["returns"]) if each]
+        callback._training.recent.returns.extend(state["recent"])
+        for name in ("task", "trouble", "table"):
+            setattr(callback._training, name, state[name])
+        budget = state["budget"]
+        callback._training.budget = Budget(budget["credit"], {k: Lengths(**v) for k, v in budget["lengths"].items()})
         return callback
 
     def __deepcopy__(self, memo: object) -> Any:
@@ -229,22 +233,20 @@ class PolicyEvaluationCallback(BaseCallback):
 
     def _init_callback(self) -> None:
         with global_generators_kept():
-            if not self._watch.attach(self.model, EvalEnvArguments(self.eval_env, self.eval_steps, self.background)):
+            if not self._training.attach(self.model, EvalEnvArguments(self.eval_env, self.eval_steps, self.background)):
                 self._decisions.best, self.best_mean_reward = None, -math.inf
 
     def _on_training_start(self) -> None:
         saw_last_step = bool(self.history) and self.history[-1].timestep == self.num_timesteps
-        self._watch.begin(saw_last_step, sb3_internals.trains_with_masks(self.locals))
+        self._training.begin(saw_last_step, sb3_internals.trains_with_masks(self.locals))
         self._decisions.begin()
-        metric = name_of(self._watch.keywords.get("metric", REWARD))
+        metric = name_of(self._training.metric)
         series = [(metric, name) for name in (*self._targets, *map(" - ".join, self._gaps))]
         series += [(RETURN if metric == REWARD else metric, name) for name in (*self._targets, self._recent)]
         self._report = LoggerReport(self.logger, series, self._token, bool(self.verbose))
-        self._schedule = Schedule(
-            self.model, self.log_freq, least_gap(self.model.observation_space, len(self._targets))
-        )
+        self._schedule = Schedule(self.model, self.log_freq, len(self._targets))
         self._expected_timestep = -1
-        self._worker = Background() if self.background and self._watch.rollouts else None
+        self._worker = Background() if self.background and self._training.eval_env else None
 
     def _on_rollout_start(self) -> None:
         self._expected_timestep = self.model.num_timesteps + self.model.n_envs
@@ -255,13 +257,13 @@ class PolicyEvaluationCallback(BaseCallback):
         if self._schedule is None or self.num_timesteps != self._expected_timestep:
             raise ValueError(_MISSED_STEPS)
         self._expected_timestep += self.model.n_envs
-        self._watch.record(self.locals)
+        self._training.record(self.locals)
         is_due = self._schedule.is_due(self.locals)
         goes_on = self._worker is None or self._worker.deliver(wait=is_due)
         return self._write_report() if is_due and goes_on else goes_on
 
     def _on_rollout_end(self) -> None:
-        self._watch.end_rollout()
+        self._training.end_rollout()
 
     def _on_training_end(self) -> None:
         if self._schedule is not None and self._report is not None:
@@ -274,7 +276,7 @@ class PolicyEvaluationCallback(BaseCallback):
                 self._worker.close()
             self._without_stopping(self._report.finish)
             self._warn_if_nothing_kept()
-            self._watch.finish()
+            self._training.finish()
             self._schedule = self._report = self._worker = None
 
     def _collect(self) -> None:
@@ -282,27 +284,27 @@ class PolicyEvaluationCallback(BaseCallback):
             self._worker.deliver(wait=True)
 
     def _over_all_looks(self, estimates: list[Estimate]) -> list[Estimate]:
-        """The usual anytime interval is for one policy; these reports may each be of another."""
+        """Widen anytime intervals to hold over all reports. The usual one is for a policy that never changes."""
         if not any(estimate.interval == "anytime" for estimate in estimates):
             return estimates
         look = 1 + sum(estimate.target == self.history[0].target for estimate in self.history)
         return [over_all_looks(estimate, look) for estimate in estimates]
 
     def _write_report(self) -> bool:
-        """Returns whether training should go on. With a worker, the report may only have been begun."""
-        watch, schedule, eval_env = self._watch, self._schedule, self._watch.rollouts
+        """Make a report, and say whether training should go on. With a worker, the report is finished later."""
+        training, schedule, eval_env = self._training, self._schedule, self._training.eval_env
         assert schedule is not None
         schedule.due_at = self.model.num_timesteps
-        with watch.remembering():
-            watch.check_table()
-            estimates = watch.estimates(self.target_names, reporting=True) + watch.returns(self.target_names, True)
-            recent = watch.recent(self._recent)
-        situation = watch.situation(estimates, Occasion.LAST_REPORT if schedule.is_last else Occasion.REPORT)
-        watch.gap = None
+        training.check_table()
+        recent = training.recent_estimate(self._recent)
+        by_measure = (training.estimates(each, self.target_names, reporting=True) for each in training.evaluators)
+        estimates = list(chain.from_iterable(by_measure))
+        situation = training.situation(estimates, Occasion.LAST_REPORT if schedule.is_last else Occasion.REPORT)
+        training.gap = None
         try:
             job = situation and eval_env and eval_env.job(situation)
         except ValueError as error:
-            watch.warn_once(f"No episodes could be played for a report: {error}.")
+            training.warn_once(f"No episodes could be played for a report: {error}.")
             job = situation = None
         if not job and situation and eval_env and self.log_freq is None and eval_env.is_saving_up(situation):
             return True
@@ -316,14 +318,17 @@ class PolicyEvaluationCallback(BaseCallback):
             assert eval_env is not None
             assert situation is not None
             eval_env.charge(job, outcome, situation)
-            return self._finish_report(watch.with_episodes(estimates, outcome), recent, snapshot)
+            return self._finish_report(training.with_episodes(estimates, outcome), recent, snapshot)
 
         if self._worker is None:
             return finish(job.run())
         return self._worker.submit(job, finish)
 
     def _finish_report(self, found: list[Estimate], recent: Estimate, snapshot: Checkpoint | None) -> bool:
-        """:param found: Each target's value, and then their returns"""
+        """Log a report and act on it, and say whether training should go on.
+
+        :param found: Each target's value, and then their returns
+        """
         assert self._report is not None
         n_values, n_returns = len(self.history), len(self.return_history)
         self._extend_history(found[: len(self._targets)], found[len(self._targets) :], recent)
@@ -332,14 +337,14 @@ class PolicyEvaluationCallback(BaseCallback):
             self._without_stopping(print, "\n".join(map(str, estimates + returns)))
         self._without_stopping(self._report.write, estimates + returns)
         self._without_stopping(self._decisions.keep_if_best, estimates[0], snapshot)
-        self._watch.explain_missing_bands(estimates + returns)
+        self._training.explain(self._training.missing_bands.follow(estimates + returns))
         if len(self.history) > 2 * len(estimates):
             self._warn_if_nothing_kept()
         return self._decisions.notify()
 
     def _extend_history(self, values: list[Estimate], returns: list[Estimate], recent: Estimate) -> None:
-        watch = self._watch
-        returns = [replace(e, metric=RETURN) for e in values] if watch.value_is_return else returns
+        training = self._training
+        returns = [replace(e, metric=RETURN) for e in values] if training.value_is_return else returns
         returns = self._over_all_looks([*returns, recent])
         by_name = dict(zip(self._targets, self._over_all_looks(values), strict=True))
         self.history += by_name.values()
@@ -349,7 +354,7 @@ class PolicyEvaluationCallback(BaseCallback):
         own = by_name[self.target_names[0]] if returns[-1].metric == values[0].metric else returns[0]
         if own.target == self.target_names[0] and own.bounded:
             self.last_mean_reward = own.value
-        elif returns[-1].bounded and not len(watch.episodes.outlasting()):
+        elif returns[-1].bounded and not len(training.recent.outlasting()):
             self.last_mean_reward = returns[-1].value
         self.best_mean_reward = max(self.best_mean_reward, self.last_mean_reward)
 
@@ -357,15 +362,17 @@ class PolicyEvaluationCallback(BaseCallback):
         try:
             work(*arguments)
         except Exception as error:
-            self._watch.warn_once(f"A log or checkpoint could not be written ({error}); callback.history is whole.")
+            self._training.warn_once(f"A log or checkpoint could not be written ({error}); callback.history is whole.")
 
     def _warn_if_nothing_kept(self) -> None:
         if self._decisions.folder is not None and self.best is None:
-            self._watch.warn_once("No checkpoint has been kept, as no report has had a lower bound yet; see eval_env=.")
+            self._training.warn_once(
+                "No checkpoint has been kept, as no report has had a lower bound yet; see eval_env=."
+            )
 
 
 def _apart_from_training(item: Any) -> Any:
-    """How a callback's parts are copied: models keep their weights, and nothing keeps the run's env or logger."""
+    """Say how to copy a part of a callback. Models keep their weights, and nothing keeps the run's env or logger."""
     if isinstance(item, BaseCallback):
         ours = {"_report": None, "_schedule": None} if isinstance(item, PolicyEvaluationCallback) else {}
         return object.__new__, (type(item),), vars(item) | {"locals": {}, "globals": {}} | ours

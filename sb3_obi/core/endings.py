@@ -93,7 +93,7 @@ class Endings:
         self.note(other.from_a_file, other.remarks)
 
     def as_seen(self, settings: Settings) -> Settings:
-        """Give the settings with the horizon that the episodes show, whatever the env states. Only ``gamma=1`` has one."""
+        """Give the settings with the horizon that the episodes show under ``gamma=1``, whatever the env states."""
         if settings.gamma < 1:
             return settings
         limit = settings.time_limit

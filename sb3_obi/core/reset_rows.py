@@ -57,7 +57,7 @@ def reset_rows(
 
 
 def _go_together(first: Array, second: Array) -> bool:
-    """Say whether two pairs that agree in their first codes are clearly likelier than others to agree in their second."""
+    """Say whether two pairs that agree in their first codes are unusually likely to agree in their second."""
 
     def n_agreeing(*codes: Array) -> float:
         counts = np.unique(np.column_stack(codes), axis=0, return_counts=True)[1]

@@ -25,6 +25,8 @@ NO_LIMIT = 0
 """The ``time_limit`` of a live env that states none. Its episodes must be seen to end."""
 LEAST_OPEN_HORIZON = 100
 """With no time limit, sums are taken at least this far, even before any long episode has been seen."""
+LEAST_HISTORY_BYTES = 2**20
+"""Less would not hold a few images."""
 Features = Callable[[Batch], ArrayLike | torch.Tensor]
 
 
@@ -137,7 +139,7 @@ class Settings:
         check_choice("weights", self.weights, ("episode", "step"))
         check_device(self.device)
         object.__setattr__(self, "device", str(self.device))
-        check_count("history_bytes", self.history_bytes, 2**20)
+        check_count("history_bytes", self.history_bytes, LEAST_HISTORY_BYTES)
         IntervalRule(self.interval, self.confidence_level, self.alternative).weights(0, self.n_bootstrap)
         check_real("trace_decay", self.trace_decay, lambda x: 0 <= x <= 1, "from 0 to 1")
         if self.trace_decay and self.method != "td":

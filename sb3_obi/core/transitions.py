@@ -225,7 +225,7 @@ class Steps:
         return Steps(**columns)
 
     def indices(self, observation_space: Space, action_space: Space) -> Arrays:
-        """Give the indices of the states, actions and next states of finite spaces, and whether each step really ended."""
+        """Give the indices of each step's state, action and next state, and whether it really ended its episode."""
         states, next_states = (
             spaces.to_indices(observation_space, x) for x in (self.observations, self.next_observations)
         )

@@ -18,7 +18,7 @@ from sb3_obi.evaluator.storage import Storage
 
 
 class Snapshot:
-    """Gives each estimator's solution from the data as they are now. Results are cached, and the storage is not changed."""
+    """Solves estimators on the data as they are now. Results are cached, and the storage is not changed."""
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
@@ -68,7 +68,7 @@ class Snapshot:
         return running is not None and running.stamp == target.stamp()
 
     def sums(self, kind: Kind, target: Target) -> Sums:
-        """Make a copy of the target's sums that is up to date. If the target has changed, they are of stored steps only."""
+        """Make an up-to-date copy of the target's sums. If the target has changed, they are of stored steps only."""
         window = self.data.window
         if self._has_running_sums(kind, target):
             sums = copy.deepcopy(self.storage.estimators[target.name][kind])

@@ -1,4 +1,4 @@
-"""Look for a vector env's reset rows in the first steps of a stream. Stored rows cannot be dropped, so it is refused."""
+"""Look for a vector env's reset rows in the first steps of a stream. A stream that has them gets no interval."""
 
 import numpy as np
 
