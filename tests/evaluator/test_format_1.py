@@ -108,10 +108,12 @@ def test_old_sums_merge_with_new_ones(name):
     merged = merge([old, new]).estimate()
     assert merged.value == pytest.approx((old.estimate().value + new.estimate().value) / 2, abs=0.1)
     assert merged.std_error == pytest.approx(old.estimate().std_error / 2**0.5, rel=0.3)
+    assert merged.bounded
     assert Drift.value(0.55, 0.99) in merged
 
 
 def test_old_evidence_of_hidden_state_still_counts():
     estimate = opened("hidden_merged").estimate()
     assert "hide part of the state" in estimate.note
+    assert estimate.bounded
     assert exact_value(gym.make(SEPSIS, p_diabetes=0.2), EpsilonGreedy(optimal_q_table(SEPSIS), 0.25)) in estimate

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from stable_baselines3 import PPO
 
@@ -143,7 +144,7 @@ def npy_header(shape, descr):
     return buffer.getvalue()
 
 
-@pytest.fixture(params=["format 1", "format 2"])
+@pytest.fixture(params=["format 1", "format 3"])
 def saved(request, tmp_path):
     if request.param == "format 1":
         return Path(__file__).parents[1] / "fixtures/format_1/lake_traces.obi"
@@ -202,6 +203,39 @@ def test_any_wrong_field_is_refused_on_loading_or_harmless(saved, wrong, tmp_pat
         else:
             evaluator.estimate()
     assert n_refused > len(paths) / 2
+
+
+def test_a_header_with_many_faults_is_refused_at_the_first(tmp_path):
+    lake_evaluator().save(tmp_path / "file")
+    faults = np.random.default_rng(0).integers(10, size=200_000).tolist()
+    file = rewritten(
+        tmp_path / "file", tmp_path / "wrong", lambda h: h["state"]["storage"]["window"].update(chunks=faults)
+    )
+    assert peak_bytes_of_refusal(file) < 2**23
+
+
+def test_an_array_may_not_be_used_twice(tmp_path):
+    def share(header):
+        storage = header["state"]["storage"]
+        storage["episodes"]["endings"]["by_env"]["sums"] = storage["counts"]["by_age"]
+
+    lake_evaluator().save(tmp_path / "file")
+    with pytest.raises(ValueError, match="damaged"):
+        Evaluator.load(rewritten(tmp_path / "file", tmp_path / "wrong", share))
+
+
+def test_numpy_integers_and_a_policys_own_state_come_back_exactly(tmp_path):
+    evaluator = drift_evaluator()
+    evaluator.storage.episodes.digest = np.uint64(2**64 - 3)
+    state = {3: (np.arange(2), [torch.ones(1), "text", None]), "array": np.float32(0.5)}
+    evaluator.storage.estimators["target"]["scores"].policy_state = state
+    evaluator.save(tmp_path / "file")
+    loaded = Evaluator.load(tmp_path / "file", Coin()).storage
+    assert loaded.episodes.digest == 2**64 - 3
+    assert repr(loaded.estimators["target"]["scores"].policy_state) == repr(state | {"array": 0.5})
+    state["other"] = object()
+    with pytest.raises(TypeError, match="cannot be saved"):
+        evaluator.save(tmp_path / "file")
 
 
 def test_the_file_names_no_class(tmp_path):

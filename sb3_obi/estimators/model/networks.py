@@ -1,7 +1,6 @@
 """A small network for each member of the ensemble, from a state and action to the change in state and the reward."""
 
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 import torch
@@ -10,6 +9,15 @@ from torch.nn.functional import silu
 
 N_MEMBERS, WIDTH = 6, 64
 _BATCH, _LEARNING_RATE, _RIDGE = 128, 0.01, 1e-7
+
+
+def layer_shapes(n_inputs: int, n_outputs: int) -> list[tuple[int, int, int]]:
+    """Return the shape of each layer's weights: (members, in + 1, out)."""
+    return [
+        (N_MEMBERS, n_inputs + 1, WIDTH),
+        (N_MEMBERS, WIDTH + 1, WIDTH),
+        (N_MEMBERS, WIDTH + n_inputs + 1, n_outputs),
+    ]
 
 
 @dataclass(frozen=True)
@@ -23,8 +31,7 @@ class Networks:
 
     @classmethod
     def random(cls, n_inputs: int, n_outputs: int, rng: np.random.Generator) -> "Networks":
-        shapes = [*pairwise((n_inputs, WIDTH, WIDTH)), (WIDTH + n_inputs, n_outputs)]
-        drawn = [rng.normal(size=(N_MEMBERS, n + 1, m)) / np.sqrt(n) for n, m in shapes]
+        drawn = [rng.normal(size=shape) / np.sqrt(shape[1] - 1) for shape in layer_shapes(n_inputs, n_outputs)]
         return cls([torch.tensor(weights, dtype=torch.float32, device="cpu") for weights in drawn])
 
     def to(self, device: str) -> "Networks":

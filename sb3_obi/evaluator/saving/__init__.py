@@ -1,1 +1,1 @@
-"""Evaluators and callbacks as files. Nothing is unpickled."""
+"""Save evaluators and callbacks to files, and load them without running any code from the file."""

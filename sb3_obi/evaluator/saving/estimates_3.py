@@ -1,68 +1,73 @@
-"""Format 3: estimates, as a callback's history holds them."""
+"""The part of format 3 that declares estimates, as a callback's history holds them."""
 
-from typing import Any
+# mypy: disable-error-code="valid-type"
+
+from typing import Annotated, ForwardRef
 
 import numpy as np
+from pydantic import Field
 
 from sb3_obi.core import guards
 from sb3_obi.core.estimate import Estimate
 from sb3_obi.core.returns import Returns
-from sb3_obi.evaluator.saving.schema import COUNT, FLAG, REAL, TEXT, Field, Items, Keyed, Maybe, Numbers, OneOf, Record
-from sb3_obi.evaluator.saving.sums_3 import EXTRAS
+from sb3_obi.evaluator.saving.schema import OTHER, Count, Type, array, custom, one_of, record
 from sb3_obi.inference.intervals import MAX_BOOTSTRAP, Interval
 
-
-def _plain(kind: type, **fields: Field) -> Record:
-    return Record(kind, fields, construct=kind)
-
-
-def _replicates(**options: Any) -> Numbers:
-    return Numbers(np.float64, (None,), MAX_BOOTSTRAP, **options)
-
-
-RETURNS = Numbers(np.float64, (None,), budget=EXTRAS)
-_GUARD = OneOf()
-_FIT_FIELDS: dict[str, Field] = {
-    "value": REAL,
-    "deviations": _replicates(),
-    "n_blocks": REAL,
-    "guards": Items(_GUARD, tuple),
-    "diagnostics": Keyed(REAL),
-    "origin": Items(COUNT, tuple),
-    "estimator": TEXT,
-    "assumption": Maybe(TEXT),
-}
-_FIT = Record(guards.Fit, _FIT_FIELDS, {"n_blocks": "n_effective"}, construct=guards.Fit)
-_FIT_FIELDS["runner_up"] = Maybe(_FIT)
-_GUARD.options |= {
-    "unbounded": _plain(guards.Unbounded, note=TEXT),
-    "within": _plain(guards.Within, values=_plain(Interval, lower=REAL, upper=REAL), note=TEXT),
-    "remark": _plain(guards.Remark, note=TEXT),
-    "pad": _plain(guards.Pad, below=REAL, above=REAL, note=TEXT),
-    "include": _plain(guards.Include, values=_plain(Interval, lower=REAL, upper=REAL), note=TEXT),
-    "cover": _plain(guards.Cover, other=_FIT, note=TEXT),
-    "difference": _plain(guards.Difference, first=_FIT, second=_FIT, note=TEXT),
-    "binomial": _plain(guards.Binomial, value=REAL, n_episodes=REAL),
-    "mixture": _plain(
-        guards.Mixture, **dict.fromkeys(("chances", "means", "std_errors"), Items(REAL, np.array)), note=TEXT
-    ),
-    "rare outcome": _plain(
-        guards.RareOutcome, value=REAL, n_chances=REAL, loss=REAL, gain=REAL, exposure=REAL, note=TEXT
+_INTERVAL = record(Interval, lower=float, upper=float)
+# A mixture's few numbers go in the header: an array in the zip for each would slow the saving of a long history.
+_VECTOR = custom(
+    lambda values, _, handler: handler(values), lambda data, _, handler: np.array(handler(data)), list[float]
+)
+_GUARDS: dict[str, Type] = {}
+_FIT = record(
+    guards.Fit,
+    value=float,
+    deviations=array(None, most=MAX_BOOTSTRAP),
+    n_effective=Annotated[float, Field(alias="n_blocks")],
+    guards=tuple[one_of(_GUARDS), ...],
+    diagnostics=dict[str, float],
+    origin=tuple[Count, Count],
+    estimator=str,
+    assumption=str | None,
+    runner_up=ForwardRef("_FIT | None", module=__name__),
+)
+_GUARDS |= {
+    "unbounded": record(guards.Unbounded, note=str),
+    "within": record(guards.Within, values=_INTERVAL, note=str),
+    "remark": record(guards.Remark, note=str),
+    "pad": record(guards.Pad, below=float, above=float, note=str),
+    "include": record(guards.Include, values=_INTERVAL, note=str),
+    "cover": record(guards.Cover, other=_FIT, note=str),
+    "difference": record(guards.Difference, first=_FIT, second=_FIT, note=str),
+    "binomial": record(guards.Binomial, value=float, n_episodes=float),
+    "mixture": record(guards.Mixture, chances=_VECTOR, means=_VECTOR, std_errors=_VECTOR, note=str),
+    "rare outcome": record(
+        guards.RareOutcome, value=float, n_chances=float, loss=float, gain=float, exposure=float, note=str
     ),
 }
-
-ESTIMATE = _plain(
+ESTIMATE = record(
     Estimate,
-    **dict.fromkeys(("value", "lower", "upper", "std_error", "confidence_level", "gamma"), REAL),
-    **dict.fromkeys(("target", "estimand", "method", "gain", "interval", "alternative", "metric"), TEXT),
-    n_transitions=COUNT,
-    timestep=COUNT,
-    horizon=Maybe(COUNT),
-    replicates=_replicates(tensor=True),
-    diagnostics=Keyed(REAL),
-    note=Maybe(TEXT),
-    caveat=Maybe(TEXT),
+    value=float,
+    lower=float,
+    upper=float,
+    std_error=float,
+    confidence_level=float,
+    gamma=float,
+    target=str,
+    estimand=str,
+    method=str,
+    gain=str,
+    interval=str,
+    alternative=str,
+    metric=str,
+    n_transitions=Count,
+    timestep=Count,
+    horizon=Count | None,
+    replicates=array(None, most=MAX_BOOTSTRAP, tensor=True),
+    diagnostics=dict[str, float],
+    note=str | None,
+    caveat=str | None,
     fit=_FIT,
-    is_difference=FLAG,
-    returns=Maybe(_plain(Returns, values=RETURNS, seed=Maybe(COUNT), is_rate=FLAG)),
+    is_difference=bool,
+    returns=record(Returns, values=array(None, budget=OTHER), seed=Count | None, is_rate=bool) | None,
 )

@@ -1,29 +1,29 @@
-"""Write the present format, and read any."""
+"""Write files in the present format, and read files of any format."""
 
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from sb3_obi.common.arrays import Array, has_device
 from sb3_obi.core.metrics import Metric, saved_form
 from sb3_obi.evaluator.saving import format_1, format_2, format_3
 from sb3_obi.evaluator.saving.archive import Archive, write_archive
-from sb3_obi.evaluator.saving.schema import Scope
+from sb3_obi.evaluator.saving.schema import convert, load
 from sb3_obi.policies.sb3.loading import AnyPath
 
 FORMAT = 3
 
 
 def write(path: AnyPath, kind: str, state: dict[str, Any]) -> None:
+    """Save the state of an "Evaluator" or a "PolicyEvaluationCallback", atomically."""
     arrays: list[Array] = []
-    encoded = format_3.KINDS[kind].encode(state, arrays)
+    encoded = convert(format_3.KINDS[kind], state, arrays)
     write_archive(Path(path), {"product": "sb3_obi", "format": FORMAT, "kind": kind, "state": encoded}, arrays)
 
 
 def read(path: AnyPath, kind: str) -> dict[str, Any]:
+    """Return the saved state. Raises a ValueError if the file is damaged, too new or of the other kind."""
     with open(path, "rb") as file:
         try:
             archive = Archive(file)
@@ -44,16 +44,14 @@ def read(path: AnyPath, kind: str) -> dict[str, Any]:
 
 def _state(archive: Archive, state: Any, version: int, kind: str) -> dict[str, Any]:
     if version == 1:
-        with np.errstate(all="ignore"):
-            state = format_1.upgraded(state, kind, Scope(archive, format_3.BUDGETS))
+        state = format_1.upgraded(state, kind, archive)
     if version <= 2:
-        state = format_2.upgraded(state, kind, Scope(archive, format_3.BUDGETS))
-        archive.claimed.clear()
-    return dict(format_3.KINDS[kind].check(state, Scope(archive, format_3.BUDGETS))())
+        format_2.upgrade(state, kind, archive)
+    return dict(load(format_3.KINDS[kind], state, archive, {}))
 
 
 def targets_again(saved: dict[str, Any], given: Any) -> dict[str, Any]:
-    """The saved targets, with those that the file could not hold filled in."""
+    """Return the saved targets, with the given ones in place of those that the file could not hold."""
     missing = [name for name, policy in saved.items() if policy is None]
     if not isinstance(given, Mapping):
         given = {} if given is None else {next(iter(missing or saved)): given}
@@ -63,10 +61,11 @@ def targets_again(saved: dict[str, Any], given: Any) -> dict[str, Any]:
 
 
 def settings_again(saved: dict[str, Any], features: Any, metric: Metric | None) -> dict[str, Any]:
+    """Return the saved settings, with the given functions in place of those that the file could not hold."""
     if saved["features"] != (features is not None):
         raise ValueError("features must be passed again if, and only if, they were used before saving")
     if metric is not None and saved_form(metric) != saved["metric"]:
         raise ValueError(f"the file is for the metric {saved['metric']!r}, not {saved_form(metric)!r}")
-    # A file may be opened far from the GPU that it was made with.
+    # A file that was made with a GPU may be opened on a machine without one.
     device = saved["device"] if has_device(saved["device"]) else "cpu"
     return saved | {"device": device, "features": features, "metric": metric or saved["metric"]}

@@ -1,14 +1,17 @@
-"""Format 3: evaluators and callbacks.
+"""Declare format 3, in which evaluators and callbacks are saved.
 
-The names here, in ``sums_3`` and in ``estimates_3`` are the file format. To rename an attribute in the code, add it to
-its record's ``attributes``. Any other change after a release needs a new format, and a migration.
+The fields here, in ``sums_3`` and in ``estimates_3`` are the file format. To rename an attribute, give its field the
+old name as a pydantic ``alias``. Any other change after a release needs a new format and a migration.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any
+# mypy: disable-error-code="valid-type"
+
+from dataclasses import replace
+from typing import Annotated, Any
 
 import numpy as np
 from gymnasium import spaces as gym
+from pydantic import Field
 
 from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array
@@ -22,150 +25,180 @@ from sb3_obi.estimators.features import MAX_FEATURES
 from sb3_obi.evaluator.probe import Probe
 from sb3_obi.evaluator.saving.estimates_3 import ESTIMATE
 from sb3_obi.evaluator.saving.schema import (
-    COUNT,
-    FLAG,
-    INTEGER,
-    REAL,
-    TEXT,
-    AnyShape,
-    Build,
-    Field,
-    Items,
-    Keyed,
-    Maybe,
-    Numbers,
-    OneOf,
-    Plain,
-    Record,
-    Scalar,
-    Scope,
-    Shared,
+    MOST_OTHER_BYTES,
+    OTHER,
+    PLAIN,
+    ArrayRule,
+    Count,
+    Function,
+    Integer,
+    Reader,
+    Type,
+    array,
+    attributes,
+    custom,
+    needed_early,
+    one_of,
+    record,
     require,
 )
-from sb3_obi.evaluator.saving.sums_3 import COUNTS, EVIDENCE, EXTRAS, LEARNER, MODEL, integers, reals
+from sb3_obi.evaluator.saving.sums_3 import COUNTS, EVIDENCE, LEARNER, MODEL
 from sb3_obi.evaluator.storage import Storage
 from sb3_obi.inference.intervals import MAX_BOOTSTRAP
 from sb3_obi.inference.spread import SCHEME_OF_KIND
+from sb3_obi.lsa.scalar_gain import padded_columns
 from sb3_obi.lsa.step_sizes import Constant, Polynomial
 from sb3_obi.lsa.weights import Weights
 from sb3_obi.policies.epsilon_greedy import EpsilonGreedy
 from sb3_obi.policies.stand_ins import LoggedBehavior, Optimal
 from sb3_obi.policies.tabular import TabularPolicy
 
-_STORED, _LONGEST_CHUNK = "stored transitions", 16_384
-_EXTRA_BYTES = 2**28
+_STORED = "stored transitions"
+_LONGEST_CHUNK = 16_384
+"""The most rows that any release has put in one chunk of the window."""
 
-
-@dataclass
-class _Packed(Numbers):
-    """Rows of the observation space or the action space."""
-
-    space: str = "observation_space"
-
-    def check(self, data: Any, scope: Scope) -> Build:
-        space, build = scope.known[self.space], super().check(data, scope)
-        return lambda: spaces.pack("rows", space, spaces.unpack(space, build()))
-
-    def check_layout(self, shape: tuple[int, ...], dtype: np.dtype[Any], scope: Scope) -> None:
-        empty = spaces.pack("space", scope.known[self.space], spaces.empty(scope.known[self.space]))
-        # The names within a structured dtype are left out, as NumPy's reader of headers garbles some.
-        require((shape[1:], dtype.str) == (empty.shape[1:], empty.dtype.str), "an array does not fit the spaces")
-        Numbers(None, ("rows",), self.most).check_layout(shape[:1], np.dtype(int), scope)
-
-
-@dataclass
-class _Target(Field):
-    """A policy that is plain data; one of the callback's own by name; or None, to be passed again."""
-
-    policies: OneOf
-
-    def encode(self, value: Any, arrays: list[Array]) -> Any:
-        savable = any(type(value) is record.kind for record in self.policies.options.values()) and value.model is None
-        return value if isinstance(value, str) else self.policies.encode(value, arrays) if savable else None
-
-    def check(self, data: Any, scope: Scope) -> Build:
-        return (lambda: data) if isinstance(data, str | None) else self.policies.check(data, scope)
-
-
-def _made(kind: type, **fields: Field) -> Record:
-    return Record(kind, fields, construct=kind)
-
-
-_BOUNDS = AnyShape(None, (), budget=EXTRAS)
-_SPACE = OneOf()
-_SPACE.options |= {
-    "discrete": _made(gym.Discrete, n=COUNT, start=INTEGER),
-    "multi-discrete": _made(gym.MultiDiscrete, nvec=_BOUNDS, start=_BOUNDS),
-    "multi-binary": _made(gym.MultiBinary, n=Plain(EXTRAS)),
-    "box": Record(
-        gym.Box, {"low": _BOUNDS, "high": _BOUNDS}, construct=lambda low, high: gym.Box(low, high, dtype=low.dtype)
-    ),
-    # As pairs, the keys keep their order.
-    "dict": Record(gym.Dict, {"spaces": Keyed(_SPACE)}, construct=lambda spaces: gym.Dict(list(spaces.items()))),
-    "tuple": _made(gym.Tuple, spaces=Items(_SPACE)),
+_BOUNDS = array(dtype=None, budget=OTHER)
+_SPACES: dict[str, Type] = {}
+_SPACE = one_of(_SPACES)
+_SPACES |= {
+    "discrete": record(gym.Discrete, n=Count, start=Integer),
+    "multi-discrete": record(gym.MultiDiscrete, nvec=_BOUNDS, start=_BOUNDS),
+    "multi-binary": record(gym.MultiBinary, n=PLAIN),
+    "box": record(gym.Box, lambda low, high: gym.Box(low, high, dtype=low.dtype), low=_BOUNDS, high=_BOUNDS),
+    # Gymnasium sorts the keys of a dict, but keeps the order of a list of pairs.
+    "dict": record(gym.Dict, lambda spaces: gym.Dict(list(spaces.items())), spaces=dict[str, _SPACE]),
+    "tuple": record(gym.Tuple, spaces=list[_SPACE]),
 }
 
-_STEP_SIZE: dict[str, Field] = {"burn_in": COUNT, "step_ratio": REAL, "theta0": Maybe(Items(REAL)), "extrapolate": FLAG}
-_SETTINGS = Record(
+_SCHEDULE: dict[str, Type] = {"burn_in": Count, "step_ratio": float, "theta0": list[float] | None, "extrapolate": bool}
+_STEP_SIZE = one_of(
+    {
+        "polynomial": record(Polynomial, alpha0=float, eta=float, t0=Count, **_SCHEDULE),
+        "constant": record(Constant, alpha=float, **_SCHEDULE),
+    }
+)
+_SETTINGS = record(
     dict,
+    gamma=float,
+    trace_decay=float,
+    confidence_level=float,
+    method=str,
+    estimand=str,
+    interval=str,
+    alternative=str,
+    weights=str,
+    device=str,
+    metric=str,
+    estimator=str,
+    features=bool,
+    trained_on_data=bool,
+    markov=bool,
+    stationary=bool,
+    horizon=Integer | None,
+    time_limit=Integer | None,
+    seed=Integer | None,
+    return_range=tuple[float, float] | None,
+    n_bootstrap=Count,
+    history_bytes=Integer,
+    step_size=_STEP_SIZE | None,
+)
+_WEIGHTS = record(
+    Weights,
+    lambda scheme, **rest: {each.scheme: each for each in SCHEME_OF_KIND.values()}[scheme](**rest),
+    seed=Annotated[Integer, Field(ge=0, le=2**62)],
+    n_columns=Annotated[Integer, Field(ge=2, le=MAX_BOOTSTRAP)],
+    scheme=str,
+)
+
+
+def _note_spaces(both: list[spaces.Space], reader: Reader) -> None:
+    # The callback's own targets come after its evaluator, so the outermost scope must know the sizes.
+    known = reader.known.maps[-1]
+    for name, axis, space in zip(("observation_space", "action_space"), ("states", "actions"), both, strict=True):
+        require(spaces.row_bytes(space) <= MOST_OTHER_BYTES, "a space is too large")
+        known[name] = space
+        known[axis] = spaces.size(space)
+
+
+def _note_settings(saved: dict[str, Any], reader: Reader) -> None:
+    settings = Settings.of(saved | {"features": None, "device": None})
+    n_runs = 2 if settings.step_size and settings.step_size.extrapolate else 1
+    reader.known.maps[-1].update(settings=settings, step_size=settings.step_size, runs=n_runs)
+    # The window keeps two chunks of one row each even where they do not fit.
+    reader.budgets[_STORED] = 2 * settings.history_bytes + 8 * spaces.row_bytes(reader.known["observation_space"])
+
+
+def _note_weights(weights: Weights, reader: Reader) -> None:
+    settings = reader.known["settings"]
+    expected = settings.scheme.from_seed(weights.seed, settings.n_bootstrap)
+    require(replace(weights, seed=expected.seed) == expected, "its replicates do not add up")
+    reader.known.maps[-1].update(weights=weights, columns=weights.n_columns, padded_columns=padded_columns(weights))
+
+
+HEAD = {
+    "spaces": needed_early(list[_SPACE], _note_spaces),
+    "settings": needed_early(_SETTINGS, _note_settings),
+    "weights": needed_early(_WEIGHTS, _note_weights),
+}
+"""The fields of an evaluator on which the shapes of all its arrays depend."""
+
+_TABLE = array("states", "actions")
+_POLICY = one_of(
     {
-        **dict.fromkeys(("gamma", "trace_decay", "confidence_level"), REAL),
-        **dict.fromkeys(
-            ("method", "estimand", "interval", "alternative", "weights", "device", "metric", "estimator"), TEXT
+        "table": record(TabularPolicy, probabilities=_TABLE),
+        "epsilon-greedy": record(
+            EpsilonGreedy,
+            lambda q_table, **rest: EpsilonGreedy(q_table, **rest),
+            q_table=_TABLE,
+            epsilon=float,
+            ties=str,
         ),
-        **dict.fromkeys(("features", "trained_on_data", "markov", "stationary"), FLAG),
-        "horizon": Maybe(INTEGER),
-        "time_limit": Maybe(INTEGER),
-        "seed": Maybe(INTEGER),
-        "return_range": Maybe(Items(REAL, tuple)),
-        "n_bootstrap": COUNT,
-        "history_bytes": INTEGER,
-        "step_size": Maybe(
-            OneOf(
-                {
-                    "polynomial": _made(Polynomial, alpha0=REAL, eta=REAL, t0=COUNT, **_STEP_SIZE),
-                    "constant": _made(Constant, alpha=REAL, **_STEP_SIZE),
-                }
-            )
-        ),
-    },
-)
-_TABLE = reals("states", "actions")
-_TARGETS = Keyed(
-    _Target(
-        OneOf(
-            {
-                "table": _made(TabularPolicy, probabilities=_TABLE),
-                "epsilon-greedy": Record(
-                    EpsilonGreedy,
-                    {"q_table": _TABLE, "epsilon": REAL, "ties": TEXT},
-                    construct=lambda q_table, **rest: EpsilonGreedy(q_table, **rest),
-                ),
-                "behavior": _made(LoggedBehavior),
-                "optimal": _made(Optimal),
-            }
-        )
-    )
+        "behavior": record(LoggedBehavior),
+        "optimal": record(Optimal),
+    }
 )
 
 
-def _column(dtype: Any, **options: Any) -> Numbers:
-    return Numbers(dtype, ("rows",), budget=_STORED, **options)
+def _save_target(target: Any, arrays: list[Array], handler: Function) -> Any:
+    """Save a policy that is plain data, or a name such as "greedy". Any other is None, and must be passed again."""
+    if type(target) in (TabularPolicy, EpsilonGreedy, LoggedBehavior, Optimal) and target.model is None:
+        return handler(target)
+    return target if isinstance(target, str) else None
 
 
-_STEPS = Record(
+_TARGET = custom(_save_target, lambda data, _, handler: handler(data) if isinstance(data, dict) else data, _POLICY)
+
+
+def _rows_of(space_name: str, **options: Any) -> Type:
+    """Return the type of a packed batch from the observation space or the action space."""
+
+    def read(data: Any, reader: Reader, handler: Function) -> Any:
+        space = reader.known[space_name]
+        empty = spaces.pack("space", space, spaces.empty(space))
+        rows = ArrayRule(empty.dtype, ("rows", *empty.shape[1:]), **options).read(data, reader)
+        # Packing again checks that the values lie in the space.
+        return spaces.pack("rows", space, spaces.unpack(space, rows)) if reader.builds else None
+
+    return custom(ArrayRule().save, read)
+
+
+def _column(dtype: type, valid: Function | None = None) -> Type:
+    return array("rows", dtype=dtype, valid=valid, budget=_STORED)
+
+
+_STEPS = record(
     Steps,
-    {
-        **dict.fromkeys(("observations", "next_observations"), _Packed(None, (), _LONGEST_CHUNK, budget=_STORED)),
-        "actions": _Packed(None, (), _LONGEST_CHUNK, budget=_STORED, space="action_space"),
-        **dict.fromkeys(("rewards", "log_probs"), _column(np.float64)),
-        **dict.fromkeys(("terminated", "truncated", "timed_out", "next_unknown", "one_flag"), _column(bool)),
-        **dict.fromkeys(("episode_ids", "actors"), _column(np.int64)),
-        "times": _column(np.int64, valid=lambda times: times.min() >= -1),
-        "blocks": _column(np.int64, valid=lambda blocks: blocks.min() >= 0),
-        "envs": _column(np.int64, valid=lambda envs: 0 <= envs.min() <= envs.max() < MAX_ENVS),
-        "masks": Maybe(Numbers(bool, ("rows", None), budget=_STORED)),
-    },
+    **dict.fromkeys(
+        ("observations", "next_observations"), _rows_of("observation_space", most=_LONGEST_CHUNK, budget=_STORED)
+    ),
+    actions=_rows_of("action_space", budget=_STORED),
+    **dict.fromkeys(("rewards", "log_probs"), _column(np.float64)),
+    **dict.fromkeys(("terminated", "truncated", "timed_out", "next_unknown", "one_flag"), _column(bool)),
+    **dict.fromkeys(("episode_ids", "actors"), _column(np.int64)),
+    times=_column(np.int64, lambda times: times.min() >= -1),
+    blocks=_column(np.int64, lambda blocks: blocks.min() >= 0),
+    envs=_column(np.int64, lambda envs: 0 <= envs.min() <= envs.max() < MAX_ENVS),
+    masks=array("rows", None, dtype=bool, budget=_STORED) | None,
 )
 
 
@@ -176,140 +209,94 @@ def _finish_window(window: Window) -> None:
     window.compact()
 
 
-_WINDOW = Record(
+_WINDOW = attributes(
     Window,
-    {
-        "chunk_length": Scalar(int, 1, _LONGEST_CHUNK),
-        "max_bytes": INTEGER,
-        "n_envs": Scalar(int, 1, MAX_ENVS),
-        "chunks": Items(_STEPS),
-        "pending": Items(_STEPS),
-    },
-    finish=_finish_window,
+    _finish_window,
+    chunk_length=Annotated[Integer, Field(ge=1, le=_LONGEST_CHUNK)],
+    max_bytes=Integer,
+    n_envs=Annotated[Integer, Field(ge=1, le=MAX_ENVS)],
+    chunks=list[_STEPS],
+    pending=list[_STEPS],
 )
-_EPISODES = Record(
+_ENDINGS = attributes(
+    Endings,
+    by_kind=array(4, None, dtype=np.int64, most=MAX_HORIZON + 1),
+    n_taken_for_limit=Count,
+    n_left_out=Count,
+    oldest=Count,
+    from_a_file=bool,
+    has_reset_rows=bool,
+    counts_events=bool,
+    remarks=list[str],
+    by_env=attributes(LengthsByEnv, sums=array(None, 3, most=MAX_ENVS)),
+)
+_EPISODES = attributes(
     Episodes,
-    {
-        "envs": integers("envs", 6, most=MAX_ENVS),
-        "returns": reals("envs", 2),
-        **dict.fromkeys(
-            ("status_of_new_envs", "n_steps", "n_blocks", "n_blocks_forgotten", "n_breaks", "checksum", "digest"), COUNT
-        ),
-        "lowest_return": REAL,
-        "highest_return": REAL,
-        "endings": Record(
-            Endings,
-            {
-                "by_kind": integers(4, None, most=MAX_HORIZON + 1),
-                **dict.fromkeys(("n_taken_for_limit", "n_left_out", "oldest"), COUNT),
-                "from_a_file": FLAG,
-                "has_reset_rows": FLAG,
-                "counts_events": FLAG,
-                "remarks": Items(TEXT),
-                "by_env": Record(LengthsByEnv, {"sums": reals(None, 3, most=MAX_ENVS)}),
-            },
-        ),
-        "groups": integers("groups", budget=EXTRAS),
-        "group_sizes": reals("groups"),
-    },
+    envs=array("envs", 6, dtype=np.int64, most=MAX_ENVS),
+    returns=array("envs", 2),
+    status_of_new_envs=Count,
+    n_steps=Count,
+    n_blocks=Count,
+    n_blocks_forgotten=Count,
+    n_breaks=Count,
+    checksum=Count,
+    digest=Count,
+    lowest_return=float,
+    highest_return=float,
+    endings=_ENDINGS,
+    groups=array("groups", dtype=np.int64, budget=OTHER),
+    group_sizes=array("groups"),
 )
-_PROBE = Record(
+_PROBE = record(
     Probe,
-    {
-        "observations": _Packed(None, (), 64),
-        "actions": _Packed(None, (), 64, space="action_space"),
-        "log_probs": reals("rows"),
-        "features": Maybe(Numbers(None, ("rows", None), MAX_FEATURES)),
-    },
+    observations=_rows_of("observation_space", most=64),
+    actions=_rows_of("action_space"),
+    log_probs=array("rows"),
+    features=array("rows", None, dtype=None, most=MAX_FEATURES) | None,
 )
-_MEMORY = Record(
+_STORAGE = attributes(
     Storage,
-    {
-        "episodes": _EPISODES,
-        "counts": Maybe(COUNTS),
-        "window": _WINDOW,
-        "model": MODEL,
-        "learners": Keyed(Keyed(LEARNER)),
-        "first_stamps": Keyed(COUNT),
-        "lacks_probabilities": FLAG,
-        "n_forgotten": COUNT,
-        "reports": Items(COUNT),
-        "probes": Keyed(_PROBE),
-        "merged": Items(COUNT),
-        "evidence": Keyed(EVIDENCE),
-        "trained_names": Items(TEXT),
-        "unscored": Items(TEXT),
-    },
-    attributes={"learners": "estimators"},
+    episodes=_EPISODES,
+    counts=COUNTS | None,
+    window=_WINDOW,
+    model=MODEL,
+    estimators=Annotated[dict[str, dict[str, LEARNER]], Field(alias="learners")],
+    first_stamps=dict[str, Count],
+    lacks_probabilities=bool,
+    n_forgotten=Count,
+    reports=list[Count],
+    probes=dict[str, _PROBE],
+    merged=list[Count],
+    evidence=dict[str, EVIDENCE],
+    trained_names=list[str],
+    unscored=list[str],
 )
-
-
-def _note_spaces(both: list[Any], scope: Scope) -> None:
-    for name, space in zip(("observation_space", "action_space"), both, strict=True):
-        spaces.check_supported(name, space)
-        require(spaces.row_bytes(space) <= _EXTRA_BYTES, "a space is too large")
-    sizes = {"states": spaces.size(both[0]), "actions": spaces.size(both[1])}
-    # The callback's own list of targets comes after its evaluator.
-    scope.known.maps[-1].update(sizes, observation_space=both[0], action_space=both[1])
-
-
-def _note_settings(settings: dict[str, Any], scope: Scope) -> None:
-    checked = Settings.of(settings | {"features": None, "device": None})
-    scope.known.update(step_size=checked.step_size, settings=checked, has_features=settings["features"])
-    # Two chunks of one row each are kept even where they do not fit.
-    scope.budgets[_STORED] = 2 * checked.history_bytes + 8 * spaces.row_bytes(scope.known["observation_space"])
-
-
-def _note_weights(weights: Weights, scope: Scope) -> None:
-    settings = scope.known["settings"]
-    expected = settings.scheme.from_seed(weights.seed, settings.n_bootstrap)
-    require(replace(weights, seed=expected.seed) == expected, "its replicates do not add up")
-    scope.known.update(weights=weights, columns=weights.n_columns)
-
-
-HEAD: dict[str, Field] = {
-    "spaces": Shared(Items(_SPACE), _note_spaces),
-    "settings": Shared(_SETTINGS, _note_settings),
-    "weights": Shared(
-        Record(
-            Weights,
-            {"seed": Scalar(int, 0, 2**62), "n_columns": Scalar(int, 2, MAX_BOOTSTRAP), "scheme": TEXT},
-            construct=lambda scheme, **rest: {each.scheme: each for each in SCHEME_OF_KIND.values()}[scheme](**rest),
-        ),
-        _note_weights,
-    ),
-}
-_EVALUATOR = Record(dict, {**HEAD, "targets": _TARGETS, "memory": _MEMORY}, {"memory": "storage"})
-_CALLBACK = Record(
+_EVALUATOR = record(dict, **HEAD, targets=dict[str, _TARGET], storage=Annotated[_STORAGE, Field(alias="memory")])
+_CALLBACK = record(
     dict,
-    {
-        "evaluator": _EVALUATOR,
-        "returns": Maybe(_EVALUATOR),
-        "recent": Items(REAL),
-        "targets": _TARGETS,
-        "arguments": Record(
-            dict,
-            {
-                "log_freq": Maybe(COUNT),
-                "eval_steps": COUNT,
-                "episode_return": FLAG,
-                "background": FLAG,
-                "verbose": INTEGER,
-                "eval_env": Maybe(TEXT),
-                "best_model_save_path": Maybe(TEXT),
-            },
-        ),
-        "history": Items(ESTIMATE),
-        "return_history": Items(ESTIMATE),
-        "best_mean_reward": REAL,
-        "best": Maybe(ESTIMATE),
-        "may_play": FLAG,
-        "budget": Record(dict, {"credit": REAL, "lengths": Keyed(Record(dict, {"mean": REAL, "longest": REAL}))}),
-        "task": Maybe(TEXT),
-        "stated": Record(dict, {"markov": FLAG, "stationary": FLAG}),
-        "table": Maybe(COUNT),
-        "trouble": Maybe(TEXT),
-    },
+    evaluator=_EVALUATOR,
+    returns=_EVALUATOR | None,
+    recent=list[float],
+    targets=dict[str, _TARGET],
+    arguments=record(
+        dict,
+        log_freq=Count | None,
+        eval_steps=Count,
+        episode_return=bool,
+        background=bool,
+        verbose=Integer,
+        eval_env=str | None,
+        best_model_save_path=str | None,
+    ),
+    history=list[ESTIMATE],
+    return_history=list[ESTIMATE],
+    best_mean_reward=float,
+    best=ESTIMATE | None,
+    may_play=bool,
+    budget=record(dict, credit=float, lengths=dict[str, record(dict, mean=float, longest=float)]),
+    task=str | None,
+    stated=record(dict, markov=bool, stationary=bool),
+    table=Count | None,
+    trouble=str | None,
 )
 KINDS = {"Evaluator": _EVALUATOR, "PolicyEvaluationCallback": _CALLBACK}
-BUDGETS = {EXTRAS: _EXTRA_BYTES}
