@@ -22,6 +22,7 @@ _VITALS = {
 
 @cache
 def _table(diabetic: bool, corrected_glucose: bool) -> Table:
+    """Return the toy-text table ``P`` for patients with or without diabetes. Diabetic states come after the rest."""
     chances = model.transition_probabilities(diabetic, corrected_glucose)
     rewards = model.arrival_rewards().tolist()
     first = N_STATES * diabetic
@@ -40,7 +41,7 @@ def _describe(treatment: Treatment) -> str:
 
 
 def _picture(state: int) -> Array:
-    """A column for each vital sign, lit green or red at its level, then one for each treatment, lit blue if on."""
+    """Draw a state: a column for each vital sign, green or red at its level, and a blue cell for each treatment."""
     cells = np.full((5, len(model.LEVELS), 3), 235, np.uint8)
     levels = np.unravel_index(state, model.LEVELS)
     for column, (level, normal) in enumerate(zip(levels, model.NORMAL_VITALS, strict=False)):
@@ -50,7 +51,7 @@ def _picture(state: int) -> Array:
 
 
 class SepsisEnv(gym.Env[int, int]):
-    """The simulator of Oberst and Sontag (ICML 2019). A benchmark, not a clinical model.
+    """The sepsis simulator of Oberst and Sontag (ICML 2019). It is a benchmark, and not a clinical model.
 
     **Observations**: heart rate (3 levels), blood pressure (3), oxygen (2), glucose (5), and flags for
     antibiotics, vasopressors and ventilation, as one row-major index below 720.
@@ -107,6 +108,7 @@ class SepsisEnv(gym.Env[int, int]):
         return self._arrive(state), reward, terminated, False, {}
 
     def _arrive(self, state: int) -> int:
+        """Move to this full state, and return what the agent sees of it."""
         self.s = state
         if self.render_mode == "human":
             self.render()
@@ -123,6 +125,7 @@ class SepsisEnv(gym.Env[int, int]):
 
     @staticmethod
     def state_name(state: int) -> str:
+        """Describe an observation in words."""
         diabetic, *levels = np.unravel_index(state, (2, *model.LEVELS))
         vitals = [f"{vital} {names[level]}" for (vital, names), level in zip(_VITALS.items(), levels, strict=False)]
         treatment = _describe(Treatment(*map(bool, levels[4:])))
@@ -130,4 +133,5 @@ class SepsisEnv(gym.Env[int, int]):
 
     @staticmethod
     def action_name(action: int) -> str:
+        """Name the treatments that an action gives."""
         return _describe(Treatment.from_action(action))

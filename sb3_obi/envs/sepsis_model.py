@@ -18,6 +18,8 @@ N_STATES, N_ACTIONS = 720, 8
 
 
 class Treatment(NamedTuple):
+    """Which treatments are on, in the order of a state's last three digits."""
+
     antibiotics: bool
     vasopressors: bool
     ventilation: bool
@@ -28,7 +30,7 @@ class Treatment(NamedTuple):
 
 
 def _moves(n_levels: int, *moves: tuple[int, int, float]) -> Array:
-    """The matrix of some (from, to, chance) moves; the remaining chance stays put."""
+    """Return the transition matrix with these (from, to, chance) moves. Otherwise the level stays the same."""
     matrix = np.eye(n_levels)
     for source, target, chance in moves:
         matrix[source, source] -= chance
@@ -37,24 +39,27 @@ def _moves(n_levels: int, *moves: tuple[int, int, float]) -> Array:
 
 
 def _shift(n_levels: int, down: float = 0.0, up: float = 0.0) -> Array:
-    falls = [(level, level - 1, down) for level in range(1, n_levels)]
-    rises = [(level, level + 1, up) for level in range(n_levels - 1)]
-    return _moves(n_levels, *falls, *rises)
+    """Return the transition matrix with these chances of falling and of rising by one level."""
+    moves = down * np.eye(n_levels, k=-1) + up * np.eye(n_levels, k=1)
+    return moves + np.diag(1 - moves.sum(axis=1))
 
 
 def _antibiotics(was_on: bool, given: bool) -> Array | None:
+    """Return the effect on heart rate and on blood pressure, or None if there is none."""
     if given:
         return _moves(3, (HIGH, NORMAL, 0.5))
     return _moves(3, (NORMAL, HIGH, 0.1)) if was_on else None
 
 
 def _ventilation(was_on: bool, given: bool) -> Array | None:
+    """Return the effect on oxygen, or None if there is none."""
     if given:
         return _shift(2, up=0.7)
     return _shift(2, down=0.1) if was_on else None
 
 
 def _vasopressors(was_on: bool, given: bool, diabetic: bool) -> Array | None:
+    """Return the effect on blood pressure, or None if there is none."""
     if given and diabetic:
         return _moves(3, (NORMAL, HIGH, 0.9), (LOW, NORMAL, 0.5), (LOW, HIGH, 0.4))
     if given:
@@ -63,21 +68,23 @@ def _vasopressors(was_on: bool, given: bool, diabetic: bool) -> Array | None:
 
 
 def _glucose(vasopressors: bool, diabetic: bool, corrected: bool) -> Array:
+    """Return the transition matrix of glucose."""
     if vasopressors:
         return _shift(5, up=0.5 * diabetic)
     if diabetic or corrected:
         return _shift(5, 0.3, 0.3) if diabetic else _shift(5, 0.1, 0.1)
     # As published, an upward drift leads to min(1, level + 1), which is always level 1.
-    return _moves(5, *[(level, 1, 0.1) for level in range(5)], *[(level, level - 1, 0.1) for level in range(1, 5)])
+    return _shift(5, down=0.1) + 0.1 * (np.eye(5)[1] - np.eye(5))
 
 
 def _treated_or_drifting(n_levels: int, *effects: Array | None) -> Array:
+    """Return the treatments' effects in turn. A vital sign that no treatment acts on drifts at random."""
     acting = [effect for effect in effects if effect is not None]
     return reduce(np.matmul, acting) if acting else _shift(n_levels, 0.1, 0.1)
 
 
 def transition_probabilities(diabetic: bool, corrected_glucose: bool) -> Array:
-    """(state, action, next state), before terminal states are made absorbing."""
+    """Return the chances by (state, action, next state), as if no state ended the episode."""
     table = np.zeros((90, 2, 2, 2, N_ACTIONS, 90, 2, 2, 2))
     for *flags, action in np.ndindex(2, 2, 2, N_ACTIONS):
         before = Treatment(*map(bool, flags))
@@ -94,7 +101,7 @@ def transition_probabilities(diabetic: bool, corrected_glucose: bool) -> Array:
 
 
 def arrival_rewards() -> Array:
-    """−1 for death and +1 for discharge, by state. Both end the episode."""
+    """Return the reward for reaching each state: −1 for death and +1 for discharge, which both end the episode."""
     levels = np.indices(LEVELS).reshape(len(LEVELS), -1).T
     n_abnormal = (levels[:, :4] != NORMAL_VITALS).sum(axis=1)
     discharged = (n_abnormal == 0) & ~levels[:, 4:].any(axis=1)
@@ -102,6 +109,7 @@ def arrival_rewards() -> Array:
 
 
 def start_probabilities(diabetic: bool) -> Array:
+    """Return the chance of starting in each state. A patient starts untreated, and neither dead nor cured."""
     glucose = [0.01, 0.05, 0.15, 0.6, 0.19] if diabetic else [0.05, 0.15, 0.6, 0.15, 0.05]
     parts = [[0.25, 0.5, 0.25], [0.25, 0.5, 0.25], [0.2, 0.8], glucose, [1, 0], [1, 0], [1, 0]]
     chances = reduce(np.kron, map(np.array, parts)) * (arrival_rewards() == 0)

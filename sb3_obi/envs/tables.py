@@ -11,10 +11,13 @@ from scipy.sparse import csgraph
 from sb3_obi.common.arrays import Array, compiled
 from sb3_obi.lsa.systems import SparseSystem
 
+_STEP_DECAY = 0.6
+"""Q-learning's n-th step for a pair has size n to the minus this. It must be over 0.5, and lower learns faster."""
+
 
 @dataclass(frozen=True)
 class TransitionTable:
-    """One row for each possible outcome, sorted by ``pair = state · n_actions + action``."""
+    """An env's dynamics, with one row for each possible outcome, sorted by ``pair = state · n_actions + action``."""
 
     pair: Array
     chance: Array
@@ -27,6 +30,7 @@ class TransitionTable:
 
     @classmethod
     def of(cls, env: gym.Env[Any, Any]) -> "TransitionTable":
+        """Read the table of a toy-text env."""
         core: Any = env.unwrapped
         if not hasattr(core, "P") or not hasattr(core, "initial_state_distrib"):
             raise TypeError(
@@ -53,21 +57,23 @@ class TransitionTable:
 
     @property
     def hides_state(self) -> bool:
+        """Whether some states look the same to the agent."""
         return len(np.unique(self.observation_of_state)) < self.n_states
 
     def q_values(self, next_values: Array, gamma: float) -> Array:
+        """Return the value of each state and action, given the values of the next states."""
         outcomes = self.reward + gamma * ~self.terminated * next_values[self.next_state]
         return np.bincount(self.pair, self.chance * outcomes).reshape(self.n_states, self.n_actions)
 
     def reached(self, probabilities: Array) -> Array:
-        """The states in which a policy may ever have to act."""
+        """Return a mask of the states in which a policy with these probabilities may ever have to act."""
         taken = (probabilities.ravel()[self.pair] * self.chance > 0) & ~self.terminated
         moves = (np.ones(taken.sum()), (self.pair[taken] // self.n_actions, self.next_state[taken]))
         graph = sparse.csr_matrix(moves, (self.n_states,) * 2)
         return np.asarray(np.isfinite(csgraph.dijkstra(graph, indices=np.flatnonzero(self.start), min_only=True)))
 
     def values(self, policy: Array, gamma: float, horizon: int | None = None) -> Array:
-        """The value of each state under ``policy`` (states, actions), over ``horizon`` steps or for ever."""
+        """Return the value of each state under ``policy`` (states, actions), over ``horizon`` steps or for ever."""
         values = np.zeros(self.n_states)
         if horizon is not None:
             for _ in range(horizon):
@@ -79,7 +85,7 @@ class TransitionTable:
         return SparseSystem(sparse.eye_array(self.n_states) - moves).solve(rewards)
 
     def optimal_q(self, gamma: float) -> Array:
-        """Policy iteration."""
+        """Return the optimal Q-table, by policy iteration."""
         q = self.q_values(np.zeros(self.n_states), gamma)
         while True:
             values = self.values(np.eye(self.n_actions)[q.argmax(axis=1)], gamma)
@@ -90,6 +96,7 @@ class TransitionTable:
                 return np.where(best - q <= 1e-11 * scale, best, q)
 
     def q_learning(self, gamma: float, n_steps: int, epsilon: float, rng: np.random.Generator) -> Array:
+        """Return the Q-table that ε-greedy Q-learning finds in this many steps."""
         q = np.zeros((self.n_states, self.n_actions))
         first_row = np.searchsorted(self.pair, np.arange(q.size + 1))
         outcomes = (first_row, self.chance, self.next_state, self.reward, self.terminated)
@@ -123,7 +130,7 @@ def _q_learning(
             row += 1
         target = reward[row] + (0.0 if terminated[row] else gamma * q[next_state[row]].max())
         visits[state, action] += 1
-        q[state, action] += visits[state, action] ** -0.6 * (target - q[state, action])
+        q[state, action] += visits[state, action] ** -_STEP_DECAY * (target - q[state, action])
         # A rare restart frees a policy that would never end its episode.
         state = next_state[row]
         restart = terminated[row] or rng.random() < (1 - gamma) / 2
