@@ -1,1 +1,1 @@
-"""Local SGD: clients take steps on their own data, and only parameters are averaged."""
+"""Estimate from data that stay with their owners: clients take local steps, and only parameters are averaged."""

@@ -1,7 +1,7 @@
-"""The rounds of Local SGD, and the interval from their path (Li, Liang, Chang and Zhang, 2022).
+"""Run the rounds of Local SGD, and make an interval from their path (Li, Liang, Chang and Zhang, 2022).
 
-Three runs see the same data. The first gives the estimate. The *twin* starts elsewhere, so its gap from the first shows
-how much of the start is still remembered. The third takes half the step, so its gap shows the bias of a finite step.
+Three runs see the same data. The MAIN run gives the estimate. The SHIFTED run starts elsewhere, so its gap from the
+main one shows how much the start still matters. The HALF run takes half the step, so its gap shows the step's bias.
 """
 
 import math
@@ -16,21 +16,31 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sb3_obi.common.arrays import Array, check_count, check_real, distributions, finite
+from sb3_obi.common.arrays import Array, check_count, check_real, finite
 from sb3_obi.core.guards import Fit, Guard, Pad, Unbounded
 from sb3_obi.lsa.step_sizes import StepSize, check_step_size
 from sb3_obi.runs.workers import Workers, packed
 
-MAIN, TWIN, HALF = range(3)
+MAIN, SHIFTED, HALF = range(3)
 STEP_SHARES = np.array([1.0, 1.0, 0.5])
-_FEWEST_AVERAGED, _MOST_ROUNDS, _MOST_STORED = 20, 1_000_000, 10**8
+_FEWEST_AVERAGED = 20
+"""Random scaling is asymptotic in the rounds after the burn-in, so a shorter path is refused."""
+_MOST_ROUNDS = 1_000_000
+"""The critical value is worked out from every round, so their number is limited."""
+_MOST_STORED = 10**8
+"""The most numbers in the path, which is kept whole. They take 800 MB."""
 _MOST_REMEMBERED = 0.25
+"""If more than this share of the start's error is left, the padding for it would be mostly extrapolation."""
 _DIVERGED = "The iterates diverged; use a smaller step size."
 
 
 @dataclass(frozen=True)
 class Round:
-    """:param first_step: How many local steps each client has taken before it"""
+    """One round of local steps, as the server describes it to the clients.
+
+    :param first_step: How many local steps each client has taken before it
+    :param alpha: The size of each step
+    """
 
     number: int
     first_step: int
@@ -40,15 +50,20 @@ class Round:
 
 
 class Client(Protocol):
+    """One owner of data, which takes local steps on them."""
+
     def train(self, thetas: Array, turn: Round) -> tuple[Array, Array]:
-        """From the three runs' parameters, (d, 3): new ones, and a few numbers to report.
+        """Take a round's steps from the three runs' parameters, (d, 3). Returns the new ones, and numbers to report.
 
         The result must depend on nothing else, since any worker may be asked, and more than once.
         """
 
 
 class Schedule:
-    """Round m has ``E_m = ⌈local_steps · m^growth⌉`` steps, each of size ``step_size(m) · E_1 / E_m``."""
+    """The number and size of the local steps in each round.
+
+    Round m has ``E_m = ⌈local_steps · m^growth⌉`` steps, each of size ``step_size(m) · E_1 / E_m``.
+    """
 
     def __init__(self, n_rounds: int, local_steps: int, growth: float, step_size: StepSize) -> None:
         check_count("n_rounds", n_rounds, 1, _MOST_ROUNDS)
@@ -63,37 +78,33 @@ class Schedule:
                 f"n_rounds must leave {_FEWEST_AVERAGED} after the burn-in of {self.burn_in}, got {n_rounds}"
             )
         numbers = np.arange(1.0, n_rounds + 1)
-        self.local_steps = np.ceil(local_steps * numbers**growth - 1e-9).astype(np.int64)
-        self.alphas = step_size(numbers) * local_steps / self.local_steps
-
-    @property
-    def averaged_steps(self) -> tuple[int, ...]:
-        return tuple(self.local_steps[self.burn_in :].tolist())
-
-    def rounds(self) -> list[Round]:
-        firsts = np.cumsum(self.local_steps) - self.local_steps
-        columns = zip(firsts.tolist(), self.local_steps.tolist(), self.alphas.tolist(), strict=True)
-        return [Round(number, *row, number == len(firsts) - 1) for number, row in enumerate(columns)]
+        steps = np.ceil(local_steps * numbers**growth - 1e-9).astype(np.int64)
+        alphas = step_size(numbers) * local_steps / steps
+        columns = zip((steps.cumsum() - steps).tolist(), steps.tolist(), alphas.tolist(), strict=True)
+        self.rounds = [Round(number, *row, number == n_rounds - 1) for number, row in enumerate(columns)]
+        self.n_steps = int(steps.sum())
+        self.averaged_steps = tuple(steps[self.burn_in :].tolist())
 
 
 def shares(client_weights: ArrayLike | None, n_clients: int) -> Array:
+    """Return the clients' weights in the average, which sum to one."""
     if not n_clients:
         raise ValueError("there must be at least one client")
     weights = np.ones(n_clients) if client_weights is None else finite("client_weights", client_weights)
     if weights.shape != (n_clients,) or not (weights > 0).all():
         raise ValueError(f"client_weights must be {n_clients} positive numbers, one for each client")
-    return distributions("client_weights", weights / weights.sum())
+    return np.asarray(weights / weights.sum())
 
 
-def scattered(start: Array) -> Array:
-    """An offset for the twin that is unlikely to miss a slow direction."""
+def random_offset(start: Array) -> Array:
+    """Return the shifted run's offset. No coordinate is near zero, so it is unlikely to miss a slow direction."""
     draws = np.random.default_rng(0).normal(size=len(start))
     return np.asarray(0.1 * (draws + np.sign(draws)) * (1 + np.abs(start).max()))
 
 
 @lru_cache(maxsize=256)
 def _client(job: bytes) -> Client:
-    """A worker keeps its clients between rounds, so that they need not find their place in the data again."""
+    """Unpickle a client once in each worker, so that it need not find its place in the data again at every round."""
     client: Client = pickle.loads(job)[0]
     return client
 
@@ -108,12 +119,12 @@ def _train(client: Client | bytes, thetas: Array, turn: Round) -> tuple[Array, A
 
 @dataclass(frozen=True)
 class Path:
-    """What the rounds after the burn-in gave.
+    """The averaged parameters and the clients' reports, from the rounds after the burn-in.
 
-    :param thetas: The first run's averaged parameters, (rounds, d)
+    :param thetas: The main run's averaged parameters, (rounds, d)
     :param means: Each run's mean over those rounds, (d, 3)
     :param reports: (rounds, clients, numbers)
-    :param offset: The twin's start less the others'
+    :param offset: The shifted run's start less the others'
     """
 
     thetas: Array
@@ -132,7 +143,8 @@ class Path:
         schedule: Schedule,
         workers: Workers,
     ) -> "Path":
-        if len(schedule.alphas) * len(start) > _MOST_STORED:
+        """Run every round, on the workers if there are any."""
+        if len(schedule.rounds) * len(start) > _MOST_STORED:
             raise ValueError(f"n_rounds times the number of parameters must be at most {_MOST_STORED:,}")
         thetas = np.column_stack([start, start + offset, start])
         total = 0.0
@@ -140,7 +152,7 @@ class Path:
         reports = []
         with closing(workers), np.errstate(all="ignore"):
             sent = [packed((client, uuid.uuid4())) if workers.elsewhere else client for client in clients]
-            for turn in schedule.rounds():
+            for turn in schedule.rounds:
                 local, reported = zip(*workers.in_order(_train, [(c, thetas, turn) for c in sent]), strict=True)
                 thetas = np.tensordot(weights, local, 1)
                 if turn.number >= schedule.burn_in:
@@ -150,17 +162,20 @@ class Path:
         return cls(np.array(path), np.asarray(total) / len(path), np.array(reports), start, offset)
 
     def remembered(self, c: Array | None = None) -> float:
-        """About the most that is left of the start's error, as a share of it.
+        """Return a rough bound on the share of the start's error that is left.
 
         Parameters that never moved are left out, unless ``c`` reads them.
         """
-        left = (self.means[:, TWIN] - self.means[:, MAIN]) / self.offset
+        left = (self.means[:, SHIFTED] - self.means[:, MAIN]) / self.offset
         counts = (self.means[:, MAIN] != self.start) | (np.abs(left - 1) > 1e-9) | (False if c is None else c != 0)
         return float(np.linalg.norm(left[counts]))
 
     def fit(self, path: Array, at_half_step: float, remembered: float, distance: float) -> Fit:
-        """
+        """Return the mean of the rounds' estimates, padded for the start and for the step size.
+
         :param path: The estimate of each round
+        :param at_half_step: The estimate of the run at half the step
+        :param remembered: The share of the start's error that is left
         :param distance: How far the iterates have come, in the estimate's units
         """
         value = float(path.mean())

@@ -1,4 +1,4 @@
-"""Local SGD for a stochastic gradient of your own."""
+"""Minimise a loss of the user's own by Local SGD, with intervals for the minimum."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from sb3_obi.common.arrays import Array, finite, numeric
-from sb3_obi.federated.rounds import HALF, MAIN, STEP_SHARES, Path, Round, Schedule, scattered, shares
+from sb3_obi.federated.rounds import HALF, MAIN, STEP_SHARES, Path, Round, Schedule, random_offset, shares
 from sb3_obi.inference.intervals import IntervalRule
 from sb3_obi.inference.solver import LinearEstimate
 from sb3_obi.lsa.step_sizes import Polynomial, StepSize
@@ -18,10 +18,13 @@ from sb3_obi.runs.workers import Workers
 
 Gradient = Callable[[Array, np.random.Generator], ArrayLike]
 _DEFAULT_STEP = Polynomial(0.1)
+"""It is stable from the first round for any curvature up to 20."""
 
 
 @dataclass(frozen=True)
 class _GradientClient:
+    """A client that follows a stochastic gradient. Its three runs draw the same samples."""
+
     gradient: Gradient
     seed: list[Any]
 
@@ -47,10 +50,11 @@ class LocalSGD:
 
     @property
     def theta(self) -> torch.Tensor:
+        """The parameters, averaged over the rounds after the burn-in."""
         return torch.tensor(self.path.means[:, MAIN], device="cpu")
 
     def estimate(self, c: ArrayLike) -> LinearEstimate:
-        """``cᵀθ`` with its interval."""
+        """Return ``cᵀθ`` with its interval."""
         path, vector = self.path, finite("c", c)
         if vector.shape != path.start.shape:
             raise ValueError(f"c must have shape {path.start.shape}, got {vector.shape}")
@@ -92,4 +96,4 @@ def local_sgd(
     rule = IntervalRule("random_scaling", confidence_level, local_steps=schedule.averaged_steps)
     entropy = np.random.SeedSequence(seed).entropy
     clients = [_GradientClient(gradient, [entropy, 3, number]) for number, gradient in enumerate(gradients)]
-    return LocalSGD(Path.run(clients, weights, start, scattered(start), schedule, Workers(n_jobs, executor)), rule)
+    return LocalSGD(Path.run(clients, weights, start, random_offset(start), schedule, Workers(n_jobs, executor)), rule)

@@ -1,4 +1,4 @@
-"""Federated TD: evaluate a policy on data that stay with their owners."""
+"""Evaluate a policy by federated TD, on data that stay with their owners."""
 
 import math
 import os
@@ -20,7 +20,7 @@ from sb3_obi.core.settings import Features
 from sb3_obi.core.target import Target, can_count
 from sb3_obi.estimators.fixed_point.learner import n_scalar_parameters
 from sb3_obi.evaluator.evaluator import Evaluator
-from sb3_obi.federated.rounds import HALF, MAIN, TWIN, Path, Schedule, scattered, shares
+from sb3_obi.federated.rounds import HALF, MAIN, SHIFTED, Path, Schedule, random_offset, shares
 from sb3_obi.federated.td_clients import LARGEST_REWARD, N_STARTS, SHORTFALL, SQUARED_SHORTFALL, EnvClient, LogClient
 from sb3_obi.lsa.step_sizes import Polynomial, StepSize
 from sb3_obi.policies import conversion
@@ -32,6 +32,7 @@ from sb3_obi.sources.live.environments import AnyEnv
 from sb3_obi.sources.logs.opening import AnyLog, is_log, is_path
 
 _DEFAULT_STEP = Polynomial(0.5)
+"""A tabular TD step is stable while its size times the importance ratio is under 1, so this allows ratios of 2."""
 _CAVEAT = "Federated TD assumes that the observations are Markov, and cannot test it."
 
 
@@ -55,7 +56,9 @@ def evaluate_federated(
     observation_space: Space | None = None,
     action_space: Space | None = None,
 ) -> Estimate:
-    """In each round every client takes TD steps from the shared parameters, which are then averaged.
+    """Estimate a policy's value from several envs or logs, without pooling their data.
+
+    In each round every client takes TD steps from the shared parameters, which are then averaged.
 
     >>> evaluate_federated(q_table, [LAKE, LAKE], gamma=0.8, n_rounds=25, local_steps=20).n_transitions
     1000
@@ -98,8 +101,8 @@ def evaluate_federated(
     dim = n_scalar_parameters(evaluated)
     start = step_size.first_iterate(dim)
     members = [client(*numbered) for numbered in enumerate(clients)]
-    path = Path.run(members, weights, start, scattered(start) if features else np.ones(dim), schedule, workers)
-    n_steps = len(clients) * int(schedule.local_steps.sum())
+    path = Path.run(members, weights, start, random_offset(start) if features else np.ones(dim), schedule, workers)
+    n_steps = len(clients) * schedule.n_steps
     caveat = None if features else _CAVEAT
     with np.errstate(all="ignore"):
         fit = _fit(path, weights, schedule, evaluated)
@@ -108,12 +111,15 @@ def evaluate_federated(
 
 @dataclass(frozen=True)
 class _Env:
+    """What the server needs of a client's env: how to copy it, its spaces, and its VecNormalize."""
+
     make: copying.EnvMaker
     spaces: tuple[Space, Space]
     statistics: VecNormalize | None
 
     @classmethod
     def of(cls, given: Any) -> "_Env":
+        """Describe an env. Raises if its copies would all play the same episodes."""
         env = environments.vectorized("a client", given)
         described = cls(
             copying.maker_of(given, env), (raw.observation_space(env), env.action_space), unwrap_vec_normalize(env)
@@ -129,6 +135,7 @@ class _Env:
 
 
 def _target(target: PolicyLike, envs: list[_Env], given: tuple[Any, Any], settings: dict[str, Any]) -> Target:
+    """Return the target, bound to the clients' spaces, after checking that federated TD can evaluate it."""
     (name, policy), *others = conversion.named(target).items()
     if others:
         raise ValueError("target must be one policy")
@@ -145,7 +152,7 @@ def _target(target: PolicyLike, envs: list[_Env], given: tuple[Any, Any], settin
 
 
 def _fit(path: Path, weights: Array, schedule: Schedule, target: Target) -> Fit:
-    """Start states are data too, so their noise is part of each round's estimate."""
+    """Return the mean value of the clients' start states. Their noise is part of each round's estimate."""
     per_step = path.reports / np.array(schedule.averaged_steps)[:, None, None]
     start_rates = per_step[:, :, N_STARTS].mean(axis=0)
     if not start_rates.all():
@@ -155,8 +162,8 @@ def _fit(path: Path, weights: Array, schedule: Schedule, target: Target) -> Fit:
     by_run = weights @ values
     moved = np.abs(path.means[:, MAIN] - path.start)
     largest_reward = float(path.reports[:, :, LARGEST_REWARD].max())
-    # In a table each value is an average of others, so a twin that starts 1 higher bounds what any start leaves.
-    remembered = abs(by_run[TWIN] - by_run[MAIN])
+    # In a table each value is an average of others, so a run that starts 1 higher bounds what any start leaves.
+    remembered = abs(by_run[SHIFTED] - by_run[MAIN])
     distance = max(float(moved.max()), largest_reward)
     if target.settings.features is not None:
         remembered = path.remembered()

@@ -25,14 +25,20 @@ from sb3_obi.sources.live.rollout import roll_out
 from sb3_obi.sources.logs.base import Layout
 from sb3_obi.sources.logs.opening import open_part, with_vocabulary
 
-# A report holds the sum of the start states' values under each run, then these. The shortfall is ``γ^t (1 − ρ)``.
+# A report holds the sum of the start states' values under each run, then these.
 N_STARTS, SHORTFALL, SQUARED_SHORTFALL, LARGEST_REWARD = range(3, 7)
 _STRETCH = 2048
+"""The steps that one copy of an env plays. Fewer would cut more episodes short, and more would go unused."""
 
 
 @dataclass(frozen=True)
 class _Batch:
-    """:param first: Its place in the client's stream"""
+    """Consecutive steps of a client's stream, ready for TD.
+
+    :param first: The place of its first step in the stream
+    :param starts: Whether each step begins an episode
+    :param shortfalls: Each step's ``γ^t (1 − ρ)``, whose mean is zero if the behaviour takes all the target's actions
+    """
 
     first: int
     sample: Sample
@@ -42,16 +48,18 @@ class _Batch:
 
 
 class TDClient(ABC):
-    """Its stream of data is the same wherever it is read, and each round takes the next stretch of it."""
+    """A client that takes TD steps on the next part of its stream in each round. Every worker reads the same stream."""
 
     def __init__(self, name: str, target: Target, seed: list[Any]) -> None:
         self.name, self.target, self.seed = name, target, seed
         self._batch: _Batch | None = None
 
     @abstractmethod
-    def _batch_at(self, step: int) -> _Batch: ...
+    def _batch_at(self, step: int) -> _Batch:
+        """Return a batch that holds this step of the stream."""
 
-    def _followed(self, batches: Iterable[Transitions], mid_episode: bool) -> Steps:
+    def _checked(self, batches: Iterable[Transitions], mid_episode: bool) -> Steps:
+        """Return the transitions as steps with their ages. Raises if federated TD cannot use them."""
         target, episodes = self.target, Episodes()
         episodes.restart(mid_episode)
         checked = (transitions.checked(target.observation_space, target.action_space) for transitions in batches)
@@ -68,6 +76,7 @@ class TDClient(ABC):
         return Steps.join(parts)
 
     def _prepared(self, steps: Steps, first: int) -> _Batch:
+        """Return the steps' TD observations, as a batch that begins at ``first``."""
         usable = FixedPointLearner(self.target, scalar=True).sample(self.target, steps)
         if usable is None or len(usable[0]) < len(steps):
             raise ValueError(f"{self.name}: some steps have no valid importance ratio for the target")
@@ -92,7 +101,7 @@ class TDClient(ABC):
 
 
 class EnvClient(TDClient):
-    """Each stretch of steps has an env and a seed of its own, so that a worker can begin at any."""
+    """A client that plays in an env. Each stretch of steps has its own copy and seed, so a worker can begin at any."""
 
     def __init__(self, name: str, target: Target, seed: list[Any], make_env: EnvMaker, behavior: Policy | None) -> None:
         super().__init__(name, target, seed)
@@ -106,13 +115,13 @@ class EnvClient(TDClient):
         with closing(made_apart(self.make_env, rng)) as env:
             masked = needs_masks(env, [policy, target.policy])
             batches = roll_out(policy, env, _STRETCH, target.settings, rng, scored=not own, masked=masked)
-            steps = self._followed(batches, mid_episode=False)
+            steps = self._checked(batches, mid_episode=False)
         steps = replace(steps, actors=np.full(len(steps), target.stamp())) if own else steps
         return self._prepared(steps, step - step % _STRETCH)
 
 
 class LogClient(TDClient):
-    """The log is opened where the client runs. Its episodes are shuffled, as it may be sorted, or only partly read."""
+    """A client that opens its log wherever it runs. The episodes are shuffled, since the log may be sorted."""
 
     def __init__(self, name: str, target: Target, seed: list[Any], source: Any, columns: Any) -> None:
         super().__init__(name, target, seed)
@@ -123,7 +132,7 @@ class LogClient(TDClient):
         layout.vocabulary.check_numbered("evaluate_federated")
         log = open_part(self.source, None, layout)
         target = self.target
-        steps = self._followed(log.batches(target.observation_space, target.action_space), log.mid_episode)
+        steps = self._checked(log.batches(target.observation_space, target.action_space), log.mid_episode)
         if step >= len(steps):
             raise ValueError(f"{self.name} ran out of data after {len(steps):,} steps; lower n_rounds or local_steps")
         episodes = episode_numbers(steps.envs, steps.times)

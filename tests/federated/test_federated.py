@@ -83,7 +83,9 @@ def test_iterates_that_have_not_arrived_say_so():
 def test_actions_that_no_client_takes_widen_the_interval():
     target, behavior = EpsilonGreedy(federated.Q, 0.8), EpsilonGreedy(federated.Q, 0)
     estimate = evaluate_federated(target, [federated.ENV], behavior, n_rounds=40, gamma=0.7)
+    assert estimate.bounded
     assert exact_value(federated.ENV, target, 0.7) in estimate
+    assert exact_value(federated.ENV, target, 0.7) not in estimate.unguarded()
 
 
 def test_features_give_the_fixed_point_and_differences_are_paired():
@@ -97,7 +99,9 @@ def test_features_give_the_fixed_point_and_differences_are_paired():
     assert "fixed point" in str(first)
     assert Drift.value(0.55, 0.7) in first.restated(0.99)
     assert first.width < 0.5
-    assert Drift.value(0.55, 0.7) - Drift.value(0.5, 0.7) in compare(first, second, confidence_level=0.99)
+    difference = compare(first, second, confidence_level=0.99)
+    assert difference.bounded
+    assert Drift.value(0.55, 0.7) - Drift.value(0.5, 0.7) in difference
 
 
 def quadratic_loss(centre, curvature):
