@@ -145,6 +145,7 @@ def test_ends_that_the_state_only_partly_explains_are_allowed_for():
 def test_beyond_the_data_it_takes_the_worst_and_the_best():
     estimate = judged(Coin(0.03), log_of(cliff, n_episodes=300, behavior=Coin(0)))
     assert "beyond the data" in estimate.note
+    assert estimate.bounded
     assert truth(cliff, Coin(0.03)) in estimate
 
 
