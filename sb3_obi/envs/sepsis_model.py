@@ -41,7 +41,7 @@ def _moves(n_levels: int, *moves: tuple[int, int, float]) -> Array:
 def _shift(n_levels: int, down: float = 0.0, up: float = 0.0) -> Array:
     """Return the transition matrix with these chances of falling and of rising by one level."""
     moves = down * np.eye(n_levels, k=-1) + up * np.eye(n_levels, k=1)
-    return moves + np.diag(1 - moves.sum(axis=1))
+    return np.asarray(moves + np.diag(1 - moves.sum(axis=1)))
 
 
 def _antibiotics(was_on: bool, given: bool) -> Array | None:
@@ -74,7 +74,7 @@ def _glucose(vasopressors: bool, diabetic: bool, corrected: bool) -> Array:
     if diabetic or corrected:
         return _shift(5, 0.3, 0.3) if diabetic else _shift(5, 0.1, 0.1)
     # As published, an upward drift leads to min(1, level + 1), which is always level 1.
-    return _shift(5, down=0.1) + 0.1 * (np.eye(5)[1] - np.eye(5))
+    return np.asarray(_shift(5, down=0.1) + 0.1 * (np.eye(5)[1] - np.eye(5)))
 
 
 def _treated_or_drifting(n_levels: int, *effects: Array | None) -> Array:

@@ -19,12 +19,13 @@ _VECTOR = custom(
     lambda values, _, handler: handler(values), lambda data, _, handler: np.array(handler(data)), list[float]
 )
 _GUARDS: dict[str, Type] = {}
+_GUARD = one_of(_GUARDS)
 _FIT = record(
     guards.Fit,
     value=float,
     deviations=array(None, most=MAX_BOOTSTRAP),
     n_effective=Annotated[float, Field(alias="n_blocks")],
-    guards=tuple[one_of(_GUARDS), ...],
+    guards=tuple[_GUARD, ...],
     diagnostics=dict[str, float],
     origin=tuple[Count, Count],
     estimator=str,

@@ -272,6 +272,7 @@ _STORAGE = attributes(
     unscored=list[str],
 )
 _EVALUATOR = record(dict, **HEAD, targets=dict[str, _TARGET], storage=Annotated[_STORAGE, Field(alias="memory")])
+_LENGTHS = record(dict, mean=float, longest=float)
 _CALLBACK = record(
     dict,
     evaluator=_EVALUATOR,
@@ -293,7 +294,7 @@ _CALLBACK = record(
     best_mean_reward=float,
     best=ESTIMATE | None,
     may_play=bool,
-    budget=record(dict, credit=float, lengths=dict[str, record(dict, mean=float, longest=float)]),
+    budget=record(dict, credit=float, lengths=dict[str, _LENGTHS]),
     task=str | None,
     stated=record(dict, markov=bool, stationary=bool),
     table=Count | None,

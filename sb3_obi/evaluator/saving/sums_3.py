@@ -64,6 +64,7 @@ def _finish_counts(counts: CountsEstimator) -> None:
     counts.reindex()
 
 
+_MASK = array("mask", dtype=bool, most=2 * MAX_ACTIONS)
 COUNTS = attributes(
     CountsEstimator,
     _finish_counts,
@@ -77,7 +78,7 @@ COUNTS = attributes(
     signs=array("rows", "columns", dtype=np.int32, tensor=True),
     reward_signs=array("rows", "columns", tensor=True, may_be_empty=True),
     by_age=array(None, 3, most=MAX_HORIZON),
-    masks=dict[Integer, array("mask", dtype=bool, most=2 * MAX_ACTIONS)],
+    masks=dict[Integer, _MASK],
     masks_follow_states=bool,
 )
 EVIDENCE = attributes(evidence.Evidence, sums=array(evidence.N_SUMS, 2), n_tested=float)
@@ -101,6 +102,7 @@ _LIFE_TABLE = attributes(
     known_bias=array(2),
 )
 _START_MOMENTS = array(3, None, budget=OTHER)
+_STRATUM = attributes(Stratum, table=_LIFE_TABLE, divergence=array(3), starts=_START_MOMENTS, is_played=bool)
 _BASELINE = attributes(
     Baseline,
     theta=array(None, most=MAX_STATES),
@@ -111,7 +113,7 @@ _BASELINE = attributes(
 _SCORES = attributes(
     ScoreStream,
     stamp=Count,
-    strata=list[attributes(Stratum, table=_LIFE_TABLE, divergence=array(3), starts=_START_MOMENTS, is_played=bool)],
+    strata=list[_STRATUM],
     running=attributes(
         RunningEpisodes, numbers=array("envs", 3, most=MAX_ENVS), names=array("envs", 2, dtype=np.int64)
     ),
