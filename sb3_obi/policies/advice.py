@@ -1,4 +1,4 @@
-"""Policies that read something from each row of a log. It is made the second part of the observation."""
+"""Policies that act on a value from each row of a log, which they are given as the observation's second part."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,9 +14,9 @@ _CANNOT_ACT = "this policy reads the rows of a log, so it cannot act anywhere el
 
 @dataclass(frozen=True)
 class Column:
-    """A target that a table gives itself, such as the advice that a model showed at each step.
+    """A target whose actions are in a column of the log, such as the advice that a model showed at each step.
 
-    :param name: Of the column of advised actions. For probabilities, a list of columns, one for each action
+    :param name: The column of advised actions. For probabilities, give a list of columns, one for each action
     """
 
     name: str | Sequence[str]
@@ -27,12 +27,14 @@ class Column:
 
 
 class ReadsRows(Policy):
+    """A policy that needs a value from each row of a log, and so cannot act in an env."""
+
     def sample(self, observations: Batch, rng: np.random.Generator, context: Context = NO_CONTEXT) -> Array:
         raise ValueError(_CANNOT_ACT)
 
 
 class Advised(ReadsRows):
-    """The second part is an action, or the probabilities of all."""
+    """A policy that follows the observation's second part, which is an action or the probabilities of all actions."""
 
     def log_prob(self, observations: Batch, actions: Array, context: Context = NO_CONTEXT) -> Array:
         advice = observations[1]
@@ -42,7 +44,7 @@ class Advised(ReadsRows):
 
 
 class ByFold(ReadsRows):
-    """The second part says which of these policies acts."""
+    """Several policies, of which the observation's second part picks the one that acts."""
 
     def __init__(self, policies: list[Policy]) -> None:
         self.policies = policies

@@ -1,9 +1,10 @@
-"""A function, or a fitted model with a ``predict``, as a policy."""
+"""Use a function, a fitted model's ``predict``, or a pandas series or frame as a policy."""
 
 import copy
 import zlib
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -19,17 +20,20 @@ from sb3_obi.policies.distributions import Categorical
 from sb3_obi.policies.tabular import allowed, check_acts
 from sb3_obi.policies.vocabulary import NUMBERS, Vocabulary
 
-_N_TRIED, _N_AGAIN = 61, 23
-"""Two lengths of batch. The result for one observation cannot happen to have both."""
-_UNSTEADY = (
-    "it gave other results for the same observations. If it draws its actions, return their probabilities instead"
-)
+_N_EXAMPLES = 61
+"""The observations on which a function is tried. Their answers make its fingerprint, which saved files hold."""
+_DECIMALS = 5
+"""The decimals of an answer that a checksum covers. Later ones may vary from call to call in single precision."""
+_TOLERANCE: dict[str, Any] = {"rtol": 1e-3, "atol": 1e-4}
+"""A network's answers vary a little with the length of the batch. A larger change shows that the function is random."""
+_RANDOM = "it gave other results for the same observations. If it draws its actions, return their probabilities instead"
 
 
 class FunctionPolicy(Policy):
-    """The function may take a batch of observations or just one, as arrays or under a table's names.
+    """A policy whose actions, or probabilities of Discrete actions, come from a function.
 
-    It returns actions, or for Discrete actions their probabilities. None, NaN or a KeyError means that it has none.
+    The function may take a batch of observations or just one, as arrays or under a table's column names. Where it has
+    no action, it may return None or NaN, or raise KeyError.
     """
 
     observation_space: Space
@@ -37,26 +41,27 @@ class FunctionPolicy(Policy):
     examples: Array
 
     def __init__(self, function: Callable[[Any], Any], vocabulary: Vocabulary = NUMBERS) -> None:
-        self.function, self.vocabulary = function, vocabulary
+        self.function = function
+        self.vocabulary = vocabulary
         owner = getattr(function, "__self__", None)
         self.estimator = owner if hasattr(owner, "n_features_in_") else None
-        self.takes_frames, self.takes_batches = False, True
+        self.takes_frames = False
+        self.takes_batches = True
 
     def bind(self, observation_space: Space, action_space: Space) -> "FunctionPolicy":
-        bound, failures = copy.copy(self), []
+        """Returns the policy in these spaces, having found by trial the form in which the function takes its input."""
+        bound = copy.copy(self)
         bound.observation_space, bound.action_space = observation_space, action_space
-        bound.examples = examples = spaces.examples(observation_space, _N_TRIED)
-        forms = [
-            (batches, frames)
-            for batches in (True, False)
-            for frames in (False, True)[: 1 + bool(self.vocabulary.names)]
-        ]
-        for bound.takes_batches, bound.takes_frames in forms[: 1 if self.estimator else None]:
+        bound.examples = spaces.examples(observation_space, _N_EXAMPLES)
+        forms = list(product((True, False), (False, True) if self.vocabulary.names else (False,)))
+        failures = []
+        for bound.takes_batches, bound.takes_frames in forms[:1] if self.estimator else forms:
             try:
+                # With two lengths of batch, a function of one observation cannot pass for a function of a batch.
                 with global_generators_kept():
-                    answers, again = bound._ask(examples), bound._ask(examples[-_N_AGAIN:])
-                if not np.allclose(answers[-_N_AGAIN:], again, 1e-3, 1e-4):
-                    raise ValueError(_UNSTEADY)
+                    answers, again = bound._ask(bound.examples), bound._ask(bound.examples[1::2])
+                if not np.allclose(answers[1::2], again, **_TOLERANCE):
+                    raise ValueError(_RANDOM)
                 if isinstance(action_space, Discrete) and not answers.any():
                     raise ValueError("it gave no action")
                 return bound
@@ -66,7 +71,7 @@ class FunctionPolicy(Policy):
         raise ValueError(f"it must turn observations into actions or their probabilities. {' '.join(failures)}")
 
     def fingerprint(self) -> int:
-        return zlib.crc32(self._ask(self.examples).round(5).tobytes())
+        return checksum(self._ask(self.examples))
 
     def sample(self, observations: Batch, rng: np.random.Generator, context: Context = NO_CONTEXT) -> Array:
         answers = self._answers(observations)
@@ -91,17 +96,19 @@ class FunctionPolicy(Policy):
         return super().probabilities_of_all(observations, action_space, masks)
 
     def _answers(self, observations: Batch) -> Array:
+        """Returns the results of ``_ask`` for a batch. On a finite space, each distinct state is asked about once."""
         space = self.observation_space
         packed = spaces.pack("observations", space, observations)
-        if len(packed) < _N_TRIED or np.isinf(spaces.size(space)):
+        if len(packed) < _N_EXAMPLES or np.isinf(spaces.size(space)):
             return self._ask(packed)
         _, first, position = np.unique(spaces.to_indices(space, packed), return_index=True, return_inverse=True)
         return np.asarray(self._ask(packed[first])[position])
 
     def _ask(self, packed: Array) -> Array:
-        """For Discrete actions, (n, actions) probabilities; otherwise the actions."""
+        """Calls the function. Returns the (n, actions) probabilities of Discrete actions, or else the actions."""
         # The function may change what it is given.
-        batch, vocabulary = spaces.unpack(self.observation_space, packed.copy()), self.vocabulary
+        batch = spaces.unpack(self.observation_space, packed.copy())
+        vocabulary = self.vocabulary
         if self.estimator is not None:
             given = vocabulary.for_estimator(self.estimator, batch)
         else:
@@ -116,6 +123,7 @@ class FunctionPolicy(Policy):
         return answers
 
     def _ask_one(self, observation: Any) -> Array:
+        """Calls the function on one observation, and returns the result as a batch of one."""
         try:
             result = self.function(observation)
         except KeyError:
@@ -127,7 +135,9 @@ class FunctionPolicy(Policy):
         return self._read(_as_array(result)[None])
 
     def _read(self, result: Any) -> Array:
-        values, space = _as_array(result), self.action_space
+        """Converts the function's result for a batch into the form that ``_ask`` returns."""
+        values = _as_array(result)
+        space = self.action_space
         if not values.ndim:
             raise ValueError("it gave one result for many observations")
         if not isinstance(space, Discrete):
@@ -136,18 +146,21 @@ class FunctionPolicy(Policy):
         if values.ndim == 2 and (values.shape[1] > 1 or getattr(self.function, "__name__", "") == "predict_proba"):
             return self._chances(values, getattr(self.estimator, "classes_", getattr(result, "columns", None)))
         values = values.reshape(len(values))
-        has_action = (
-            np.array([each is not None and each == each for each in values])
-            if values.dtype.kind in "Of"
-            else slice(None)
-        )
+        # NaN is the one value that differs from itself.
+        acting = values == values
+        if values.dtype == object:
+            acting &= values != np.array(None)
         chances = np.zeros((len(values), int(space.n)))
-        chances[np.arange(len(values))[has_action], self._places(values[has_action])] = 1
+        chances[acting, self._places(values[acting])] = 1
         return chances
 
     def _chances(self, values: Array, actions: Any) -> Array:
-        """:param actions: What the columns stand for, if they say"""
-        n_actions, words = int(spaces.size(self.action_space)), self.vocabulary.actions
+        """Returns checked probabilities, with a column for each action in order.
+
+        :param actions: The action that each column of ``values`` is for, or None if the function does not say
+        """
+        n_actions = int(spaces.size(self.action_space))
+        words = self.vocabulary.actions
         values = distributions("its probabilities", np.nan_to_num(values.astype(float)), may_be_zero=True)
         if actions is not None:
             chances = np.zeros((len(values), n_actions))
@@ -161,6 +174,7 @@ class FunctionPolicy(Policy):
         return values
 
     def _places(self, actions: Array) -> Array:
+        """Returns the index of each action, which the function may have given as a word or as a number."""
         words = self.vocabulary.actions
         if words and not (words.are_ordered and actions.dtype.kind in "iuf" and not words.hold_numbers):
             return words.numbers(actions)
@@ -168,12 +182,17 @@ class FunctionPolicy(Policy):
         return spaces.to_indices(self.action_space, spaces.pack("its actions", self.action_space, numbers))
 
 
+def checksum(answers: Array) -> int:
+    """Returns a hash of a policy's answers that ignores their last decimals."""
+    return zlib.crc32(answers.round(_DECIMALS).tobytes())
+
+
 def _as_array(result: Any) -> Array:
     return np.asarray(result.detach().cpu() if isinstance(result, torch.Tensor) else result)
 
 
 def looked_up(table: Any, vocabulary: Vocabulary) -> FunctionPolicy:
-    """A pandas series of actions, or frame of probabilities, whose index holds the states."""
+    """Returns the policy that looks states up in the index of a series of actions, or a frame of probabilities."""
     levels, names = list(table.index.names), list(vocabulary.names)
     by_name = set(levels) <= set(names)
     if not table.index.is_unique or (names and not by_name and (len(levels) != len(names) or {*levels} & {*names})):
@@ -183,5 +202,6 @@ def looked_up(table: Any, vocabulary: Vocabulary) -> FunctionPolicy:
 
 
 def _rows_of(table: Any, places: list[int], n_components: int, states: Array) -> Any:
+    """Returns the table's row for each state. ``places`` gives the state's component for each level of the index."""
     keys = np.reshape(states, (len(states), n_components))[:, places]
     return table.reindex(keys[:, 0] if len(places) == 1 else list(map(tuple, keys)))

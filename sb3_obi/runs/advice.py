@@ -1,4 +1,4 @@
-"""Evaluate a target that a log's own column gives."""
+"""Evaluate a ``Column`` target, which follows the advice that a table records at each step."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -16,22 +16,29 @@ from sb3_obi.policies.advice import Advised, Column
 from sb3_obi.policies.base import Policy
 from sb3_obi.policies.tabular import TabularPolicy
 from sb3_obi.runs.log_feed import LogFeed
-from sb3_obi.sources.logs.opening import advice_shape
 
 _MOST_CELLS = 2**24
+"""The most entries in a table of advice by state and action, which keeps it within 128 MiB."""
+_EXCESS = 0.05
+"""The mean importance ratio may exceed 1 by this much, so that a long log is not refused for rounded probabilities."""
 
 
 def followed(
     column: Column, feed: LogFeed, observation_space: Space, action_space: Space
 ) -> tuple[Policy, LogFeed, Space]:
-    """The policy that follows the advice, with the feed and the observation space that it needs.
+    """Returns the policy that follows the advice, with the feed and the observation space that it needs.
 
-    Advice that is the same whenever the state is, is a table. Any other has seen more, so it joins the observation.
+    Advice that depends on the state alone becomes a tabular policy. Any other advice has seen more than the
+    observation, so it becomes the second part of the observation.
     """
+    # This imports pandas, which a job without a log should not wait for.
+    from sb3_obi.sources.logs.table_columns import ADVICE, Columns
+
     if not isinstance(action_space, Discrete) or action_space.start:
         raise ValueError(f"a Column needs Discrete actions that are numbered from 0, got {action_space}")
     reading = feed.reading(column.names)
-    gives_chances = advice_shape(reading.sources[0], reading.layout) != ()
+    columns = Columns(feed.sources[0], reading.layout)
+    gives_chances = columns.numbers(columns.head, ADVICE, may_be_blank=True).ndim > 1
     joint = Tuple([observation_space, Box(0, 1, (int(action_space.n),), np.float64) if gives_chances else action_space])
     batches = (batch.checked(joint, action_space) for batch in reading.batches(joint, action_space))
     table = _checked_table(batches, joint, action_space, column)
@@ -39,7 +46,10 @@ def followed(
 
 
 def _checked_table(batches: Iterable[Steps], joint: Any, action_space: Discrete, column: Column) -> Any:
-    """None if no table gives the advice. Raises if the advice has seen the action that was then taken."""
+    """Returns the advice's probabilities by state and action, or None if the state alone does not give them.
+
+    Raises ValueError if the advice seems to have been made with knowledge of the action that was then taken.
+    """
     n_states, n_actions = spaces.size(joint[0]), int(action_space.n)
     fits = can_count(joint[0], action_space) and n_states * n_actions <= _MOST_CELLS
     table = np.zeros((int(n_states), n_actions)) if fits else None
@@ -47,15 +57,18 @@ def _checked_table(batches: Iterable[Steps], joint: Any, action_space: Discrete,
     for steps in batches:
         observations = spaces.unpack(joint, steps.observations)
         excess = np.nan_to_num(np.exp(Advised().log_prob(observations, steps.actions) - steps.log_probs) - 1)
-        total, squares, n_steps = total + excess.sum(), squares + excess @ excess, n_steps + len(steps)
+        total += excess.sum()
+        squares += excess @ excess
+        n_steps += len(steps)
         if table is not None:
-            states, advice = spaces.to_indices(joint[0], steps.observations["0"]), observations[1]
+            states = spaces.to_indices(joint[0], steps.observations["0"])
+            advice = observations[1]
             chances = advice if advice.ndim == 2 else advice[:, None] == np.arange(n_actions)
             new = ~table[states].any(axis=1)
             table[states[new]] = chances[new]
-            table = table if np.allclose(table[states], chances, 0, 1e-9) else None
+            table = table if np.allclose(table[states], chances, rtol=0) else None
     # Whatever the advice is, its ratio to the true chance of the action taken has a mean of at most 1.
-    if total > SIGNIFICANT * np.sqrt(squares) + 0.05 * n_steps:
+    if total > SIGNIFICANT * np.sqrt(squares) + _EXCESS * n_steps:
         raise ValueError(
             f"the advice in {column.name!r} agrees with the action taken more often than action_prob allows. "
             "It must have been made without knowing that action, and action_prob must allow for whoever saw it"
@@ -64,7 +77,7 @@ def _checked_table(batches: Iterable[Steps], joint: Any, action_space: Discrete,
 
 
 def for_first_parts(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The user's functions are given the observation without what has joined it."""
+    """Returns the settings with the user's features and metric wrapped to see only the observation's first part."""
     features, metric = settings.get("features"), settings.get("metric")
     changed: dict[str, Any] = {}
     if callable(features):

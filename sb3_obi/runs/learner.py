@@ -1,4 +1,4 @@
-"""Judge a policy that is learnt from the very log that judges it."""
+"""Evaluate a way of learning a policy from a log, by cross-validation on that log."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,22 +8,22 @@ from typing import Any, Unpack
 import numpy as np
 from gymnasium.spaces import Discrete, Tuple
 
-from sb3_obi.common.arrays import Array, check_count
+from sb3_obi.common import spaces
+from sb3_obi.common.arrays import check_count
 from sb3_obi.common.generators import global_generators_kept
 from sb3_obi.common.spaces import Space
 from sb3_obi.core.estimate import Estimate
-from sb3_obi.core.footprint import parting
 from sb3_obi.core.guards import Fit
 from sb3_obi.core.metrics import REWARD
 from sb3_obi.core.settings import Settings
-from sb3_obi.core.target import Target
-from sb3_obi.core.transitions import Steps, Transitions
-from sb3_obi.evaluator.footprints import chances_at, has_chances
+from sb3_obi.core.target import MAX_ACTIONS, Target
+from sb3_obi.core.transitions import Steps
 from sb3_obi.lsa.weights import Weights
 from sb3_obi.policies import conversion
 from sb3_obi.policies.advice import ByFold
 from sb3_obi.policies.base import Context, Policy
 from sb3_obi.policies.conversion import PolicyLike
+from sb3_obi.policies.functions import checksum
 from sb3_obi.policies.stand_ins import StandIn
 from sb3_obi.runs.advice import for_first_parts
 from sb3_obi.runs.cross_fitting import N_FOLDS, estimated_log_probs, folds_of, whole_log
@@ -33,6 +33,7 @@ from sb3_obi.sources.logs.base import ROW, Layout
 from sb3_obi.sources.logs.opening import as_one_table, is_log, is_table
 
 _SAMPLED_STEPS = 2048
+"""The steps on which policies are compared. They give a rate of disagreement to about one part in a hundred."""
 
 
 def evaluate_learner(
@@ -42,7 +43,7 @@ def evaluate_learner(
     seed: int | None = 0,
     **keywords: Unpack[EvaluateKeywords],
 ) -> Estimate:
-    """The mean value of the policies that ``fit`` learns from all but one fold of a log, each judged on that fold.
+    """Estimates the mean value of the policies that ``fit`` learns from all but one fold, each judged on that fold.
 
     That is not quite the value of the policy learnt from the whole log, which has seen more and is usually a little
     better. To see whether it beats what was done, ``compare`` it with ``evaluate("behavior", log)``.
@@ -51,9 +52,9 @@ def evaluate_learner(
     'learner'
 
     :param fit: Takes some episodes, as a frame of a table's own rows or else as ``Transitions``, and returns a policy
-    :param log: As for ``evaluate``. It is held in memory. A group is never split between folds
+    :param log: Any log that ``evaluate`` takes. It is held in memory. A group is never split between folds
     :param seed: Seeds the folds, the bootstrap, and the global generators while ``fit`` runs
-    :param keywords: Those of ``evaluate``
+    :param keywords: The keywords of ``evaluate``
     """
     check_count("n_folds", n_folds, 2)
     given: dict[str, Any] = dict(keywords)
@@ -69,15 +70,16 @@ def evaluate_learner(
     layout = layout_for([source], layout, given.get("metric") or REWARD)
     feed = LogFeed([source], layout, None, (given.pop("observation_space", None), given.pop("action_space", None)))
     transitions, steps = whole_log(feed, *feed.spaces({}))
-    folds, learnt = folds_of(transitions, steps, n_folds, seed), {}
+    folds = folds_of(transitions, steps, n_folds, seed)
     data = transitions if frame is None else frame
     of_rows = folds if frame is None else by_row(source, layout, transitions.infos[ROW], folds)
-    stamps = []
+    sample = _sample(steps)
+    learnt, stamps = {}, []
     for fold in range(n_folds):
         with global_generators_kept(seed):
             learnt[f"of fold {fold}"] = policy = fit(data[of_rows != fold])
-        stamps.append(_stamp(policy, feed, steps))
-    if stamps != [_stamp(policy, feed, steps) for policy in learnt.values()]:
+        stamps.append(_stamp(policy, feed, sample))
+    if stamps != [_stamp(policy, feed, sample) for policy in learnt.values()]:
         raise ValueError(
             "a later call of fit changed the policy that an earlier one returned, which has thus seen the episodes "
             "that judge it; make a new model, or table, inside fit"
@@ -90,12 +92,16 @@ def evaluate_learner(
 
     transitions, steps = whole_log(feed, *both)
     joint: dict[str, Any] = {"observation_space": Tuple([both[0], Discrete(n_folds)]), "action_space": both[1]}
-    held_out = replace(feed.log, batches=lambda *_: iter([_with_folds(transitions, folds)]), spaces=None)
-    given = {
-        "gamma": getattr(policies[0].model, "gamma", None) if given.get("metric", REWARD) == REWARD else None
-    } | given
+    with_folds = replace(
+        transitions,
+        observations=(transitions.observations, folds),
+        next_observations=(transitions.next_observations, folds),
+    )
+    held_out = replace(feed.log, batches=lambda *_: iter([with_folds]), spaces=None)
+    if given.get("metric", REWARD) == REWARD:
+        given.setdefault("gamma", getattr(policies[0].model, "gamma", None))
     estimate = evaluate({"learner": ByFold(policies)}, held_out, None, None, seed, **for_first_parts(given) | joint)
-    fitted = _allowing_for_overlap(estimate.fit, _unsteadiness(policies, _sample(steps).observations, both))
+    fitted = _allowing_for_overlap(estimate.fit, _instability(policies, _sample(steps), *both))
     return replace(estimate.restated(fit=fitted), footprint=None).remarking(
         f"This is the mean value of the {n_folds} policies that were each learnt from {1 - 1 / n_folds:.0%} of the "
         "log, not that of one learnt from all of it."
@@ -106,36 +112,35 @@ def _sample(steps: Steps) -> Steps:
     return steps[np.random.default_rng(0).permutation(len(steps))[:_SAMPLED_STEPS]]
 
 
-def _stamp(given: PolicyLike, feed: LogFeed, steps: Steps) -> tuple[int, bytes]:
-    """It changes if the policy does."""
+def _stamp(given: PolicyLike, feed: LogFeed, sample: Steps) -> tuple[int, int]:
+    """Returns two hashes that change if a policy does: its own, and that of its log-probabilities on the sample."""
     opened = feed.open({"": given})
     both = feed.spaces(opened)
     target = Target("", conversion.bound("policy from fit", opened[""], *both), *both, Settings(), Weights(0, 2))
     if isinstance(target.policy, StandIn) or not target.policy.markov:
         raise ValueError("fit must return a policy that acts on the present observation alone")
-    sample = _sample(steps)
-    return target.stamp(), target.log_probs(sample.observations, sample.actions, Context()).round(5).tobytes()
+    return target.stamp(), checksum(target.log_probs(sample.observations, sample.actions, Context()))
 
 
-def _with_folds(transitions: Transitions, folds: Array) -> Transitions:
-    return replace(
-        transitions,
-        observations=(transitions.observations, folds),
-        next_observations=(transitions.next_observations, folds),
-    )
+def _instability(policies: list[Policy], sample: Steps, observation_space: Space, action_space: Space) -> float:
+    """Returns, from 0 to 1, how often two policies would disagree if they were learnt from unrelated data.
 
-
-def _unsteadiness(policies: list[Policy], observations: Array, both: tuple[Space, Space]) -> float:
-    """From 0 to 1. Two policies share all but one of their folds, so they part that much less than unrelated ones."""
-    targets = [Target("", policy, *both, Settings(), Weights(0, 2)) for policy in policies]
-    if not has_chances(targets[0]):
+    Two of these policies differ in only one of their K − 1 folds, so their mean total variation distance is multiplied
+    by K − 1. Where the actions are too many to list, the result is the worst case, 1.
+    """
+    if spaces.size(action_space) > MAX_ACTIONS:
         return 1.0
-    pairs = combinations([chances_at(target, observations) for target in targets], 2)
-    return min((len(policies) - 1) * float(np.mean([parting(*pair) for pair in pairs])), 1.0)
+    observations = spaces.unpack(observation_space, sample.observations)
+    chances = [policy.probabilities_of_all(observations, action_space) for policy in policies]
+    distance = np.mean([abs(first - second).sum(axis=1) / 2 for first, second in combinations(chances, 2)])
+    return min((len(policies) - 1) * float(distance), 1.0)
 
 
-def _allowing_for_overlap(fit: Fit, unsteadiness: float) -> Fit:
-    """A fold's luck also shapes the policies that the others judge, which can double the variance of their mean."""
+def _allowing_for_overlap(fit: Fit, instability: float) -> Fit:
+    """Returns the fit with its variance multiplied by 1 + ``instability``.
+
+    The noise in one fold also shapes the policies that the other folds judge, which can double the variance.
+    """
     shuffled = np.random.default_rng(0).permutation(fit.deviations)
-    runner_up = fit.runner_up and _allowing_for_overlap(fit.runner_up, unsteadiness)
-    return replace(fit, deviations=fit.deviations + np.sqrt(unsteadiness) * shuffled, runner_up=runner_up)
+    runner_up = fit.runner_up and _allowing_for_overlap(fit.runner_up, instability)
+    return replace(fit, deviations=fit.deviations + np.sqrt(instability) * shuffled, runner_up=runner_up)

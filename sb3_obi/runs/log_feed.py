@@ -1,7 +1,7 @@
 """Feed an evaluator from a log."""
 
 import copy
-import math
+import sys
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -22,7 +22,7 @@ from sb3_obi.policies.conversion import PolicyLike
 from sb3_obi.policies.tabular import ActionTable
 from sb3_obi.runs.feeds import tallied
 from sb3_obi.sources.logs.base import Layout
-from sb3_obi.sources.logs.opening import inferred_spaces, is_table, open_log, with_vocabulary
+from sb3_obi.sources.logs.opening import is_table, open_log, with_vocabulary
 
 GivenSpaces = tuple[Space | None, Space | None]
 _BY_ROW = (
@@ -37,21 +37,30 @@ _ESTIMATED = (
 
 
 def layout_for(sources: Sequence[Any], layout: Layout, metric: Metric) -> Layout:
-    """With the tables' words. In a table, a metric's key names a column."""
+    """Returns the layout with the tables' vocabulary, and with the column that the metric names, if it names one."""
     if (key := key_of(metric)) and all(map(is_table, sources)):
         layout = replace(layout, renamed={**layout.renamed, "metric": key})
     return with_vocabulary(sources, layout)
 
 
 class LogFeed:
-    """``log_probs`` are estimates of the behaviour's, for each step, to use where the log has none."""
+    """Feeds an evaluator from the first of ``sources``. Spaces that must be inferred are inferred from them all.
+
+    ``log_probs`` may be set to an estimate of the behaviour's log-probability at each step. Those estimates are used
+    where the log has none of its own.
+
+    :param n_steps: The most steps to read, or None for the whole log
+    :param spaces: The observation and action spaces that the user gave, each of which may be None
+    """
 
     n_episodes = None
 
     def __init__(self, sources: Sequence[Any], layout: Layout, n_steps: int | None, spaces: GivenSpaces) -> None:
-        self.sources, self.layout, self.given_spaces = sources, layout, spaces
+        self.sources = sources
+        self.layout = layout
+        self.given_spaces = spaces
         self.log = open_log(sources[0], layout)
-        self.limit = n_steps or math.inf
+        self.limit = n_steps or sys.maxsize
         self.n_rows = self.log.n_rows if n_steps is None else min(n_steps, self.log.n_rows or n_steps)
         self.limits = {"horizon": self.log.time_limit}
         self.caveat: str | None = None
@@ -59,39 +68,43 @@ class LogFeed:
         self.guessed_actions: Space | None = None
 
     def reading(self, advice: tuple[str, ...]) -> "LogFeed":
-        """The same log, with these columns as the second part of each observation."""
+        """Returns a feed of the same log, with these columns as the second part of each observation."""
         feed = copy.copy(self)
         feed.layout = replace(self.layout, advice=(advice, *self.layout.advice), reads_advice=True)
         feed.log = open_log(self.sources[0], feed.layout)
         return feed
 
     def open(self, given: Mapping[str, PolicyLike]) -> dict[str, Policy]:
-        tables: list[Any] = [getattr(policy, "frame", policy) for policy in given.values()]
-        for table in tables:
-            if hasattr(table, "reindex") and table.index.names == [None] and len(table) == self._n_rows:
+        """Returns the targets as policies that know the log's column names and words."""
+        for policy in given.values():
+            table: Any = getattr(policy, "frame", policy)
+            if hasattr(table, "reindex") and table.index.names == [None] and len(table) == self._n_rows():
                 raise ValueError(_BY_ROW)
         return {name: conversion.for_log("target", policy, self.layout.vocabulary) for name, policy in given.items()}
 
     @cached_property
     def _inferred(self) -> tuple[Space, Space, int]:
+        """The least spaces that hold the log, and its number of rows."""
+        # This imports pandas, which a job without a log should not wait for.
+        from sb3_obi.sources.logs.survey import inferred_spaces
+
         return inferred_spaces(self.sources, self.layout)
 
-    @property
     def _n_rows(self) -> int:
         return self.log.n_rows or self._inferred[2]
 
     def spaces(self, policies: Mapping[str, Policy]) -> tuple[Space, Space]:
-        """Those that the user gives, or else the log's own, or a target's, or the least that hold the log."""
-        known = self.log.spaces or next(filter(None, (policy.spaces for policy in policies.values())), None)
+        """Returns the spaces that the user gave, or else the log's own, a target's, or the least that hold the log."""
         observation_space, action_space = self.given_spaces
         if observation_space is None or action_space is None:
+            known = self.log.spaces or next(filter(None, (policy.spaces for policy in policies.values())), None)
             known = known or self._widened([p.actions for p in policies.values() if isinstance(p, ActionTable)])
             observation_space = known[0] if observation_space is None else observation_space
             action_space = known[1] if action_space is None else action_space
         return observation_space, action_space
 
     def _widened(self, tables: list[Array]) -> tuple[Space, Space]:
-        """An array of actions may hold states and actions that the log does not."""
+        """Returns the inferred spaces, widened to hold the states and actions of targets that are arrays."""
         states, actions, n_rows = self._inferred
         for table in tables:
             if len(table) == n_rows and states != Discrete(n_rows):
@@ -102,23 +115,23 @@ class LogFeed:
         return states, actions
 
     def caveat_for(self, evaluator: Evaluator) -> str | None:
-        guessed = evaluator.action_space is self.guessed_actions
-        matters = any(target.policy.markov for target in evaluator.targets.values())
-        continuous = guessed and matters and isinstance(evaluator.action_space, Box)
-        return " ".join(filter(None, (self.caveat, _CONTINUOUS * continuous))) or None
+        """Returns what the evaluator's estimates should say about how the log was read."""
+        guessed = evaluator.action_space is self.guessed_actions and isinstance(evaluator.action_space, Box)
+        matters = guessed and any(target.policy.markov for target in evaluator.targets.values())
+        return " ".join(filter(None, (self.caveat, _CONTINUOUS * matters))) or None
 
     def returns(self, evaluator: Evaluator, name: str) -> Returns | None:
         return tallied(evaluator, name, None, None)
 
     def close(self) -> None:
-        pass
+        """Does nothing, as a log keeps no file open between readings."""
 
     def batches(self, observation_space: Space, action_space: Space) -> Iterator[Transitions]:
+        """Yields the log's batches up to the limit on steps, with any estimated probabilities filled in."""
         n_done = 0
         for batch in self.log.batches(observation_space, action_space):
-            is_cut = len(batch) > self.limit - n_done
-            batch = batch[: int(self.limit - n_done)] if is_cut else batch
-            if is_cut:
+            if is_cut := len(batch) > self.limit - n_done:
+                batch = batch[: self.limit - n_done]
                 self.caveat = "Only the log's first rows were used."
             if self.log_probs is not None and len(batch):
                 batch = _with_estimates(batch, self.log_probs[n_done : n_done + len(batch)])
@@ -128,23 +141,22 @@ class LogFeed:
                 return
 
     def run(self, evaluator: Evaluator) -> Generator[None, None, None]:
+        """Updates the evaluator with each batch, and yields after each."""
         evaluator.restart(self.log.mid_episode)
         settings, endings = evaluator.settings, evaluator.storage.episodes.endings
+        limit = self.log.time_limit
         for transitions in self.batches(evaluator.observation_space, evaluator.action_space):
             evaluator.update(transitions)
-            if (
-                settings.gamma == 1
-                and settings.horizon == self.log.time_limit
-                and endings.oldest > (settings.horizon or math.inf)
-            ):
+            if settings.gamma == 1 and limit and settings.horizon == limit < endings.oldest:
                 raise ValueError(
-                    f"the log states a time limit of {settings.horizon:,} steps, but an episode has "
-                    f"{endings.oldest:,}; pass the real limit as horizon= or --horizon"
+                    f"the log states a time limit of {limit:,} steps, but an episode has {endings.oldest:,}; "
+                    "pass the real limit as horizon= or --horizon"
                 )
             yield
 
 
 def _with_estimates(batch: Transitions, estimates: Array) -> Transitions:
+    """Returns the batch with estimated log-probabilities in place of those that it lacks."""
     own: Any = np.ma.masked_array(estimates, True) if batch.behavior_log_probs is None else batch.behavior_log_probs
     unknown = np.ma.getmaskarray(own)
     log_probs = np.where(unknown, estimates, np.ma.filled(own, 0))

@@ -10,7 +10,7 @@ from benchmarks.tasks.simulate import Simulator, TableEnv, as_frame
 from sb3_obi import Column, Evaluator, TabularPolicy, Transitions, evaluate, evaluate_policies, read_log
 from sb3_obi.sources.logs import table_files, table_order
 from sb3_obi.sources.logs.base import Layout
-from sb3_obi.sources.logs.opening import inferred_spaces
+from sb3_obi.sources.logs.survey import inferred_spaces
 from tests.helpers import LAKE, fed
 from tests.sources.test_log_order import stays, vector_log
 
@@ -117,8 +117,7 @@ def test_random_exports_give_the_clean_logs_values(seed, tmp_path, monkeypatch):
     if seed % 3 == 0:
         for module in (table_files, table_order):
             monkeypatch.setattr(module, "BATCH_ROWS", 301)
-        monkeypatch.setattr(table_order, "_ROWS_IN_MEMORY", 700)
-        monkeypatch.setattr(table_order, "_N_PARTS", 4)
+        monkeypatch.setattr(table_order, "BATCH_BYTES", 50_000)
     for change in CHANGES.split():
         if export.rng.random() < 0.5:
             getattr(export, change)()

@@ -73,7 +73,7 @@ def test_frames_csv_and_parquet(tmp_path, batch_rows):
         TEXT.replace("True", "1"),
         "\n" + TEXT.replace("\n", "\n\n,,,,,,,\n", 40) + "\n\n",
         "Exported log\n" + TEXT.replace("\n", ",\n"),
-        FRAME.assign(ward="Süd").to_csv().encode("cp1252"),
+        FRAME.assign(ward="Süd").to_csv(),
     ],
     ids=range(12),
 )
@@ -108,8 +108,9 @@ def with_cell(column, text):
         (TEXT.splitlines()[0], "no rows"),
         ("", "empty"),
         (TEXT.encode("utf-16"), "UTF-8"),
+        (with_cell("episode", "Süd").encode("cp1252"), "not text in UTF-8; .*encoding="),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_broken_files_name_the_cause_and_the_row(tmp_path, text, message, batch_rows):
     with pytest.raises(ValueError, match=message):

@@ -1,1 +1,1 @@
-"""Steps that were stored."""
+"""Read recorded steps from tables, replay buffers and Minari datasets."""

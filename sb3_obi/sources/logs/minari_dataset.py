@@ -1,4 +1,4 @@
-"""A Minari dataset as a log."""
+"""Read a Minari dataset as a log."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +13,8 @@ from sb3_obi.sources.logs.base import Log
 
 
 def minari_log(dataset: Any) -> Log:
+    """Opens a Minari dataset as a log, with one batch for each episode."""
+
     def batches(observation_space: Space, action_space: Space) -> Iterator[Transitions]:
         for episode in dataset.iterate_episodes():
             if not len(episode):
@@ -41,11 +43,12 @@ def minari_log(dataset: Any) -> Log:
 
 
 def _infos(episode: Any) -> Any:
-    """An extra first entry is the info from reset."""
+    """Returns an episode's infos with one entry for each step, without any first entry from ``reset``."""
     return map_batch(lambda column: np.asarray(column)[-len(episode) :], episode.infos or {})
 
 
 def _log_probs(episode: Any, action_space: Space) -> Array | None:
+    """Returns the log-probabilities of an episode's actions, or None if it has no ``action_prob``."""
     probabilities = (episode.infos or {}).get("action_prob")
     if probabilities is None:
         return None

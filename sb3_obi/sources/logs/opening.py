@@ -1,4 +1,7 @@
-"""Tell a log from an env, and open it. Importing pandas takes a while, so only a table does."""
+"""Tell a log from an env, and open it.
+
+The modules that read tables are imported only where they are needed, so that other jobs do not wait for pandas to load.
+"""
 
 import os
 import sys
@@ -7,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_obi.common.spaces import Space
@@ -27,7 +29,7 @@ _SUFFIXES = {".csv", ".tsv", ".txt", ".parquet", ".pq"}
 
 
 def _is_a(value: object, module: str, name: str) -> bool:
-    """Without importing the module: if it is not loaded, nothing is of its classes."""
+    """Returns whether a value is of the named class, without importing the class's module."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
@@ -36,13 +38,14 @@ def is_path(source: object) -> bool:
 
 
 def is_table(source: object) -> bool:
+    """Returns whether a log is a frame, a path or an opened table."""
     return (
         is_path(source) or _is_a(source, "pandas", "DataFrame") or _is_a(source, f"{__package__}.table_files", "Table")
     )
 
 
 def is_log(source: object) -> bool:
-    """Without opening it."""
+    """Returns whether a source is a log rather than an env, without opening it."""
     if isinstance(source, str):
         return bool(_SUFFIXES.intersection(Path(source.lower()).suffixes)) or os.path.isfile(source)
     return (
@@ -53,45 +56,19 @@ def is_log(source: object) -> bool:
 
 
 def with_vocabulary(sources: Sequence[Any], layout: Layout) -> Layout:
-    if not any(map(is_table, sources)):
+    """Returns the layout with the names and words of those logs that are tables."""
+    if not (tables := list(filter(is_table, sources))):
         return layout
     from sb3_obi.sources.logs.survey import vocabulary_of
-    from sb3_obi.sources.logs.table_columns import Columns
-    from sb3_obi.sources.logs.table_files import open_table
 
-    return replace(
-        layout, vocabulary=vocabulary_of([Columns(open_table(s), layout) for s in filter(is_table, sources)])
-    )
-
-
-def inferred_spaces(sources: Sequence[Any], layout: Layout) -> tuple[Space, Space, int]:
-    """The least spaces that hold what these tables or transitions do, and the number of their rows."""
-    from sb3_obi.sources.logs.survey import spaces_of, values_in
-    from sb3_obi.sources.logs.table_columns import Columns
-    from sb3_obi.sources.logs.table_files import open_table
-
-    def values(source: Any) -> Any:
-        if is_table(source):
-            return values_in(Columns(open_table(source), layout))
-        if not isinstance(source, Transitions) or isinstance(source.observations, dict | tuple):
-            raise ValueError(
-                "neither the log nor the targets give the spaces; pass observation_space= and action_space="
-            )
-        return [([np.asarray(source.observations), np.asarray(source.next_observations)], [np.asarray(source.actions)])]
-
-    return spaces_of((batch for source in sources for batch in values(source)), layout.vocabulary)
-
-
-def advice_shape(source: Any, layout: Layout) -> tuple[int, ...]:
-    from sb3_obi.sources.logs.table_columns import ADVICE, Columns
-    from sb3_obi.sources.logs.table_files import open_table
-
-    columns = Columns(open_table(source), layout)
-    return columns.numbers(columns.head, ADVICE, may_be_blank=True).shape[1:]
+    return replace(layout, vocabulary=vocabulary_of(tables, layout))
 
 
 def as_one_table(sources: Sequence[Any], layout: Layout, always: bool) -> Any:
-    """Tables that share episodes cannot be read apart. None for any other list of logs, unless ``always``."""
+    """Returns the logs joined into one table if they share episodes, and None if they can be read separately.
+
+    :param always: Whether to join them even if they share no episodes. They must then all be tables
+    """
     if not all(map(is_table, sources)):
         if always:
             raise ValueError("a Column, propensity_model and evaluate_learner need one log, or a list of tables")
@@ -105,18 +82,21 @@ def as_one_table(sources: Sequence[Any], layout: Layout, always: bool) -> Any:
 
 
 def open_part(source: Any, before: Any, layout: Layout) -> Log:
-    """One of several logs, which share their groups. An episode may run on from the table ``before``."""
+    """Opens one of several logs, which may share their groups.
+
+    :param before: The log before it, or None. If both are tables, an episode may go on from that one into this
+    """
     if not is_table(source):
         return open_log(source, layout)
     from sb3_obi.sources.logs.table import table_log
     from sb3_obi.sources.logs.table_seams import runs_on
 
-    return replace(
-        table_log(source, layout, is_part=True), mid_episode=is_table(before) and runs_on(before, source, layout)
-    )
+    log = table_log(source, layout, is_part=True)
+    return replace(log, mid_episode=is_table(before) and runs_on(before, source, layout))
 
 
 def open_log(source: Any, layout: Layout) -> Log:
+    """Opens a log of any kind."""
     if is_table(source):
         from sb3_obi.sources.logs.table import table_log
 
@@ -143,6 +123,7 @@ def open_log(source: Any, layout: Layout) -> Log:
 
 
 def _without_reset_rows(transitions: Transitions, observation_space: Space, action_space: Space) -> Transitions:
+    """Returns the transitions without the dummy steps that only reset a vector env."""
     found = reset_steps(transitions.checked(observation_space, action_space))
     return replace(transitions[~found], remarks=(*transitions.remarks, DROPPED)) if found.any() else transitions
 
@@ -154,7 +135,7 @@ def read_log(
     columns: ColumnNames | None = None,
     ends: str | None = None,
 ) -> Iterator[Transitions]:
-    """A frame, CSV or Parquet file, replay buffer or Minari dataset, as batches for ``Evaluator.update``.
+    """Reads a frame, CSV or Parquet file, replay buffer or Minari dataset as batches for ``Evaluator.update``.
 
     A replay buffer that has wrapped around begins in mid-episode: call ``restart(mid_episode=True)`` first.
     Words must be in categorical columns, and are numbered as their categories are.

@@ -1,4 +1,4 @@
-"""An SB3 replay buffer as a log."""
+"""Read an SB3 replay buffer as a log."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,23 +11,24 @@ from sb3_obi.common.arrays import Array
 from sb3_obi.common.spaces import Batch, Space, map_batch
 from sb3_obi.core.transitions import Transitions
 from sb3_obi.policies.distributions import Bounds
-from sb3_obi.sources.logs.base import BATCH_ROWS, Log
+from sb3_obi.sources.logs.base import BATCH_BYTES, BATCH_ROWS, Log
 
-_BATCH_BYTES = 2**26
 _NO_TIMEOUTS = "This buffer does not record timeouts, so a time limit cannot be told from an ending."
 
 
 def replay_buffer_log(buffer: Any) -> Log:
+    """Opens a replay buffer as a log, from its oldest step to its newest."""
     shared = buffer.optimize_memory_usage
     # Where observations and their successors share an array, the oldest observation has been overwritten.
     oldest, n_steps = (buffer.pos + shared, buffer.buffer_size - shared) if buffer.full else (0, buffer.pos)
     n_envs = buffer.n_envs
 
     def rows(column: Batch, steps: Array) -> Batch:
+        """Returns these steps of a column, with a row for each step and env."""
         return map_batch(lambda array: array[steps % buffer.buffer_size].reshape(-1, *array.shape[2:]), column)
 
     def batches(observation_space: Space, action_space: Space) -> Iterator[Transitions]:
-        size = max(1, min(BATCH_ROWS, _BATCH_BYTES // spaces.row_bytes(observation_space)) // n_envs)
+        size = max(1, min(BATCH_ROWS, BATCH_BYTES // spaces.row_bytes(observation_space)) // n_envs)
         for first in range(oldest, oldest + n_steps, size):
             steps = np.arange(first, min(first + size, oldest + n_steps))
             actions = rows(buffer.actions, steps)

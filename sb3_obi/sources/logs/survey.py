@@ -1,148 +1,147 @@
-"""Read a log once through for what the user has not said: its words, and its spaces."""
+"""Read a log once through to learn what the user has not said: its words, and its spaces."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+import reprlib
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
-from pandas.api.types import is_list_like
 
 from sb3_obi.common.arrays import Array
 from sb3_obi.common.spaces import Space
 from sb3_obi.core.target import MAX_ACTIONS, MAX_PRODUCT_STATES, MAX_STATES
+from sb3_obi.core.transitions import Transitions
 from sb3_obi.policies.vocabulary import Vocabulary, Words
-from sb3_obi.sources.logs.table_cells import is_blank, is_word
-from sb3_obi.sources.logs.table_columns import Columns
+from sb3_obi.sources.logs.base import Layout
+from sb3_obi.sources.logs.opening import is_table
+from sb3_obi.sources.logs.table_cells import Cells, distinct_texts, first_filled, holds_lists, is_word
+from sb3_obi.sources.logs.table_columns import ADVICE, Columns
+from sb3_obi.sources.logs.table_files import TableSource
 
 
-def vocabulary_of(tables: Sequence[Columns]) -> Vocabulary:
-    """The first rows show whether there are words. Only then is the rest read."""
+def vocabulary_of(sources: Sequence[TableSource], layout: Layout) -> Vocabulary:
+    """Returns the names and words of these tables. They are read to the end only if their first rows hold words."""
+    tables = [Columns(source, layout) for source in sources]
     first = next((columns for columns in tables if len(columns.head)), tables[0])
-    kinds = _kinds(first)
-    spelt = [
-        kind
-        for kind, positions in enumerate(kinds)
-        if positions and _holds_words(first.head[positions[0]], positions is kinds[-1])
-    ]
-    seen: dict[int, set[str]] = {kind: set() for kind in spelt}
-    orders: dict[int, set[tuple[str, ...]]] = {kind: set() for kind in spelt}
-    for columns in tables if spelt else ():
-        own = _kinds(columns)
-        for piece in columns.table.pieces([position for kind in spelt for position in own[kind]], None):
-            for kind in spelt:
-                orders[kind].add(_categories(piece[own[kind][0]]))
-                for cells in (piece[position].dropna() for position in own[kind]):
-                    if len(cells) and not is_list_like(cells.iloc[0]):
-                        seen[kind].update(str(cell).strip() for cell in cells.unique() if not is_blank(cell))
-    found = {kind: _words(first.table.header[kinds[kind][0]], seen[kind], orders[kind]) for kind in spelt}
-    *observations, actions = map(found.get, range(len(kinds)))
-    names = tuple(first.table.header[position] for position in first.positions["observation"])
-    if any(
-        is_list_like(cell) for position in first.positions["observation"] for cell in first.head[position].dropna()[:1]
-    ):
+    # A variable is a position in ``sharing_words``, where 0 is the action.
+    worded = {
+        variable: names[0]
+        for variable, names in enumerate(first.sharing_words)
+        if names and _holds_words(first.head[names[0]], is_action=variable == 0)
+    }
+    seen: dict[int, set[str]] = {variable: set() for variable in worded}
+    orders: dict[int, set[tuple[str, ...]]] = {variable: set() for variable in worded}
+    for columns in tables if worded else ():
+        names = {variable: columns.sharing_words[variable] for variable in worded}
+        for piece in columns.table.pieces(set(chain(*names.values()))):
+            for variable, own in names.items():
+                orders[variable].add(_categories(piece[own[0]]))
+                seen[variable].update(*(distinct_texts(piece[name]) for name in own if not holds_lists(piece[name])))
+    words = {variable: _words(name, seen[variable], orders[variable]) for variable, name in worded.items()}
+    actions, *observations = map(words.get, range(len(first.sharing_words)))
+    if any(holds_lists(first.head[name]) for name in first.names["observation"]):
         return Vocabulary(actions=actions)
-    return Vocabulary(names, tuple(observations), actions)
+    return Vocabulary(tuple(first.names["observation"]), tuple(observations), actions)
 
 
-def _kinds(columns: Columns) -> list[list[int]]:
-    """The columns that share their words: those of each component of the observation, and last the action's."""
-    here, there = columns.positions["observation"], columns.positions.get("next_observation", [])
-    action = columns.positions["action"]
-    actions = [*action, *(found[0] for found in columns.advice if len(found) == 1)] if len(action) == 1 else []
-    return [*([position, *there[place : place + 1]] for place, position in enumerate(here)), actions]
+def _categories(cells: Cells) -> tuple[str, ...]:
+    """Returns the categories of a categorical column as text, in their order. Any other column has none."""
+    return tuple(str(category).strip() for category in getattr(cells.dtype, "categories", ()))
 
 
-def _categories(cells: "pd.Series[Any]") -> tuple[str, ...]:
-    return (
-        tuple(str(each).strip() for each in cells.cat.categories)
-        if isinstance(cells.dtype, pd.CategoricalDtype)
-        else ()
-    )
-
-
-def _holds_words(cells: "pd.Series[Any]", is_action: bool) -> bool:
-    """A word among numbers is more likely a slip, unless the column is categorical."""
-    if isinstance(cells.dtype, pd.CategoricalDtype):
-        # Categories that could number the states or actions themselves still do.
-        numbers = pd.to_numeric(pd.Series(_categories(cells)).replace({"True": "1", "False": "0"}), errors="coerce")
-        return bool(numbers.isna().any() or (is_action and not numbers.isin(range(MAX_ACTIONS)).all()))
-    if pd.api.types.is_numeric_dtype(cells):
+def _holds_words(cells: Cells, is_action: bool) -> bool:
+    """Returns whether a column holds labels. Unless it is categorical, a word among numbers is taken for a slip."""
+    if categories := _categories(cells):
+        # Categories that can serve as the numbers of states or actions are read as those numbers.
+        numbers = pd.to_numeric(pd.Series(categories).replace({"True": "1", "False": "0"}), errors="coerce")
+        return not (numbers.isin(range(MAX_ACTIONS)) if is_action else numbers.notna()).all()
+    if not isinstance(first_filled(cells), str):
         return False
-    filled = [cell for cell in cells.dropna() if not is_blank(cell)]
-    return bool(filled) and all(map(is_word, filled))
+    texts = distinct_texts(cells)
+    return bool(texts) and all(map(is_word, texts))
 
 
 def _words(name: str, seen: set[str], orders: set[tuple[str, ...]]) -> Words:
-    order = next(iter(orders))
-    if len(orders) == 1 and order:
+    """Returns a column's words, in the order of its categories if all its pieces agree on one, or else sorted."""
+    order = orders.pop()
+    if order and not orders:
         return Words((*order, *sorted(seen - set(order))), are_ordered=True)
     spellings: dict[str, str] = {}
     for word in sorted(seen):
         if (other := spellings.setdefault(word.casefold(), word)) != word:
             raise ValueError(
-                f"{name} holds both {other[:40]!r} and {word[:40]!r}; spell them alike, or if they differ, make the "
-                "column categorical"
+                f"{name} holds both {reprlib.repr(other)} and {reprlib.repr(word)}; spell them alike, or if they "
+                "differ, make the column categorical"
             )
     return Words(tuple(sorted(seen)), are_ordered=False)
 
 
-class Extent:
-    """The range of each component over some batches, and whether all are whole numbers. Blanks are passed over."""
-
-    def __init__(self) -> None:
-        self.low: Any = np.inf
-        self.high: Any = -np.inf
-        self.are_whole = True
-
-    def add(self, values: Array) -> None:
-        if np.isfinite(values).any():
-            values = np.where(np.isinf(values), np.nan, values)
-            self.low = np.fmin(self.low, np.fmin.reduce(values))
-            self.high = np.fmax(self.high, np.fmax.reduce(values))
-            self.are_whole &= not np.nan_to_num(values % 1).any()
-
-    def space(self, words: Sequence[Words | None], most: tuple[int, int]) -> Space:
-        """:param most: The sizes past which whole numbers are taken for measurements, alone and together"""
-        if np.isinf(self.low).any():
-            raise ValueError("the log has no rows, or a column that is all blank")
-        low, high = np.array(self.low, float), np.array(self.high, float)
-        for place, own in enumerate(words):
-            if own:
-                low.flat[place], high.flat[place] = 0, len(own.words) - 1
-        start = np.minimum(low, 0) if low.ndim == 0 else low
-        sizes = high - start + 1
-        if self.are_whole and low.ndim == 0 and sizes <= most[0]:
-            return Discrete(int(sizes), start=int(start))
-        if self.are_whole and low.ndim == 1 and math.prod(sizes.tolist()) <= most[1]:
-            return MultiDiscrete(sizes.astype(np.int64), start=start.astype(np.int64))
-        return Box(np.atleast_1d(low), np.atleast_1d(high), dtype=np.float64)
+def inferred_spaces(sources: Sequence[Any], layout: Layout) -> tuple[Space, Space, int]:
+    """Returns the least observation and action spaces that hold these tables or transitions, and their length."""
+    states = actions = np.full(3, np.nan)
+    n_rows = 0
+    for source in sources:
+        for observed, chosen in _values(source, layout):
+            n_rows += len(chosen[0])
+            states = _extended(states, observed)
+            actions = _extended(actions, chosen)
+    observation_space = _least_space(states, layout.vocabulary.observations, MAX_STATES, MAX_PRODUCT_STATES)
+    return observation_space, _least_space(actions, [layout.vocabulary.actions], MAX_ACTIONS, MAX_ACTIONS), n_rows
 
 
-def spaces_of(batches: Iterable[tuple[list[Array], list[Array]]], vocabulary: Vocabulary) -> tuple[Space, Space, int]:
-    """From observations and actions, the least spaces that hold them; and the number of rows."""
-    observations, actions, n_rows = Extent(), Extent(), 0
-    for states, chosen in batches:
-        n_rows += len(states[0])
-        for extent, arrays in ((observations, states), (actions, chosen)):
-            for values in (values for values in arrays if values.shape == arrays[0].shape):
-                extent.add(values.astype(np.float64, copy=False))
-    observation_space = observations.space(vocabulary.observations, (MAX_STATES, MAX_PRODUCT_STATES))
-    return observation_space, actions.space([vocabulary.actions], (MAX_ACTIONS, MAX_ACTIONS)), n_rows
-
-
-def values_in(columns: Columns) -> Iterator[tuple[list[Array], list[Array]]]:
-    """As ``spaces_of`` takes them. An action may be only advised, or have only a column of probabilities."""
-    words = columns.layout.vocabulary.actions
+def _values(source: Any, layout: Layout) -> Iterator[tuple[list[Any], list[Any]]]:
+    """Yields, for each piece of a log, its arrays of observations and its arrays of actions, taken or advised."""
+    if isinstance(source, Transitions) and not isinstance(source.observations, dict | tuple):
+        yield [source.observations, source.next_observations], [source.actions]
+        return
+    if not is_table(source):
+        raise ValueError("neither the log nor the targets give the spaces; pass observation_space= and action_space=")
+    columns = Columns(source, layout)
+    roles = [role for role in ("observation", "next_observation") if role in columns.names]
     for piece in columns.pieces():
-        states = [
-            columns.numbers(piece, name, True)
-            for name in ("observation", "next_observation")
-            if name in columns.positions
-        ]
         actions = [columns.numbers(piece, "action", may_be_blank=True)]
-        for first, *rest in columns.advice:
-            advice = np.empty((len(piece), 1 + len(rest))) if rest else columns.read(piece[first], "action", words)
-            actions.append(np.round(advice) if advice.ndim == 1 else np.full(len(piece), advice.shape[1] - 1.0))
-        yield states, actions
+        for names in columns.advice:
+            advice = columns.read(piece, ADVICE, names)
+            # Probabilities show that the actions go up to their last column.
+            actions.append(np.round(advice) if advice.ndim == 1 else np.full(len(piece), advice.shape[1] - 1))
+        yield [columns.numbers(piece, role, may_be_blank=True) for role in roles], actions
+
+
+def _extended(maxima: Array, arrays: list[Any]) -> Array:
+    """Returns the maxima of −x, x and x's fractional part, on the last axis, once these arrays of x are included.
+
+    Blanks and infinities are passed over, as are arrays that lack the first one's shape. Later checks refuse those.
+    """
+    for array in arrays:
+        if np.shape(array) == np.shape(arrays[0]):
+            values = np.array(array, np.float64)
+            values[np.isinf(values)] = np.nan
+            own = [np.fmax.reduce(each, initial=np.nan) for each in (-values, values, values % 1)]
+            maxima = np.fmax(maxima, np.stack(own, axis=-1))
+    return maxima
+
+
+def _least_space(maxima: Array, words: Sequence[Words | None], most_alone: int, most_together: int) -> Space:
+    """Returns the least space that holds values with the maxima that ``_extended`` gives.
+
+    :param words: Those of each component, all of which the space must hold
+    :param most_alone: The largest size of a Discrete space. Beyond it, whole numbers are taken for measurements
+    :param most_together: The same for a MultiDiscrete space
+    """
+    if np.isnan(maxima).any():
+        raise ValueError("the log has no rows, or a column that is all blank")
+    for component, own in zip(maxima.reshape(-1, 3), words, strict=False):
+        if own:
+            component[:2] = 0, len(own.words) - 1
+    low, high = -maxima[..., 0], maxima[..., 1]
+    are_whole = not maxima[..., 2].any()
+    start = min(low, 0) if low.ndim == 0 else low
+    sizes = high - start + 1
+    if are_whole and low.ndim == 0 and sizes <= most_alone:
+        return Discrete(int(sizes), start=int(start))
+    if are_whole and low.ndim == 1 and math.prod(sizes.tolist()) <= most_together:
+        return MultiDiscrete(sizes.astype(np.int64), start=start.astype(np.int64))
+    return Box(np.atleast_1d(low), np.atleast_1d(high), dtype=np.float64)

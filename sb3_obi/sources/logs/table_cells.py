@@ -1,9 +1,9 @@
-"""Read a table's cells as numbers."""
+"""Turn a column of a table's cells into an array of floats. A blank cell becomes NaN."""
 
 import re
 import reprlib
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -11,20 +11,41 @@ import pandas as pd
 from sb3_obi.common.arrays import Array
 from sb3_obi.policies.vocabulary import Words
 
-Refuse = Callable[[int, str], NoReturn]
-"""Given a row and the problem."""
+Cells: TypeAlias = "pd.Series[Any]"
+Refuse = Callable[[Any, str], None]
+"""Given some row numbers and a problem, raises an error about the first of those rows, if there is one."""
 
-_GROUPED = r"[+-]?[1-9]\d{{0,2}}{}\d{{3}}"
+_THOUSANDS = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
+_DATE = r"\d[-/.]\w+[-/.]\d|\d:\d|^\d{4}-\d\d$"
 _CONSTANTS = {"true": 1.0, "false": 0.0, "": np.nan, "na": np.nan}
 _FLAGS = _CONSTANTS | dict.fromkeys(("yes", "y", "t"), 1.0) | dict.fromkeys(("no", "n", "f"), 0.0)
 
 
-def is_word(cell: object) -> bool:
-    if (
-        not isinstance(cell, str)
-        or (text := cell.strip().casefold()) in _CONSTANTS
-        or text.startswith(("[", "(", "array("))
-    ):
+def first_filled(cells: Cells) -> Any:
+    """Returns the first cell that is not missing, or None."""
+    return cells.get(cells.first_valid_index())
+
+
+def holds_lists(cells: Cells) -> bool:
+    return isinstance(first_filled(cells), list | tuple | np.ndarray)
+
+
+def holds_dates(cells: Cells) -> bool:
+    """Returns whether the cells are dates, times or durations, as objects or as text."""
+    first = first_filled(cells)
+    if isinstance(first, str):
+        return bool(re.search(_DATE, first))
+    return hasattr(first, "year") or hasattr(first, "total_seconds")
+
+
+def distinct_texts(cells: Cells) -> set[str]:
+    """Returns the distinct cells that are not blank, as text without the spaces around it."""
+    return {str(cell).strip() for cell in cells.dropna().unique()} - {"", "NA"}
+
+
+def is_word(text: str) -> bool:
+    """Returns whether text is a label, such as "high" or "18-25", rather than a number, a truth value or a vector."""
+    if text.casefold() in _CONSTANTS or text.startswith(("[", "(", "array(")):
         return False
     try:
         float(text.replace(",", "."))
@@ -33,82 +54,89 @@ def is_word(cell: object) -> bool:
     return False
 
 
-def is_blank(cell: object) -> bool:
-    return str(cell).strip() in ("", "NA")
+def vectors(cells: Cells, refuse: Refuse) -> Array:
+    """Reads cells that are lists, as an array of shape (n, components)."""
+    filled = cells.dropna()
+    shape = np.shape(filled.iloc[0])
+    refuse(filled.index[[np.shape(cell) != shape for cell in filled]], f"{cells.name} must keep the shape {shape}")
+    values = np.full((len(cells), *shape), np.nan)
+    values[cells.notna()] = filled.tolist()
+    return values
 
 
-def numbers(cells: "pd.Series[Any]", name: str, delimiter: str, refuse: Refuse, is_flag: bool = False) -> Array:
-    """(n,), or (n, components) for cells that are lists. A blank is NaN."""
+def numbers(cells: Cells, delimiter: str, refuse: Refuse, is_flag: bool) -> Array:
+    """Reads numbers and truth values. Text such as 1,234 is refused where it could be read in two ways.
+
+    :param delimiter: That of the CSV file. Unless it is a comma, a comma in a number may be the decimal mark
+    :param is_flag: Whether words such as "yes" and "no" are truth values too
+    """
     if pd.api.types.is_numeric_dtype(cells):
         return cells.to_numpy(np.float64, na_value=np.nan)
-    filled = cells.dropna()
-    if len(filled) and isinstance(filled.iloc[0], list | tuple | np.ndarray):
-        shapes = [np.shape(cell) for cell in filled]
-        if len(set(shapes)) > 1:
-            refuse(filled.index[[s != shapes[0] for s in shapes]][0], f"{name} must keep the shape {shapes[0]}")
-        vectors = np.full((len(cells), *shapes[0]), np.nan)
-        vectors[cells.notna().to_numpy()] = filled.tolist()
-        return vectors
-    cells = cells.fillna("").astype(str) if cells.dtype == object else cells
-    has_decimal_commas = delimiter != "," and any("," in str(cell) for cell in cells.unique())
+    cells = cells.astype("string")
+    constants = _FLAGS if is_flag else _CONSTANTS
+    has_decimal_commas = delimiter != "," and any("," in text for text in distinct_texts(cells))
 
-    def number(cell: object) -> float:
-        text = str(cell).strip().casefold()
-        if has_decimal_commas and re.fullmatch(_GROUPED.format(r"\."), text):
-            raise ValueError("whose point could mark decimals or thousands, as other cells have decimal commas")
-        constants = _FLAGS if is_flag else _CONSTANTS
-        return constants[text] if text in constants else _number(text, delimiter)
+    def number(text: str) -> float:
+        text = text.casefold()
+        if text in constants:
+            return constants[text]
+        if re.fullmatch(_THOUSANDS, text) and (delimiter != ";" if "," in text else has_decimal_commas):
+            raise ValueError("whose separator could mark decimals or thousands; write numbers like 1234.5")
+        try:
+            return float(text.replace(",", ".") if has_decimal_commas else text)
+        except ValueError:
+            advice = "for states or actions that mix words and numbers, make the column categorical"
+            if text[0] in "[(":
+                advice = "give a vector as numbered columns, such as observation_0"
+            raise ValueError(f"which is not a number like 1234.5, TRUE or FALSE; {advice}") from None
 
-    return _each(cells, number, name, refuse)
-
-
-def _number(text: str, delimiter: str) -> float:
-    if delimiter != ";" and re.fullmatch(_GROUPED.format(","), text):
-        raise ValueError("whose comma could mark decimals or thousands; write numbers like 1234.5")
-    try:
-        return float(text.replace(",", ".") if delimiter != "," else text)
-    except ValueError:
-        vector = "; give a vector as numbered columns, such as observation_0" if text[0] in "[(" else ""
-        vector = vector or "; for states or actions that mix words and numbers, make the column categorical"
-        raise ValueError(f"which is not a number like 1234.5, TRUE or FALSE{vector}") from None
+    return _read_each(cells, number, refuse)
 
 
-def places(cells: "pd.Series[Any]", name: str, words: Words, refuse: Refuse) -> Array:
-    known = {word: float(place) for place, word in enumerate(words.words)}
-    return _each(cells, lambda cell: known.get(str(cell).strip(), np.nan), name, refuse)
+def places(cells: Cells, words: Words, refuse: Refuse) -> Array:
+    """Reads words, each as its position among ``words``."""
+    known = {word: place for place, word in enumerate(words.words)}
+    return _read_each(cells, lambda text: known.get(text, np.nan), refuse)
 
 
-def _each(cells: "pd.Series[Any]", read: Callable[[object], float], name: str, refuse: Refuse) -> Array:
-    """Each distinct cell is read once."""
+def _read_each(cells: Cells, read: Callable[[str], float], refuse: Refuse) -> Array:
+    """Applies ``read`` once to the text of each distinct cell, and refuses the first row at which it fails."""
     codes, distinct = pd.factorize(cells)
+    # A missing cell has the code −1, which picks the extra NaN at the end.
     values = np.full(len(distinct) + 1, np.nan)
     for code, cell in enumerate(distinct):
         try:
-            values[code] = read(cell)
+            values[code] = read(str(cell).strip())
         except ValueError as error:
-            refuse(cells.index[codes == code][0], f"{name} is {reprlib.repr(cell)}, {error}")
+            refuse(cells.index[codes == code], f"{cells.name} is {reprlib.repr(cell)}, {error}")
     return values[codes]
 
 
-def are_dates(cells: "pd.Series[Any]") -> bool:
-    first = next(iter(cells.dropna()), 0)
-    return (
-        hasattr(first, "year")
-        or hasattr(first, "total_seconds")
-        or (isinstance(first, str) and bool(re.search(r"\d[-/.]\w+[-/.]\d|\d:\d|^\d{4}-\d\d$", first)))
-    )
+def seconds(cells: Cells) -> Cells:
+    """Reads ISO dates, or durations, as seconds. A date in any other form becomes NaN."""
+    if pd.api.types.is_timedelta64_dtype(cells):
+        # Durations are moved away from 0, so that they are not mistaken for a count of steps.
+        cells = cells + pd.Timestamp("2001-01-01")
+    if not pd.api.types.is_datetime64_any_dtype(cells):
+        cells = cells.astype("string").str.strip()
+    times = pd.to_datetime(cells, format="ISO8601", utc=True, errors="coerce")
+    return (times - pd.Timestamp("2000-01-01", tz="UTC")).dt.total_seconds()
 
 
-def times(cells: "pd.Series[Any]") -> "pd.Series[pd.Timestamp]":
-    """A duration is taken as from a date, so that it is not taken for a count of steps."""
-    cells = cells + pd.Timestamp("2001-01-01") if pd.api.types.is_timedelta64_dtype(cells) else cells
-    text = cells if pd.api.types.is_datetime64_any_dtype(cells) else cells.astype("string").str.strip()
-    return pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
+def dates(cells: Cells, refuse: Refuse) -> Array:
+    """Reads dates as ``seconds`` does, but refuses those that are not in ISO form."""
+    values = seconds(cells).to_numpy(np.float64, na_value=np.nan)
+    unread = cells[np.isnan(values) & cells.notna()]
+    advice = "as days and months could be either way round, write dates like 2024-03-01 08:00"
+    refuse(unread.index, f"{cells.name} is {reprlib.repr(first_filled(unread))}; {advice}")
+    return values
 
 
-def seconds(cells: "pd.Series[Any]", name: str, refuse: Refuse) -> Array:
-    found = times(cells)
-    for row in cells.index[found.isna() & cells.notna()][:1]:
-        advice = "as days and months could be either way round, write dates like 2024-03-01 08:00"
-        refuse(row, f"{name} is {reprlib.repr(cells[row])}; {advice}")
-    return (found - pd.Timestamp("2000-01-01", tz="UTC")).dt.total_seconds().to_numpy(np.float64, na_value=np.nan)
+def label_hashes(cells: Cells, refuse: Refuse) -> Array:
+    """Returns a hash of each id. It is the same in every piece and file, whether the id is a number or text there."""
+    codes, distinct = pd.factorize(cells)
+    refuse(cells.index[codes < 0], f"{cells.name} is blank")
+    labels = distinct.astype(str).str.replace(r"\s+", " ", regex=True).str.strip()
+    # One blank in a column turns its whole numbers into floats.
+    labels = labels.str.replace(r"^(\d+)\.0$", r"\1", regex=True)
+    return np.asarray(pd.util.hash_array(labels.to_numpy(object), categorize=False)[codes])

@@ -1,68 +1,57 @@
-"""Read a frame, CSV or Parquet file in pieces. Each piece's index holds the row numbers that a user would look for."""
+"""Read a frame, a CSV file or a Parquet file in pieces."""
 
 import csv
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
-from pandas.io.common import get_handle  # type: ignore[import-not-found]
 
 from sb3_obi.common import extras
 from sb3_obi.sources.logs.base import BATCH_ROWS
 
 FILE = "(file)"
-"""A column that numbers the tables which were joined, where each has its own ids."""
-# Bytes that are not UTF-8 can only be in names, which need only be told apart.
-_TEXT = {"encoding": "utf-8-sig", "errors": "backslashreplace"}
+"""A column that is added to joined tables, to tell their episodes apart where each table numbers its own."""
+HEAD_ROWS = 2000
+"""The rows that are inspected to learn a table's form. They take little time beside one full piece."""
+_FULL_HEADER = 4
+"""A line with this many names is taken for the header, as a title or note above it seldom fills so many cells."""
 
 
 @dataclass(frozen=True)
 class Table:
-    """
-    :param pieces: Given the positions of the columns that hold text, and a piece's length if not the usual.
-        Its columns are positions too
-    :param delimiter: Semicolons go with decimal commas
+    """A frame or a file, which is read in pieces.
+
+    Each piece is a frame with the table's own column names and values. Its index holds the row numbers that errors
+    give: the line in a CSV file, and otherwise the position from 0.
+
+    :param name: What errors call the table
+    :param read: Yields the pieces, given the columns that a CSV file must keep as text, and the rows in a piece
+    :param delimiter: That of a CSV file. It decides whether a comma in a number is a decimal mark
     """
 
     name: str
     header: list[str]
-    pieces: Callable[[list[int], int | None], Iterator[pd.DataFrame]]
+    read: Callable[[Collection[str], int], Iterator[pd.DataFrame]]
     n_rows: int | None = None
     delimiter: str = ","
+
+    def pieces(self, texts: Collection[str] = (), length: int | None = None) -> Iterator[pd.DataFrame]:
+        """Yields the pieces without their blank rows. No piece is empty."""
+        for piece in self.read(texts, length or BATCH_ROWS):
+            if piece.iloc[:, 0].hasnans:
+                piece = piece.dropna(how="all")
+            if len(piece):
+                yield piece
 
 
 TableSource = pd.DataFrame | str | os.PathLike[str] | Table
 
 
-def joined(tables: list[Table], apart: bool) -> Table:
-    """:param apart: The same id in two tables stands for two episodes"""
-    first = tables[0]
-    for table in tables:
-        if sorted(table.header) != sorted(first.header):
-            raise ValueError(f"these tables are read as one, so {table.name} needs the columns of {first.name}")
-
-    def pieces(texts: list[int], length: int | None) -> Iterator[pd.DataFrame]:
-        for number, table in enumerate(tables):
-            own = [table.header.index(name) for name in first.header] if table.header != first.header else None
-            for piece in table.pieces([own[p] if own else p for p in texts if p < len(first.header)], length):
-                piece = piece[own or list(range(len(first.header)))].set_axis(range(len(first.header)), axis=1)
-                yield (
-                    pd.concat([piece, pd.Series(number, piece.index, name=len(first.header))], axis=1)
-                    if apart
-                    else piece
-                )
-
-    n_rows = None if any(table.n_rows is None for table in tables) else sum(table.n_rows or 0 for table in tables)
-    name = f"one of {first.name} and the {len(tables) - 1} after it" if len(tables) > 1 else first.name
-    return Table(name, first.header + [FILE] * apart, pieces, n_rows, first.delimiter)
-
-
 def open_table(source: TableSource) -> Table:
+    """Opens a frame or a file. A file is taken for CSV unless its suffix is that of Parquet."""
     if isinstance(source, Table):
         return source
     if isinstance(source, pd.DataFrame):
@@ -73,88 +62,132 @@ def open_table(source: TableSource) -> Table:
     return _parquet(path) if path.suffix.lower() in (".parquet", ".pq") else _csv(path)
 
 
-def _numbered(piece: pd.DataFrame, first_row: int) -> pd.DataFrame:
-    return piece.set_axis(range(piece.shape[1]), axis=1).set_axis(range(first_row, first_row + len(piece)))
+def joined(tables: list[Table], apart: bool) -> Table:
+    """Returns one table that holds the rows of several, in turn.
+
+    :param apart: Whether the same id in two tables stands for two episodes. If so, the column ``FILE`` is added
+    """
+    first = tables[0]
+    for table in tables:
+        if sorted(table.header) != sorted(first.header):
+            raise ValueError(f"these tables are read as one, so {table.name} needs the columns of {first.name}")
+
+    def read(texts: Collection[str], length: int) -> Iterator[pd.DataFrame]:
+        for number, table in enumerate(tables):
+            for piece in table.pieces(texts, length):
+                yield piece.assign(**{FILE: number}) if apart else piece
+
+    name = f"one of {first.name} and the {len(tables) - 1} after it" if len(tables) > 1 else first.name
+    lengths = [table.n_rows for table in tables if table.n_rows is not None]
+    n_rows = sum(lengths) if len(lengths) == len(tables) else None
+    return Table(name, first.header + [FILE] * apart, read, n_rows, first.delimiter)
 
 
 def _frame(frame: pd.DataFrame) -> Table:
+    """Opens a frame. The named levels of its index count as columns."""
     frame = frame.reset_index([name for name in frame.index.names if name is not None and name not in frame])
+    header = list(map(str, frame.columns))
 
-    def pieces(texts: list[int], length: int | None) -> Iterator[pd.DataFrame]:
-        for first in range(0, len(frame), length or BATCH_ROWS):
-            yield _numbered(frame.iloc[first : first + (length or BATCH_ROWS)], first)
+    def read(texts: Collection[str], length: int) -> Iterator[pd.DataFrame]:
+        for first in range(0, len(frame), length):
+            yield _numbered(frame.iloc[first : first + length].set_axis(header, axis=1), first)
 
-    return Table("the frame", list(map(str, frame.columns)), pieces, len(frame))
+    return Table("the frame", header, read, len(frame))
 
 
 def _parquet(path: Path) -> Table:
     parquet = extras.require("pyarrow.parquet", "parquet")
-    try:
+    with _naming_errors(path):
         file = parquet.ParquetFile(path)
-    except (ValueError, OSError) as error:
-        raise ValueError(f"{path} is not a readable Parquet file: {error}") from error
 
-    def pieces(texts: list[int], length: int | None) -> Iterator[pd.DataFrame]:
+    def read(texts: Collection[str], length: int) -> Iterator[pd.DataFrame]:
         first = 0
-        for batch in file.iter_batches(length or BATCH_ROWS):
-            yield _numbered(batch.to_pandas(ignore_metadata=True), first)
-            first += len(batch)
+        with _naming_errors(path):
+            for batch in file.iter_batches(length):
+                yield _numbered(batch.to_pandas(ignore_metadata=True), first)
+                first += len(batch)
 
-    return Table(str(path), file.schema_arrow.names, pieces, file.metadata.num_rows)
+    return Table(str(path), file.schema_arrow.names, read, file.metadata.num_rows)
+
+
+def _numbered(piece: pd.DataFrame, first_row: int) -> pd.DataFrame:
+    return piece.set_axis(range(first_row, first_row + len(piece)))
+
+
+def _csv(path: Path) -> Table:
+    """Opens a CSV file in UTF-8, which pandas decompresses according to its suffix."""
+    n_above, line = _header_line(path)
+    delimiter = _delimiter(line)
+    header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+
+    def read(texts: Collection[str], length: int) -> Iterator[pd.DataFrame]:
+        with (
+            _naming_errors(path),
+            pd.read_csv(
+                path,
+                sep=delimiter,
+                skiprows=n_above + 1,
+                # The extra column catches rows with too many fields, which pandas would sometimes cut short.
+                names=range(len(header) + 1),
+                index_col=False,
+                dtype={position: str for position, name in enumerate(header) if name in texts},
+                skip_blank_lines=False,
+                skipinitialspace=True,
+                keep_default_na=False,
+                na_values=[""],
+                low_memory=False,
+                chunksize=length,
+            ) as reader,
+        ):
+            for piece in reader:
+                piece.index += n_above + 2
+                if row := piece.pop(len(header)).first_valid_index():
+                    raise ValueError(f"row {row}: more fields than the header's {len(header)}")
+                yield piece.set_axis(header, axis=1)
+
+    return Table(str(path), header, read, delimiter=delimiter)
+
+
+def _header_line(path: Path) -> tuple[int, str]:
+    """Returns the number of lines above a CSV file's header, such as a title, and the header's text."""
+    with _naming_errors(path):
+        # No text file holds this separator, so each line is one field.
+        lines = pd.read_csv(
+            path,
+            sep="\x1f",
+            names=["line"],
+            dtype=str,
+            nrows=HEAD_ROWS,
+            quoting=csv.QUOTE_NONE,
+            skip_blank_lines=False,
+            na_filter=False,
+        ).line.tolist()
+    if not any(map(_n_names, lines)):
+        raise ValueError(f"{path} is empty")
+    for n_above, line in enumerate(lines):
+        if _n_names(line) >= _FULL_HEADER:
+            return n_above, line
+    return max(enumerate(lines), key=lambda numbered: _n_names(numbered[1]))
+
+
+def _delimiter(line: str) -> str:
+    return max(",;\t", key=line.count)
+
+
+def _n_names(line: str) -> int:
+    return sum(bool(field.strip(' "')) for field in line.split(_delimiter(line)))
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    """Each kind of compression has errors of its own."""
+def _naming_errors(path: Path) -> Iterator[None]:
+    """Turns the many errors of parsers and decompressors into a ValueError that names the file."""
     try:
         yield
     except (ImportError, MemoryError, PermissionError):
         raise
+    except UnicodeError as error:
+        raise ValueError(
+            f"{path} is not text in UTF-8; save it as 'CSV UTF-8', or pass pandas.read_csv(path, encoding=...)"
+        ) from error
     except Exception as error:
         raise ValueError(f"{path} is broken: {str(error).strip()}") from error
-
-
-def _csv(path: Path) -> Table:
-    with _reading(path), get_handle(path, "r", compression="infer", **_TEXT) as file:
-        top = list(islice(iter(lambda: file.handle.readline(2**20), ""), 1000))
-    # The header is the first line that has several names.
-    several = min(4, max(map(_n_names, top), default=0))
-    n_above, line = next(((n, line) for n, line in enumerate(top) if _n_names(line) >= several), (0, ""))
-    if not line.strip() or "\0" in line:
-        raise ValueError(f"{path} is empty, or is not text; save it as CSV in UTF-8")
-    delimiter = max(",;\t", key=line.count)
-    header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    options: dict[str, Any] = {
-        "sep": delimiter,
-        "skiprows": n_above + 1,
-        # One more column than the header has, to catch rows that spill over.
-        "names": range(len(header) + 1),
-        "index_col": False,
-        "skip_blank_lines": False,
-        "skipinitialspace": True,
-        "keep_default_na": False,
-        "na_values": [""],
-        "encoding": _TEXT["encoding"],
-        "encoding_errors": _TEXT["errors"],
-        "low_memory": False,
-    }
-
-    def pieces(texts: list[int], length: int | None) -> Iterator[pd.DataFrame]:
-        spilled: list[int] = []
-        with (
-            _reading(path),
-            pd.read_csv(path, dtype=dict.fromkeys(texts, str), chunksize=length or BATCH_ROWS, **options) as reader,
-        ):
-            for piece in reader:
-                piece.index += n_above + 2
-                if spilled := piece.index[piece[len(header)].notna()].tolist():
-                    break
-                yield piece
-        if spilled:
-            raise ValueError(f"{path}, row {spilled[0]}: more fields than the header's {len(header)}")
-
-    return Table(str(path), header, pieces, delimiter=delimiter)
-
-
-def _n_names(line: str) -> int:
-    return sum(bool(field.strip(' "\r\n')) for field in line.split(max(",;\t", key=line.count)))

@@ -1,4 +1,8 @@
-"""Where one table of a log ends and the next begins. The rest of an episode must not be taken for a start."""
+"""Find out whether episodes go on from one table of a log into another.
+
+The rest of an episode must not be taken for the start of a new one. Ids alone do not tell, because each table may
+number its episodes afresh, so the steps, the end flags and the observations are compared too.
+"""
 
 from collections import deque
 from collections.abc import Sequence
@@ -9,86 +13,102 @@ import pandas as pd
 
 from sb3_obi.common.arrays import Array
 from sb3_obi.sources.logs.base import Layout
-from sb3_obi.sources.logs.table_columns import Columns
-from sb3_obi.sources.logs.table_files import TableSource, open_table
-from sb3_obi.sources.logs.table_order import steps_of
-from sb3_obi.sources.logs.table_rows import read_rows
+from sb3_obi.sources.logs.table_columns import FLAGS, Columns, is_blank, row_hashes
+from sb3_obi.sources.logs.table_files import TableSource
 
 _FEW = 0.1
-_SPAN = {"first": "min", "last": "max", "ended": "any", "entry": "first", "exit": "last"}
+"""The share of repeated ids that may seem to go on by accident, since a table may stop in the middle of an episode."""
+_BY_EPISODE = {"first": "min", "last": "max", "ended": "any", "entry": "first", "exit": "last"}
 
 
 def share_episodes(sources: Sequence[TableSource], layout: Layout) -> bool:
-    """Whether episodes go on from one table in another, as when a log is split by date.
+    """Returns whether an id that is in several tables stands for one episode, as when a log is split by date.
 
-    Tables may also number their episodes afresh. Then an id's steps come twice, or it comes again after it has ended.
+    Raises ValueError if nothing shows that, or if the tables must be in time order and are not.
     """
-    tables = [Columns(open_table(source), layout) for source in sources]
-    if not all("episode" in columns.positions for columns in tables):
+    tables = [Columns(source, layout) for source in sources]
+    roles = set.intersection(*(set(columns.names) for columns in tables))
+    if "episode" not in roles:
         return False
-    spans = [_spans(columns, piece, number) for number, columns in enumerate(tables) for piece in columns.pieces()]
+    spans = [
+        _summaries(columns, piece).assign(table=number).groupby(["key", "table"]).agg(_BY_EPISODE)
+        for number, columns in enumerate(tables)
+        for piece in columns.pieces()
+    ]
     if not spans:
         return False
-    parts = pd.concat(spans).groupby(["key", "table"]).agg(_SPAN).reset_index().sort_values(["key", "last", "table"])
-    earlier, later = parts[parts.duplicated("key", keep="last")], parts[parts.duplicated("key")]
-    if earlier.empty:
+    parts = pd.concat(spans).groupby(["key", "table"]).agg(_BY_EPISODE).reset_index().sort_values(["key", "last"])
+    # Each row of ``old`` is an id's part in one table, and the same row of ``new`` is its next part.
+    old = parts[parts.duplicated("key", keep="last")].reset_index()
+    new = parts[parts.duplicated("key")].reset_index()
+    if old.empty:
         return False
-    old, new = earlier.reset_index(), later.reset_index()
-    # Ids that only seem to clash are let through: reading the tables as one names their rows.
-    if all(columns.has_steps for columns in tables):
+    if "step" in roles:
+        # Parts that overlap count as going on, so that reading the tables as one names the repeated rows.
         return bool((~old.ended & (old["first"] != new["first"])).mean() > _FEW)
-    has_links = all("next_observation" in columns.positions for columns in tables)
-    if not (has_links or all("terminated" in columns.positions for columns in tables)):
+    if not roles & {"next_observation", "terminated"}:
         raise ValueError(
             f"{tables[0].table.name} and the other tables share episode ids, and nothing shows whether those are the "
             "same episodes; name a 'step' column, such as a date, or give each episode its own id"
         )
-    if (~new.ended & (new.exit == old.entry) & (old.exit != new.entry if has_links else old.ended)).mean() > 1 - _FEW:
+    if "next_observation" in roles:
+        forwards = old.exit == new.entry
+        backwards = (new.exit == old.entry) & ~forwards
+    else:
+        # If no episode ever ends, nothing shows that the ids are those of the same episodes.
+        forwards = parts.ended.any()
+        backwards = old.ended
+    if (backwards & ~new.ended).mean() > 1 - _FEW:
         raise ValueError("episodes end in one table and begin in a later one; list the tables in time order")
-    # Where no episode ever ends, nothing shows that the ids are the same episodes'.
-    return bool((~old.ended & (old.exit == new.entry)).mean() > 0.5 and (has_links or parts.ended.any()))
-
-
-def _spans(columns: Columns, piece: pd.DataFrame, table: int) -> pd.DataFrame:
-    def hashed(name: str) -> Array | int:
-        if "next_observation" not in columns.positions:
-            return 0
-        values = columns.numbers(piece, name, may_be_blank=True).reshape(len(piece), -1)
-        return pd.util.hash_pandas_object(pd.DataFrame(values), index=False).to_numpy()
-
-    steps = steps_of(columns, piece)
-    rows = {"key": columns.episode_keys(piece), "table": table, "first": steps, "last": steps}
-    rows |= {"ended": columns.ends(piece), "entry": hashed("observation"), "exit": hashed("next_observation")}
-    return pd.DataFrame(rows).groupby(["key", "table"]).agg(_SPAN).reset_index()
+    return bool((forwards & ~old.ended).mean() > 0.5)
 
 
 def runs_on(earlier: TableSource, later: TableSource, layout: Layout) -> bool:
-    """Whether the later table's first row carries on from the earlier one's last. Raises if other episodes do."""
-    old, new = (Columns(open_table(source), layout) for source in (earlier, later))
+    """Returns whether the later table's first row goes on from the earlier one's last. Raises if any other row does."""
+    old, new = Columns(earlier, layout), Columns(later, layout)
     pieces = [*deque(old.pieces(), maxlen=1), *islice(new.pieces(), 1)]
     if len(pieces) < 2 or new.is_bandit:
         return False
-    tail, head = read_rows(old, pieces[0]), read_rows(new, pieces[1])
-    old_keys, from_end = np.unique(tail["key"][::-1], return_index=True)
-    new_keys, first = np.unique(head["key"], return_index=True)
-    _, in_old, in_new = np.intersect1d(old_keys, new_keys, return_indices=True)
-    last = len(tail["key"]) - 1 - from_end[in_old]
-    first = first[in_new]
-    at_seam = (from_end[in_old] == 0) & (first == 0)
-
-    # Tables may also number their episodes afresh, so without observations to match, an id alone proves little.
-    interleaved = np.count_nonzero(np.diff(tail["key"])) >= len(old_keys)
-    follows = at_seam | interleaved
-    if "next_observation" in tail and len(last):
-        there, here = (x.reshape(len(last), -1) for x in (tail["next_observation"][last], head["observation"][first]))
-        follows &= there.shape == here.shape and ((there == here) | np.isnan(there)).all(axis=1)
+    tail, head = _summaries(old, pieces[0]), _summaries(new, pieces[1])
+    pairs = tail.drop_duplicates("key", keep="last").merge(head.drop_duplicates("key"), on="key")
+    at_seam = (pairs.row_x == tail.row.iloc[-1]) & (pairs.row_y == head.row.iloc[0])
+    # Away from the seam, an episode can go on only if the earlier table interleaves its episodes.
+    interleaved = np.count_nonzero(np.diff(tail.key)) >= tail.key.nunique()
+    goes_on = (at_seam | interleaved) & ~pairs.ended_x
+    goes_on &= (pairs.exit_x == pairs.entry_y) | (pairs.exit_x == 0) | (pairs.entry_y == 0)
     if old.has_steps and new.has_steps:
-        follows &= steps_of(new, pieces[1])[first] > steps_of(old, pieces[0])[last]
-    follows &= (tail["terminated"][last] == 0) & (tail["truncated"][last] == 0)
-    if (follows & ~at_seam).any():
-        new.refuse(
-            head["row"][first[follows & ~at_seam][0]],
-            f"this episode began in the table before, {old.table.name}, among others; give each "
-            "file whole episodes, or join the files",
-        )
-    return bool(follows.any())
+        goes_on &= pairs.first_y > pairs.last_x
+    new.refuse(
+        pairs.row_y[goes_on & ~at_seam].tolist(),
+        f"this episode began in the table before, {old.table.name}, among others; give each file whole episodes, or "
+        "join the files",
+    )
+    return bool(goes_on.any())
+
+
+def _summaries(columns: Columns, piece: pd.DataFrame) -> pd.DataFrame:
+    """Returns, for each row of a piece, what is needed to link it to a row of another table.
+
+    "first" and "last" are both its step. "entry" and "exit" are hashes of its observation and next observation. They
+    are 0 where those are blank, or if the table has no next observations.
+    """
+
+    def hashes(role: str) -> Array | int:
+        if "next_observation" not in columns.names:
+            return 0
+        values = columns.numbers(piece, role, may_be_blank=True)
+        return np.where(is_blank(values), 0, row_hashes(values))
+
+    steps = columns.steps(piece)
+    flags = [columns.numbers(piece, role, may_be_blank=True) == 1 for role in FLAGS if role in columns.names]
+    return pd.DataFrame(
+        {
+            "row": piece.index,
+            "key": columns.keys(piece),
+            "first": steps,
+            "last": steps,
+            "ended": np.any(flags, axis=0),
+            "entry": hashes("observation"),
+            "exit": hashes("next_observation"),
+        }
+    )
