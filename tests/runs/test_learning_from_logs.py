@@ -18,7 +18,7 @@ def best_means(rows):
 
 
 @pytest.mark.slow
-def test_a_learner_that_fits_only_luck_is_worth_nothing():
+def test_a_learner_that_fits_only_noise_is_worth_nothing():
     def estimates():
         for seed in range(RUNS):
             rng = np.random.default_rng(seed)
@@ -43,6 +43,7 @@ def test_a_group_is_never_both_learnt_from_and_judged(tmp_path):
         assert [len(rows) + len(rest) for rows, rest in zip(seen, held_out, strict=True)] == [len(log)] * 3
         assert list(seen[0]) == list(log)
         assert "mean value of the 3 policies that were each learnt from 67%" in estimate.caveat
+        assert estimate.bounded
         assert evaluate(q, log).value in estimate
     assert (np.random.get_state()[1] == state).all()  # noqa: NPY002
 
@@ -104,7 +105,7 @@ def test_a_learner_is_paired_with_the_behaviour():
     log = confounded(0, 4000)
     learner = evaluate_learner(lambda rows: np.ones_like, log, propensity_model=LogisticRegression())
     gain = compare(learner, evaluate("behavior", log), confidence_level=0.999)
-    assert (0.5 in gain, gain.lower > 0, gain.diagnostics["correlation"] > 0.3) == (True, True, True)
+    assert (0.5 in gain, 0 < gain.lower < gain.upper < 1, gain.diagnostics["correlation"] > 0.3) == (True, True, True)
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from benchmarks.tasks.simulate import Simulator, as_frame
-from sb3_obi import EpsilonGreedy, evaluate, exact_value, optimal_q_table, read_log
+from sb3_obi import EpsilonGreedy, Evaluator, evaluate, exact_value, optimal_q_table, read_log
 from sb3_obi.sources.logs import table_files, table_order
 from tests.helpers import (
     LAKE,
@@ -26,6 +26,7 @@ from tests.helpers import (
     assert_covers,
     assert_same,
     drift_data,
+    fed,
     lake_data,
     small,
 )
@@ -211,8 +212,48 @@ def test_a_groups_episodes_count_once():
     assert grouped.std_error == pytest.approx(alone.std_error, rel=0.2)
     assert grouped.bounded
     spaces = {"observation_space": gym.spaces.Discrete(16), "action_space": gym.spaces.Discrete(4)}
-    as_logged = [evaluate("behavior", log, **spaces).std_error for log in (whole, copies, copies.drop(columns="group"))]
-    assert as_logged == pytest.approx(as_logged[0] * np.array([1, 1, 1 / 3]), rel=0.2)
+    logs = whole, copies, copies.drop(columns="group")
+    as_logged = [evaluate("behavior", log, n_bootstrap=2000, **spaces).std_error for log in logs]
+    assert as_logged == pytest.approx(as_logged[0] * np.array([1, 1, 1 / 3]), rel=0.1)
+
+
+def test_a_group_is_the_same_in_every_log_that_is_read():
+    spaces = gym.spaces.Discrete(1), gym.spaces.Discrete(1)
+    rewards = np.random.default_rng(0).normal(size=200)
+    visits = pd.DataFrame({"observation": 0, "action": 0, "reward": rewards, "group": range(200)})
+
+    def std_error(*logs):
+        batches = (batch for log in logs for batch in read_log(log, *spaces))
+        return fed(Evaluator(*spaces, "behavior", n_bootstrap=1000), *batches).estimate().std_error
+
+    assert std_error(visits, visits[::-1]) == pytest.approx(std_error(visits), rel=0.1)
+    assert std_error(visits, visits.assign(group=range(200, 400))) == pytest.approx(std_error(visits) / 2**0.5, rel=0.1)
+
+
+def test_vectors_are_sorted_in_parts_even_where_a_piece_is_all_blank(monkeypatch):
+    data = drift_data(100, 0.5, 0)
+    frame = as_frame(
+        replace(data, observations=list(data.observations), next_observations=list(data.next_observations))
+    )
+    frame["step"] = frame.groupby("episode").cumcount()
+    expected = evaluate("behavior", frame)
+    is_last = ~frame.duplicated("episode", keep="last")
+    frame["next_observation"] = frame.next_observation.where(is_last)
+    monkeypatch.setattr(table_files, "BATCH_ROWS", 50)
+    monkeypatch.setattr(table_order, "BATCH_BYTES", 200)
+    found = evaluate("behavior", frame.sort_values("step"))
+    assert (found.value, found.n_transitions) == (pytest.approx(expected.value), expected.n_transitions)
+
+
+@pytest.mark.parametrize("ids", ["episode", "group"])
+def test_interleaved_episodes_are_never_cut_in_silence(ids):
+    by_time = FRAME.iloc[np.argsort(FRAME.groupby("episode").cumcount().to_numpy(), kind="stable")]
+    parts = [part.rename(columns={"episode": ids}) for part in (by_time[:1500], by_time[1500:])]
+    if ids == "episode":
+        assert evaluate(Q, parts).value == pytest.approx(evaluate(Q, FRAME).value)
+    else:
+        with pytest.raises(ValueError, match=r"row \d+: this episode began in the table before"):
+            evaluate(Q, parts)
 
 
 def test_missing_pairs_and_ties_are_listed():

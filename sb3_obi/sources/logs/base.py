@@ -10,7 +10,7 @@ from sb3_obi.policies.vocabulary import NUMBERS, Vocabulary
 
 BATCH_ROWS = 2**16
 """The rows that are read at a time: enough that the fixed cost of each pandas call is small beside its work."""
-BATCH_BYTES = 2**25
+BATCH_BYTES = 2**24
 """The most data that a reader gathers at a time, so that its memory does not grow with the log."""
 ColumnNames = Mapping[str, str | Sequence[str]]
 REAL, CUT, BANDIT = "real", "cut", "bandit"

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from sb3_obi.common.arrays import Array, distributions
 from sb3_obi.common.spaces import Batch, Space
@@ -26,8 +25,7 @@ _ROUNDING = 0.005
 def table_log(source: TableSource, layout: Layout, is_part: bool = False) -> Log:
     """Opens a table as a log.
 
-    :param is_part: Whether the table is one of several in a log. It may then be empty, and its groups are not
-        renumbered, so that they match those of the other tables
+    :param is_part: Whether the table is one of several in a log, and so may be empty
     """
     columns = Columns(source, layout)
     return Log(
@@ -39,13 +37,8 @@ def _batches(columns: Columns, is_part: bool, *both: Space) -> Iterator[Transiti
     """Yields the table's steps as checked transitions, given the observation and action spaces."""
     remarks = {_BANDIT} if columns.is_bandit and columns.layout.ends != BANDIT else set()
     build = partial(_transitions, columns, remarks, *both)
-    groups: dict[int, int] = {}
     rows = None
     for rows in as_steps(columns, without_reset_rows(ordered_rows(columns, remarks), remarks), remarks):
-        if "group" in rows and not is_part:
-            # Groups are numbered as they appear, so that how they are spelled cannot affect the bootstrap.
-            codes, distinct = pd.factorize(rows["group"])
-            rows["group"] = np.array([groups.setdefault(label, len(groups)) for label in distinct.tolist()])[codes]
         try:
             transitions = build(rows)
         except ValueError:

@@ -136,7 +136,12 @@ def label_hashes(cells: Cells, refuse: Refuse) -> Array:
     """Returns a hash of each id. It is the same in every piece and file, whether the id is a number or text there."""
     codes, distinct = pd.factorize(cells)
     refuse(cells.index[codes < 0], f"{cells.name} is blank")
-    labels = distinct.astype(str).str.replace(r"\s+", " ", regex=True).str.strip()
-    # One blank in a column turns its whole numbers into floats.
-    labels = labels.str.replace(r"^(\d+)\.0$", r"\1", regex=True)
-    return np.asarray(pd.util.hash_array(labels.to_numpy(object), categorize=False)[codes])
+    labels = np.array(list(map(_label, distinct.tolist())), object)
+    return np.asarray(pd.util.hash_array(labels, categorize=False)[codes])
+
+
+def _label(cell: object) -> str:
+    """Returns an id as text with single spaces. 7.0 becomes 7, as one blank turns a column's integers into floats."""
+    text = " ".join(str(cell).split())
+    whole = text.removesuffix(".0")
+    return whole if whole.isdigit() else text
