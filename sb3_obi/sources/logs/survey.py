@@ -138,7 +138,7 @@ def _least_space(maxima: Array, words: Sequence[Words | None], most_alone: int, 
             component[:2] = 0, len(own.words) - 1
     low, high = -maxima[..., 0], maxima[..., 1]
     are_whole = not maxima[..., 2].any()
-    start = min(low, 0) if low.ndim == 0 else low
+    start = np.minimum(low, 0) if low.ndim == 0 else low
     sizes = high - start + 1
     if are_whole and low.ndim == 0 and sizes <= most_alone:
         return Discrete(int(sizes), start=int(start))

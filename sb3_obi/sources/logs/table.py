@@ -33,10 +33,10 @@ def table_log(source: TableSource, layout: Layout, is_part: bool = False) -> Log
     )
 
 
-def _batches(columns: Columns, is_part: bool, *both: Space) -> Iterator[Transitions]:
-    """Yields the table's steps as checked transitions, given the observation and action spaces."""
+def _batches(columns: Columns, is_part: bool, observation_space: Space, action_space: Space) -> Iterator[Transitions]:
+    """Yields the table's steps as checked transitions."""
     remarks = {_BANDIT} if columns.is_bandit and columns.layout.ends != BANDIT else set()
-    build = partial(_transitions, columns, remarks, *both)
+    build = partial(_transitions, columns, remarks, observation_space, action_space)
     rows = None
     for rows in as_steps(columns, without_reset_rows(ordered_rows(columns, remarks), remarks), remarks):
         try:

@@ -141,9 +141,9 @@ def _csv(path: Path) -> Table:
         ):
             for piece in reader:
                 piece.index += n_above + 2
-                if row := piece.pop(len(header)).first_valid_index():
-                    raise ValueError(f"row {row}: more fields than the header's {len(header)}")
-                yield piece.set_axis(header, axis=1)
+                if len(spilled := piece[len(header)].dropna()):
+                    raise ValueError(f"row {spilled.index[0]}: more fields than the header's {len(header)}")
+                yield piece.iloc[:, :-1].set_axis(header, axis=1)
 
     return Table(str(path), header, read, delimiter=delimiter)
 
