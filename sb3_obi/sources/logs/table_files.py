@@ -151,11 +151,12 @@ def _csv(path: Path) -> Table:
 def _header_line(path: Path) -> tuple[int, str]:
     """Returns the number of lines above a CSV file's header, such as a title, and the header's text."""
     with _naming_errors(path):
-        # No text file holds this separator, so each line is one field.
+        # Text does not use this separator, so each line is read as one field.
         lines = pd.read_csv(
             path,
             sep="\x1f",
             names=["line"],
+            usecols=[0],
             dtype=str,
             nrows=HEAD_ROWS,
             quoting=csv.QUOTE_NONE,

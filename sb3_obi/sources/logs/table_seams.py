@@ -56,7 +56,7 @@ def share_episodes(sources: Sequence[TableSource], layout: Layout) -> bool:
         backwards = (new.exit == old.entry) & ~forwards
     else:
         # If no episode ever ends, nothing shows that the ids are those of the same episodes.
-        forwards = pd.Series(parts.ended.any(), old.index)
+        forwards = pd.Series(bool(parts.ended.any()), old.index)
         backwards = old.ended
     if (backwards & ~new.ended).mean() > 1 - _FEW:
         raise ValueError("episodes end in one table and begin in a later one; list the tables in time order")
