@@ -14,7 +14,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from sb3_obi import ModelPolicy
 from sb3_obi.core.settings import Settings
 from sb3_obi.runs.contest import Contestant
-from sb3_obi.runs.select_best import play
+from sb3_obi.runs.env_runner import returns_and_lengths
 from sb3_obi.sources.live.environments import time_limit, vectorized
 
 N_CHECKPOINTS, N_EPISODES, N_ENVS = 12, 400, 8
@@ -47,8 +47,9 @@ def table(env_id, seed):
     path = CACHE / f"{env_id}-{seed}.npy"
     if not path.exists():
         env = vectorized("env", env_id, 50)
-        settings, episodes = Settings(1, time_limit=time_limit(env)), range(N_EPISODES)
-        played = [play(ModelPolicy(model, True), env, settings, 10**6, episodes) for model in checkpoints(env_id, seed)]
+        settings, seeds = Settings(1, time_limit=time_limit(env)), range(10**6, 10**6 + N_EPISODES)
+        policies = (ModelPolicy(model, True) for model in checkpoints(env_id, seed))
+        played = [np.hstack(list(returns_and_lengths(policy, settings, env, seeds))) for policy in policies]
         np.save(path, np.swapaxes(played, 0, 1))
     return np.load(path)
 

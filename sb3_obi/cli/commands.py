@@ -1,11 +1,11 @@
-"""The command line. Anything slow to import is imported by the command that needs it, so that help is quick."""
+"""The commands of ``sb3-obi``. Each imports what is slow only when it runs, so that help is quick."""
 
-import json
 import shlex
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,19 @@ from sb3_obi.common.extras import require
 
 _SAFETY = "An SB3 zip runs code when it is loaded: use only files that you trust."
 _METRICS = "What is summed: reward, return (as Monitor records it), length, success, or a key of info."
-_OPTIONS = (
+_SHARED_OPTIONS = (
+    click.option("--stochastic", is_flag=True, help="Judge a model's sampled actions, not its deterministic ones."),
+    click.option("--vec-normalize", metavar="FILE", help="A model's VecNormalize statistics, if not beside it."),
+    click.option("--horizon", type=int, help="The most steps of an episode that count. Default: the env's limit."),
+    click.option("--confidence-level", type=float, default=0.95, show_default=True),
+    click.option("--seed", type=int, default=0, show_default=True),
+    click.option("--jobs", "n_jobs", type=int, help="Share the work among this many processes."),
+    click.option("--json", "as_json", is_flag=True, help="Print only JSON, with null for infinities."),
+)
+_ESTIMATE_OPTIONS = (
     click.option("--env", metavar="ID", help="Run this Gymnasium env."),
     click.option("--log", multiple=True, metavar="FILE", help="Read a CSV or Parquet file, or minari:ID; may repeat."),
-    click.option("--jobs", "n_jobs", type=int, help="Share the env's steps, or the logs, among this many processes."),
     click.option("--epsilon", type=float, help="With --env, act ε-greedily instead of as the policy does."),
-    click.option("--stochastic", is_flag=True, help="Evaluate a model's sampled actions, not its deterministic ones."),
-    click.option("--vec-normalize", metavar="FILE", help="A model's VecNormalize statistics, if not beside it."),
     click.option("--steps", "--n-steps", "n_steps", type=int, help="Default: 100,000 in an env, or the whole log."),
     click.option(
         "--episodes", "n_episodes", type=int, help="With --env, play this many of each policy, on shared seeds."
@@ -30,9 +36,6 @@ _OPTIONS = (
     click.option("--metric", help=f"{_METRICS} Default: reward."),
     click.option("--precision", type=float, help="Stop early once the interval is within ± this."),
     click.option("--gamma", type=float, help="The discount; 1 for the plain return. Default: the model's, or 0.99."),
-    click.option("--horizon", type=int, help="The time limit, for --gamma 1 or a done column. Default: the env's."),
-    click.option("--confidence-level", type=float, default=0.95, show_default=True),
-    click.option("--seed", type=int, default=0, show_default=True),
     click.option("--column", multiple=True, metavar="OURS=YOURS", help="Rename a column; list several with commas."),
     click.option(
         "--ends",
@@ -42,12 +45,12 @@ _OPTIONS = (
     click.option("--return-range", type=(float, float), metavar="LOW HIGH", help="The returns that are possible."),
     click.option("--markov", is_flag=True, default=None, help="State that an observation holds all that matters."),
     click.option("--stationary", is_flag=True, default=None, help="State that the env never changed during the log."),
-    click.option("--json", "as_json", is_flag=True, help="Print only JSON, with null for infinities."),
+    *_SHARED_OPTIONS,
 )
 
 
-def _with_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_OPTIONS):
+def _add_options(options: Sequence[Any], command: Any) -> Any:
+    for option in reversed(options):
         command = option(command)
     return command
 
@@ -63,33 +66,33 @@ def cli(context: click.Context) -> None:
 
 @cli.command(epilog=_SAFETY)
 @click.argument("policy")
-@_with_options
+@partial(_add_options, _ESTIMATE_OPTIONS)
 def evaluate(policy: str, as_json: bool, **options: Any) -> None:
     """Estimate a policy's value, with an interval.
 
     POLICY is an SB3 zip, a Q-table or an action for each state as .npy, or column:NAME for a log's own advice.
     """
     (estimate,) = _estimates([policy], **options).values()
-    click.echo(_json(estimate) if as_json else estimate)
+    _print(as_json, estimate, estimate)
 
 
 @cli.command(epilog=_SAFETY)
 @click.argument("policies", nargs=-1, required=True)
-@_with_options
+@partial(_add_options, _ESTIMATE_OPTIONS)
 def compare(policies: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Compare two or more policies on the same data.
 
     Each is as for evaluate; with --log, also the word "behavior", for what was really done. For two,
-    --json prints the first less the second; for more, a list of every difference, which all hold at once.
+    --json prints the first minus the second; for more, a list of every difference, which all hold at once.
     """
     if len(set(policies)) != len(policies) or len(policies) < 2:
         raise click.UsageError("compare needs at least two policies, each given once")
     estimates = _estimates(policies, **options)
     if len(estimates) == 2:
         difference = sb3_obi.compare(*estimates.values())
-        click.echo(_json(difference) if as_json else f"{estimates}\n{difference}")
+        _print(as_json, difference, f"{estimates}\n{difference}")
     else:
-        click.echo(_json(list(sb3_obi.rank(estimates).differences.values())) if as_json else estimates)
+        _print(as_json, list(sb3_obi.rank(estimates)), estimates)
 
 
 @cli.command(epilog=_SAFETY)
@@ -98,13 +101,7 @@ def compare(policies: tuple[str, ...], as_json: bool, **options: Any) -> None:
 @click.option("--tolerance", type=float, default=0.0, help="How far below the very best the winner may be.")
 @click.option("--episodes", "n_episodes", type=int, default=1000, show_default=True, help="The most that each plays.")
 @click.option("--metric", default="return", show_default=True, help=_METRICS)
-@click.option("--horizon", type=int, help="Cut episodes short after this many steps.")
-@click.option("--stochastic", is_flag=True, help="Judge the models' sampled actions, not their deterministic ones.")
-@click.option("--vec-normalize", metavar="FILE", help="The models' VecNormalize statistics, if not beside them.")
-@click.option("--confidence-level", type=float, default=0.95, show_default=True)
-@click.option("--seed", type=int, default=0, show_default=True)
-@click.option("--jobs", "n_jobs", type=int, help="Share the episodes among this many processes.")
-@click.option("--json", "as_json", is_flag=True, help="Print only JSON, with null for infinities.")
+@partial(_add_options, _SHARED_OPTIONS)
 def select(
     policies: tuple[str, ...], stochastic: bool, vec_normalize: str | None, as_json: bool, **options: Any
 ) -> None:
@@ -118,7 +115,7 @@ def select(
     with redirect_stdout(sys.stderr):
         found = sb3_obi.select_best({path: _policy(path, stochastic, vec_normalize) for path in paths}, **options)
     summary = {name: getattr(found, name) for name in ("best", "rivals", "order", "n_steps", "estimates")}
-    click.echo(_json(summary) if as_json else found)
+    _print(as_json, summary, found)
 
 
 @cli.command()
@@ -131,13 +128,14 @@ def demo(logdir: str, steps: int) -> None:
     run(logdir, steps, tensorboard=shlex.quote(str(Path(sys.executable).with_name("tensorboard"))))
 
 
-def _json(value: object) -> str:
+def _print(as_json: bool, data: object, text: object) -> None:
     from sb3_obi.reporting.tables import to_json
 
-    return json.dumps(to_json(value))
+    click.echo(to_json(data) if as_json else text)
 
 
 def _policy(path: str, stochastic: bool, vec_normalize: str | None) -> Any:
+    """Return the policy that an argument names."""
     if path == "behavior":
         return path
     if path.startswith("column:"):
@@ -158,6 +156,7 @@ def _policy(path: str, stochastic: bool, vec_normalize: str | None) -> Any:
 
 
 def _log(name: str) -> Any:
+    """Return the log that an argument names."""
     if name.startswith("minari:"):
         return require("minari", "minari").load_dataset(name.removeprefix("minari:"))
     return Path(name)
@@ -173,6 +172,7 @@ def _estimates(
     column: tuple[str, ...],
     **keywords: Any,
 ) -> Any:
+    """Evaluate the policies at these paths, as the options of ``evaluate`` and ``compare`` ask."""
     if (env is None) != bool(log):
         raise click.UsageError("give either --env or --log")
     if log and epsilon is not None:
@@ -188,19 +188,21 @@ def _estimates(
         policies = {path: _policy(path, stochastic, vec_normalize) for path in paths}
         behavior = None
         if epsilon is not None:
-            greedy = {path: getattr(policy, "q_table", policy) for path, policy in policies.items()}
-            behavior = {path: sb3_obi.EpsilonGreedy(source, epsilon) for path, source in greedy.items()}
-        logs = [_log(name) for name in log]
-        source = env if not logs else logs if len(logs) > 1 else logs[0]
+            behavior = {
+                path: sb3_obi.EpsilonGreedy(getattr(each, "q_table", each), epsilon) for path, each in policies.items()
+            }
+        logs = list(map(_log, log))
+        source = logs[0] if len(logs) == 1 else logs or env
         return sb3_obi.evaluate_policies(policies, source, behavior, columns=columns or None, **keywords)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit code. An error is printed as one line."""
     try:
         with warnings.catch_warnings():
             # A warning that comes just before an error would make two lines of one mistake.
             warnings.filterwarnings("ignore", module="gymnasium")
-            cli.main(arguments, "sb3-obi", standalone_mode=False)
+            return cli.main(arguments, "sb3-obi", standalone_mode=False) or 0
     except click.Abort:
         return 130
     except Exception as error:
@@ -208,4 +210,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
         expected = isinstance(error, click.ClickException | ValueError | TypeError | OSError | ImportError)
         click.echo(f"sb3-obi: {'' if expected else f'{type(error).__name__}: '}{' '.join(message.split())}", err=True)
         return 2 if isinstance(error, click.UsageError) else 1
-    return 0

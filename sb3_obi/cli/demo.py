@@ -1,4 +1,4 @@
-"""What ``sb3-obi demo`` runs."""
+"""The demonstration that ``sb3-obi demo`` runs."""
 
 from stable_baselines3 import PPO
 
@@ -12,6 +12,7 @@ LAKE, SEPSIS = "obi/FrozenLake4x4-v0", "obi/Sepsis-v0"
 
 
 def run(folder: str, n_steps: int, tensorboard: str) -> None:
+    """Evaluate policies in training and off-policy, and print each estimate beside the exact value."""
     print("Training PPO on FrozenLake, with the callback attached...\n")
     callback = PolicyEvaluationCallback({"current": "current", "greedy": "greedy"}, seed=0)
     model = PPO("MlpPolicy", LAKE, seed=0, tensorboard_log=folder).learn(n_steps, callback=callback)

@@ -1,4 +1,4 @@
-"""Numbers and tables, as people read them."""
+"""Format numbers, remarks and tables for people to read."""
 
 import html
 import math
@@ -6,20 +6,25 @@ from collections.abc import Iterable, Sequence
 
 
 def digits_for(value: float, lower: float, upper: float) -> int:
-    """Enough decimals for three figures of the interval's width."""
+    """Return the number of decimals that show an interval's width, or its shorter side, to about three figures."""
     nearer = min(value - lower, upper - value)
-    scale = min(upper - lower, 4 * nearer if nearer > 1e-8 * abs(value) + 1e-8 * min(upper - lower, 1) else math.inf)
-    scale = scale if 0 < scale < math.inf else abs(value) / 10
-    return min(max(2 - math.floor(math.log10(scale)), 0), 12) if 0 < scale < math.inf else 2
+    is_at_an_end = not nearer > 1e-8 * abs(value) + 1e-8 * min(upper - lower, 1)
+    scales = min(upper - lower, math.inf if is_at_an_end else 4 * nearer), abs(value) / 10, 1
+    scale = next(scale for scale in scales if 0 < scale < math.inf)
+    return min(max(2 - math.floor(math.log10(scale)), 0), 12)
+
+
+def sentences(*texts: str | None) -> str:
+    """Join the texts that are not empty."""
+    return " ".join(filter(None, texts))
 
 
 def html_table(header: Sequence[str], rows: Iterable[Sequence[str]], caption: str = "") -> str:
-    def line(cells: Sequence[str], tag: str) -> str:
-        return (
-            "<tr>" + "".join(f'<{tag} style="text-align: left">{html.escape(cell)}</{tag}>' for cell in cells) + "</tr>"
-        )
+    """Return an HTML table in which every cell is plain text."""
+    lines = _html_row(header, "th") + "".join(_html_row(row, "td") for row in rows)
+    # Without these classes, notebooks would take text between dollar signs for mathematics.
+    return f'<table class="tex2jax_ignore mathjax_ignore"><caption>{html.escape(caption)}</caption>{lines}</table>'
 
-    body = "".join(line(row, "td") for row in rows)
-    # Notebooks would take text between dollar signs for mathematics.
-    opening = '<table class="tex2jax_ignore mathjax_ignore">'
-    return f"{opening}<caption>{html.escape(caption)}</caption>{line(header, 'th')}{body}</table>"
+
+def _html_row(cells: Sequence[str], tag: str) -> str:
+    return "<tr>" + "".join(f'<{tag} style="text-align: left">{html.escape(cell)}</{tag}>' for cell in cells) + "</tr>"

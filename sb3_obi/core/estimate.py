@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from sb3_obi.common.arrays import check_real
-from sb3_obi.core.display import digits_for, html_table
-from sb3_obi.core.footprint import Footprint
+from sb3_obi.core.display import digits_for, html_table, sentences
+from sb3_obi.core.footprint import PolicyOnData
 from sb3_obi.core.guards import Fit
 from sb3_obi.core.metrics import REWARD, name_of
-from sb3_obi.core.returns import Returns
+from sb3_obi.core.returns import EPISODES, Returns
 from sb3_obi.core.settings import Settings
 from sb3_obi.inference.intervals import IntervalRule
 from sb3_obi.inference.spread import SCHEME_OF_KIND
@@ -20,7 +20,12 @@ from sb3_obi.lsa.weights import Weights
 
 MEAN, QUANTILE, CVAR = "mean", "quantile", "CVaR"
 PLAYED = "episodes_played"
-"""A diagnostic that only an estimate from the callback's own episodes has."""
+"""The name of a diagnostic that an estimate has only if the callback played episodes for it."""
+MATRIX, NO_GAIN = "matrix", "none"
+_METHODS_WITHOUT_TD = {EPISODES: "monte_carlo", "model": "model"}
+"""The ``method`` of each estimator that solves no TD equations."""
+_MOST_ROWS = 20
+"""A notebook shows so many of a history's latest estimates, which fit on a screen."""
 _NO_EPISODES = (
     "a quantile or CVaR needs whole, independent episodes that the policy itself has played: evaluate it in the env "
     "with gamma=1 and no n_jobs, or 'behavior' on one log"
@@ -31,7 +36,7 @@ _NO_EPISODES = (
 class MissingPair:
     """An action that the target takes in a state that it reaches, and that was never tried there.
 
-    :param weight: The discounted number of times an episode that the target would take it
+    :param weight: The discounted number of times in an episode that the target would take it
     :param tie: Whether the target's Q-table rates another action as highly
     """
 
@@ -50,15 +55,17 @@ class Estimate:
     :param replicates: The bootstrap replicates of the value, (n_bootstrap,); empty if the interval needs none
     :param timestep: The model's ``num_timesteps`` in training; otherwise ``n_transitions``
     :param horizon: The time limit, if ``gamma`` is 1
-    :param gain: "matrix", or the scalar step size
+    :param method: The update that ran. It is the keyword ``method`` only under scalar steps. It is "td" where TD's
+        equations were solved exactly, "monte_carlo" for whole episodes' returns, and "model" for a model's answer
+    :param gain: "matrix" for that exact solution, the step size under scalar steps, and otherwise "none"
     :param note: Why the interval was widened or is unbounded
     :param caveat: What was measured or assumed, where that is not the usual
-    :param missing_pairs: For a finite log: what the target needs and the log lacks, the weightiest first
-    :param local_steps: For a federated estimate: those of each round that was averaged
+    :param missing_pairs: For a finite log, the actions that the target needs and the log lacks, the weightiest first
+    :param local_steps: For a federated estimate, the local steps of each round that was averaged
     :param metric: The name of what is summed over an episode
     :param statistic: "mean", or what else is taken over the episodes or runs
-    :param share: Of a quantile or CVaR
-    :param returns: Those of the whole episodes that the policy itself played, where they are a fair sample
+    :param share: The share of episodes that defines a quantile or CVaR
+    :param returns: The returns of the whole episodes that the policy itself played, where they are a fair sample
     :param footprint: What ``compare`` needs for worst cases to cancel. Reports in training have none
     """
 
@@ -89,7 +96,7 @@ class Estimate:
     statistic: str = MEAN
     share: float | None = None
     returns: Returns | None = field(default=None, repr=False)
-    footprint: Footprint | None = field(default=None, repr=False)
+    footprint: PolicyOnData | None = field(default=None, repr=False)
 
     @classmethod
     def of(
@@ -101,28 +108,31 @@ class Estimate:
         caveat: str | None,
         local_steps: tuple[int, ...] = (),
     ) -> "Estimate":
+        """Return the estimate that a fit gives under these settings."""
         rule = IntervalRule(
             settings.interval, settings.confidence_level, settings.alternative, n_transitions, local_steps
         )
+        update = {"method": "td", "gain": MATRIX}
+        if settings.step_size is not None:
+            update = {"method": settings.method, "gain": repr(settings.step_size)}
         return cls(
-            **_from_fit(fit, rule),
+            **update | _from_fit(fit, rule),
             n_transitions=n_transitions,
             target=target,
             timestep=n_transitions,
             gamma=settings.gamma,
             horizon=None if settings.is_open_ended else settings.return_horizon,
             estimand=settings.estimand,
-            method=settings.method,
-            gain="matrix" if settings.step_size is None else repr(settings.step_size),
-            caveat=" ".join(filter(None, (fit.assumption, caveat))) or None,
+            caveat=sentences(fit.assumption, caveat) or None,
             local_steps=local_steps,
             metric=name_of(settings.metric),
         )
 
     @classmethod
     def of_returns(cls, returns: Returns, target: str, settings: Settings, n_transitions: int) -> "Estimate":
-        """Their mean. It always has an ensemble."""
-        settings = settings if settings.scheme.has_ensemble else replace(settings, interval="auto", n_bootstrap=200)
+        """Return the estimate of the mean of some returns. It has replicates, whatever interval the settings name."""
+        if not settings.scheme.has_ensemble:
+            settings = replace(settings, interval="auto", n_bootstrap=Settings.n_bootstrap)
         weights = Weights.from_seed(settings.seed if returns.seed is None else returns.seed, settings.n_bootstrap)
         return replace(cls.of(returns.mean(weights), target, settings, n_transitions, None), returns=returns)
 
@@ -134,10 +144,13 @@ class Estimate:
         *,
         fit: Fit | None = None,
     ) -> "Estimate":
-        """The same result at another level, as a one-sided bound, or as another kind of interval."""
+        """Return the same result at another level, as a one-sided bound, or as another kind of interval.
+
+        :param fit: A fit to take the place of this estimate's
+        """
         level = self.confidence_level if confidence_level is None else confidence_level
-        kind, sides = interval or self.interval, alternative or self.alternative
-        rule = IntervalRule(kind, level, sides, self.n_transitions, self.local_steps)
+        kind = interval or self.interval
+        rule = IntervalRule(kind, level, alternative or self.alternative, self.n_transitions, self.local_steps)
         if rule.scheme != SCHEME_OF_KIND[self.interval] or (self.local_steps and kind != self.interval):
             raise ValueError(
                 f"interval={interval!r} needs other sums than {self.interval!r} kept; evaluate again with it"
@@ -147,44 +160,52 @@ class Estimate:
         return replace(self, **_from_fit(fit or self.fit, rule))
 
     def quantile(self, share: float) -> "Estimate":
-        """The return that this share of episodes stay at or below; 0.5 for the median.
+        """Estimate the return that this share of episodes stay at or below. A share of 0.5 gives the median.
 
         >>> evaluate(q_table, LAKE, n_episodes=100, metric="length").quantile(0.5).quantity
         '50% quantile of length'
         """
-        return self._of_tail(QUANTILE, share, IntervalRule("se", self.confidence_level, self.alternative))
+        return self._of_tail(QUANTILE, share)
 
     def cvar(self, share: float) -> "Estimate":
-        """The mean return of the worst ``share`` of episodes, those with the lowest."""
-        return self._of_tail(CVAR, share, IntervalRule("se", self.confidence_level, self.alternative))
+        """Estimate the mean return of the ``share`` of episodes that have the lowest returns."""
+        return self._of_tail(CVAR, share)
 
-    def _of_tail(self, statistic: str, share: float, rule: IntervalRule) -> "Estimate":
+    def _of_tail(self, statistic: str, share: float, rule: IntervalRule | None = None) -> "Estimate":
         check_real("share", share, lambda x: 0 < x < 1, "between 0 and 1")
         if self.returns is None:
             raise ValueError(_NO_EPISODES)
+        rule = rule or IntervalRule("se", self.confidence_level, self.alternative)
         of_tail = self.returns.quantile if statistic == QUANTILE else self.returns.cvar
         fit = of_tail(share, rule.tail, self.weights)
         return replace(self, **_from_fit(fit, rule), statistic=statistic, share=share)
 
     @property
     def weights(self) -> Weights:
-        """Those for its ``returns``."""
+        """The bootstrap weights to use on ``returns``, so that their replicates pair with this estimate's."""
         return Weights(self.fit.origin[1], len(self.replicates) or Settings.n_bootstrap)
 
+    @property
+    def can_use_returns(self) -> bool:
+        """Whether the mean of whole episodes may replace this estimate, as the user asked for no particular update."""
+        return len(self.replicates) > 0 and self.gain in (MATRIX, NO_GAIN)
+
     def unguarded(self) -> "Estimate":
-        """The interval as published, without the guards that keep the promise. For studying the methods."""
+        """Return the interval as published, without the guards that keep the promise. For studying the methods."""
         return self.restated(fit=replace(self.fit, guards=()))
 
     def remarking(self, caveat: str | None) -> "Estimate":
-        return replace(self, caveat=" ".join(filter(None, (self.caveat, caveat))) or None)
+        """Return a copy with this added to its caveat."""
+        return replace(self, caveat=sentences(self.caveat, caveat) or None)
 
     @property
     def estimator(self) -> str:
-        """What made it: "scores", "counts", "model", "episodes" or "fixed point". See ``docs/method.md``."""
+        """The estimator that gave the number: "scores", "counts", "model", "episodes" or "fixed point"."""
         return self.fit.estimator
 
     @property
     def quantity(self) -> str:
+        """What is estimated, in words, such as "value" or "difference in 50% quantile of length"."""
         quantity = "TD fixed point" if self.estimand != "value" else "value" if self.metric == REWARD else self.metric
         if self.statistic != MEAN:
             share = "" if self.share is None else f"{100 * self.share:g}% "
@@ -197,19 +218,22 @@ class Estimate:
 
     @property
     def bounded(self) -> bool:
-        """Whether it has every end that was asked for."""
+        """Whether the interval has every end that was asked for."""
         return math.isfinite(self.lower) or math.isfinite(self.upper)
 
     def __contains__(self, value: float) -> bool:
         return self.lower <= value <= self.upper
 
-    def _numbers(self) -> tuple[str, str]:
+    def as_text(self) -> tuple[str, str]:
+        """Return the value and the interval as text, with as many decimals as the interval warrants."""
+        if not self.bounded:
+            return "unknown", "unbounded"
         digits = digits_for(self.value, self.lower, self.upper)
-        bounds = f"[{self.lower:.{digits}f}, {self.upper:.{digits}f}]" if self.bounded else "unbounded"
-        return (
-            f"{self.value:.{digits}f}" if self.bounded else "unknown",
-            f"{100 * self.confidence_level:g}% interval {bounds}",
-        )
+        return f"{self.value:.{digits}f}", f"[{self.lower:.{digits}f}, {self.upper:.{digits}f}]"
+
+    def _numbers(self) -> tuple[str, str]:
+        value, interval = self.as_text()
+        return value, f"{100 * self.confidence_level:g}% interval {interval}"
 
     def __str__(self) -> str:
         summary = (
@@ -226,10 +250,10 @@ class Estimate:
 
 
 def table_of(estimates: Iterable[Estimate], caption: str = "") -> str:
-    """For notebooks."""
+    """Return an HTML table with a row for each estimate."""
     header = "target", "timestep", "quantity", "gamma", "estimate", "interval", "notes"
     rows = (
-        (e.target, f"{e.timestep:,}", e.quantity, f"{e.gamma:g}", *e._numbers(), f"{e.note or ''} {e.caveat or ''}")
+        (e.target, f"{e.timestep:,}", e.quantity, f"{e.gamma:g}", *e._numbers(), sentences(e.note, e.caveat))
         for e in estimates
     )
     return html_table(header, rows, caption)
@@ -239,19 +263,22 @@ class History(list[Estimate]):
     """Estimates in the order of their reports."""
 
     def __getitem__(self, index: Any) -> Any:
-        """A part of a history is one too, and so is not taken for several runs."""
+        """Return an estimate, or a slice as a History, which ``aggregate`` takes for one run and not for several."""
         return History(super().__getitem__(index)) if isinstance(index, slice) else super().__getitem__(index)
 
     def _repr_html_(self) -> str:
-        return table_of(self[-20:], f"The last 20 of {len(self):,}" if len(self) > 20 else "")
+        return table_of(self[-_MOST_ROWS:], f"The last {_MOST_ROWS} of {len(self):,}" if len(self) > _MOST_ROWS else "")
 
 
 def _from_fit(fit: Fit, rule: IntervalRule) -> dict[str, Any]:
+    """Return the fields of an Estimate that follow from its fit."""
     interval, note = fit.interval(rule)
-    return {
+    interval = rule.opened(interval)
+    method = _METHODS_WITHOUT_TD.get(fit.estimator)
+    return ({"method": method, "gain": NO_GAIN} if method else {}) | {
         "value": fit.value,
-        "lower": float(rule.opened(interval).lower),
-        "upper": float(rule.opened(interval).upper),
+        "lower": float(interval.lower),
+        "upper": float(interval.upper),
         "std_error": rule.std_error(fit.deviations, fit.n_effective),
         "confidence_level": rule.confidence_level,
         "replicates": rule.replicates(fit.value, fit.deviations),

@@ -1,15 +1,14 @@
-"""Take a target's footprint, from a sample of the stored steps."""
+"""Work out a target's action probabilities on a sample of the stored steps, for ``compare``."""
 
 import math
 import zlib
-from dataclasses import replace
 
 import cloudpickle
 import numpy as np
 
 from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array
-from sb3_obi.core.footprint import Footprint, Reliance
+from sb3_obi.core.footprint import Occupancy, PolicyOnData
 from sb3_obi.core.successors import expanded
 from sb3_obi.core.target import MAX_ACTIONS, Target
 from sb3_obi.core.transitions import Steps
@@ -23,39 +22,43 @@ from sb3_obi.policies.sb3.model import ModelPolicy
 from sb3_obi.policies.stand_ins import StandIn
 from sb3_obi.policies.tabular import TabularPolicy
 
-_MOST_ROWS, _MOST_BYTES, _MOST_PAIRS = 2048, 2**24, 2**20
+_MOST_ROWS = 2048
+"""The steps in a sample. They show any difference between two policies at more than about one step in 700."""
+_MOST_BYTES = 2**24
+"""The memory that a sample or an occupancy's two tables may take. It keeps this work small beside the estimate's."""
 
 
-def footprint(snapshot: Snapshot, target: Target) -> Footprint | None:
-    episodes, window = snapshot.data.episodes, snapshot.data.window
+def footprint(snapshot: Snapshot, target: Target) -> PolicyOnData | None:
+    """Return what ``compare`` needs to know of a target, or None if it has no probabilities of its own or no data."""
+    episodes = snapshot.data.episodes
+    window = snapshot.data.window
+    space = target.observation_space
     if isinstance(target.policy, StandIn) or not episodes.has_data:
         return None
-    n_rows = _MOST_BYTES // (spaces.row_bytes(target.observation_space) * max(_n_chances(target), 1))
-    n_rows = int(np.clip(n_rows, 2, _MOST_ROWS))
-    made_up = spaces.examples(target.observation_space, n_rows // 8 + 1)
-    counted = snapshot.counts.values(target, snapshot.data) if snapshot.counts and snapshot.is_counted(target) else None
-    if counted is not None:
-        # The states that were met are in its reliance on the counts.
-        listed = spaces.size(target.observation_space) <= n_rows
-        states = (
-            np.arange(counted.model.counts.n_states) if listed else spaces.to_indices(target.observation_space, made_up)
-        )
-        made_up = spaces.from_indices(target.observation_space, np.setdiff1d(states, counted.model.states))
+    n_rows = int(np.clip(_MOST_BYTES // (spaces.row_bytes(space) * max(_n_actions(target), 1)), 2, _MOST_ROWS))
+    made_up = spaces.examples(space, n_rows // 8 + 1)
+    occupancy = None
+    counted = snapshot.counts and snapshot.is_counted(target) and snapshot.counts.values(target, snapshot.data)
+    if counted:
+        occupancy = _occupancy(counted)
+        n_states = counted.model.counts.n_states
+        states = np.arange(n_states) if n_states <= n_rows else spaces.to_indices(space, made_up)
+        made_up = spaces.from_indices(space, np.setdiff1d(states, counted.model.states))
     elif episodes.endings.oldest == 1 and len(window) == episodes.n_steps:
+        # In a bandit, no action can lead to an observation that the data lack.
         made_up = made_up[:0]
-    unseen, identity = chances_at(target, made_up), _identity(target.policy, episodes.checksum)
+    unseen = chances_at(target, made_up)
+    identity = _identity(target.policy, episodes.checksum)
     if not len(window):
-        found = Footprint(episodes.checksum, identity, unseen[:0], unseen, math.inf)
-    else:
-        steps = _sample(window, n_rows)
-        data = Footprint.checksum(episodes.n_steps, steps.actions, steps.rewards, steps.times)
-        length = min(target.settings.time_scale, episodes.endings.oldest)
-        found = Footprint(data, identity, chances_at(target, steps.observations, steps.masks), unseen, length)
-    return replace(found, reliance=_reliance(counted) if counted else None)
+        return PolicyOnData(episodes.checksum, identity, unseen[:0], unseen, math.inf, occupancy)
+    steps = _sample(window, n_rows)
+    data = zlib.crc32(steps.actions.tobytes() + steps.rewards.tobytes() + steps.times.tobytes(), episodes.n_steps)
+    length = min(target.settings.time_scale, episodes.endings.oldest)
+    return PolicyOnData(data, identity, chances_at(target, steps.observations, steps.masks), unseen, length, occupancy)
 
 
 def _sample(window: Window, n_rows: int) -> Steps:
-    """The same rows however the window is cut into chunks. A stride could meet only one age of the episodes."""
+    """Return random rows of the window, which are the same for every target. Evenly spaced ones could share one age."""
     rows = np.sort(np.random.default_rng(0).choice(len(window), min(n_rows, len(window)), replace=False))
     chunks, places = np.divmod(rows, window.chunk_length)
     return Steps.join(
@@ -64,7 +67,10 @@ def _sample(window: Window, n_rows: int) -> Steps:
 
 
 def _identity(policy: Policy, of_data: int) -> int | None:
-    """To agree on every step of the data is not to be a copy: two policies may part in the next."""
+    """Return a checksum of the policy's contents and of the data, or None if the policy cannot be pickled.
+
+    Its actions on the data would not do, since two policies that agree on all of those may differ elsewhere.
+    """
     if isinstance(policy, TabularPolicy | EpsilonGreedy | ModelPolicy):
         contents = str(policy.fingerprint()).encode()
     else:
@@ -72,28 +78,30 @@ def _identity(policy: Policy, of_data: int) -> int | None:
             contents = cloudpickle.dumps(policy.function if isinstance(policy, FunctionPolicy) else policy)
         except Exception:
             return None
-    return zlib.crc32(contents, of_data % 2**32)
+    return zlib.crc32(contents, of_data)
 
 
 def has_chances(target: Target) -> bool:
+    """Return whether the probability of each of the target's actions can be listed for an observation."""
     return target.policy.markov and spaces.size(target.action_space) <= MAX_ACTIONS
 
 
-def _n_chances(target: Target) -> int:
+def _n_actions(target: Target) -> int:
     return int(spaces.size(target.action_space)) if has_chances(target) else 0
 
 
 def chances_at(target: Target, observations: Array, masks: Array | None = None) -> Array:
-    """(observations, actions)"""
-    n, n_actions = len(observations), _n_chances(target)
-    if not n * n_actions:
-        return np.zeros((n, n_actions))
-    return target.probabilities(observations, masks)
+    """Return the probability of each action, as (observations, actions), with no columns if they cannot be listed."""
+    if len(observations) and has_chances(target):
+        return target.probabilities(observations, masks)
+    return np.zeros((len(observations), _n_actions(target)))
 
 
-def _reliance(solution: TabularSolution) -> Reliance | None:
-    model, n_actions = solution.model, solution.model.counts.n_actions
-    if not len(model.start_state) or len(model.states) * n_actions > _MOST_PAIRS:
+def _occupancy(solution: TabularSolution) -> Occupancy | None:
+    """Return the solution as dense tables, or None if they would be too large."""
+    model = solution.model
+    n_actions = model.counts.n_actions
+    if not len(model.start_state) or 2 * 8 * len(model.states) * n_actions > _MOST_BYTES:
         return None
     known = model.states < model.counts.n_states
     acted_in = known & ((model.visits > 0) | (np.bincount(model.successor, model.continues, len(known)) > 0))
@@ -103,4 +111,4 @@ def _reliance(solution: TabularSolution) -> Reliance | None:
     chances[:, -1] = (acted_in | ~known) & ~chances.any(axis=1)
     tries[model.pair_state, model.pair_action] = model.pair_count
     values = solution.values[0] * (model.visits > 0) / (solution.highest - solution.lowest + 1e-300)
-    return Reliance(chances, solution.visits, tries, values)
+    return Occupancy(chances, solution.visits, tries, values)

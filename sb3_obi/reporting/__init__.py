@@ -1,1 +1,1 @@
-"""Show estimates in TensorBoard and in SB3's logs."""
+"""Show estimates in TensorBoard, SB3's logs, tables and plots, and read them back from a run's folder."""

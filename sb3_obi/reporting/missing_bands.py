@@ -1,39 +1,44 @@
-"""Say once for each target why its band is missing."""
+"""Explain, once for each target, why its curve has no band."""
+
+from collections import Counter
+from collections.abc import Iterable
 
 from sb3_obi.core.estimate import PLAYED, Estimate
 from sb3_obi.core.guards import NO_VARIATION
 from sb3_obi.reporting.tensorboard import tag_of
 
 _PATIENCE = 3
-"""Reports in a row. The first few often lack episodes, which needs no advice."""
+"""A band must be missing from so many reports in a row. The first few often lack episodes, which needs no advice."""
 
 
 class MissingBands:
-    """``runs`` holds, by tag, the latest reports in a row that had no band; ``drawn`` the tags that have had one."""
+    """Follows the reports of one training run, and notices the curves that keep lacking a band."""
 
     def __init__(self) -> None:
-        self.runs: dict[str, list[Estimate]] = {}
-        self.drawn: set[str] = set()
+        self.n_missing = Counter[str]()
+        """For each tag, the number of its latest reports that had no band."""
+        self.never_drawn: dict[str, Estimate | None] = {}
+        """For each tag, its latest estimate if none has had a band, and otherwise None."""
         self.explained: set[str] = set()
 
     def follow(self, report: list[Estimate]) -> list[str]:
-        """What to say now."""
+        """Take note of a report, and return the explanations that are now due."""
         for estimate in report:
             tag = tag_of(estimate)
-            self.runs[tag] = [] if estimate.bounded else [*self.runs.get(tag, [])[1 - _PATIENCE :], estimate]
-            self.drawn |= {tag} if estimate.bounded else set()
-        return self._explain([tag for tag, run in self.runs.items() if len(run) == _PATIENCE])
+            self.n_missing[tag] = 0 if estimate.bounded else self.n_missing[tag] + 1
+            self.never_drawn[tag] = None if estimate.bounded else self.never_drawn.get(tag, estimate) and estimate
+        return self._explain(each for each in report if self.n_missing[tag_of(each)] >= _PATIENCE)
 
     def finish(self) -> list[str]:
-        return self._explain([tag for tag in self.runs if tag not in self.drawn])
+        """Return the explanations for curves that never had a band, in a run too short for ``follow`` to give them."""
+        return self._explain(filter(None, self.never_drawn.values()))
 
-    def _explain(self, tags: list[str]) -> list[str]:
+    def _explain(self, estimates: Iterable[Estimate]) -> list[str]:
         explanations = []
-        for tag in tags:
-            estimate = self.runs[tag][-1]
+        for estimate in estimates:
             if estimate.target not in self.explained and not estimate.is_difference:
                 self.explained.add(estimate.target)
-                explanations.append(f"{tag} has no band{_reason_and_remedy(estimate)}")
+                explanations.append(f"{tag_of(estimate)} has no band{_reason_and_remedy(estimate)}")
         return explanations
 
 

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,11 +20,10 @@ from sb3_obi.policies.sb3.loading import AnyPath
 from sb3_obi.reporting.tensorboard import EVAL, EVAL_TAGS, band_tags, notes_tag
 
 _OF_RETURNS = Settings(1, seed=0, time_limit=NO_LIMIT, metric=RETURN)
-_UNBOUNDED = "This report had no band."
 
 
 def read_history(folder: AnyPath) -> History:
-    """From ``evaluations.npz``, SB3's or ours, and from our bands in TensorBoard's files.
+    """Read a run's estimates from its ``evaluations.npz``, SB3's or ours, and from our bands in its TensorBoard files.
 
     Evaluations come first, then the recent episodes, the targets' returns and their values. A band is taken to be at
     95%, and a value's ``gamma`` is NaN, as the files do not hold those.
@@ -32,14 +32,14 @@ def read_history(folder: AnyPath) -> History:
         raise ValueError(f"{os.fspath(folder)} is no folder")
     evaluations = _evaluations(Path(folder, "evaluations.npz"))
     bands = [estimate for estimate in _bands(folder) if not (evaluations and estimate.target == EVAL)]
-    if not evaluations + bands:
+    if not (evaluations or bands):
         raise ValueError(f"{os.fspath(folder)} holds no evaluations.npz, and no TensorBoard file with a band")
-    return History(
-        evaluations + sorted(bands, key=lambda e: (e.metric == REWARD, e.target != EVAL, e.target != "recent"))
-    )
+    bands.sort(key=lambda e: (e.metric == REWARD, e.target != EVAL, e.target != "recent"))
+    return History(evaluations + bands)
 
 
 def _evaluations(path: Path) -> list[Estimate]:
+    """Return an estimate for each evaluation in an EvalCallback's file, if there is one."""
     if not path.exists():
         return []
     try:
@@ -53,36 +53,43 @@ def _evaluations(path: Path) -> list[Estimate]:
     ]
 
 
-def _bands(folder: AnyPath) -> list[Estimate]:
+def _bands(folder: AnyPath) -> Iterator[Estimate]:
+    """Yield an estimate for each point of each band in the folder's TensorBoard files."""
     events = EventAccumulator(os.fspath(folder), {"scalars": 0, "tensors": 0}, purge_orphaned_data=False).Reload()
-    tags, estimates = events.Tags()["scalars"], []
+    tags = events.Tags()
     series = {(RETURN, EVAL): EVAL_TAGS}
-    for match in filter(None, (re.fullmatch(r"([^/]+)/(.+)/mean", tag) for tag in tags)):
-        metric = REWARD if match[1] == "value" else match[1]
+    for tag in tags["scalars"]:
         # A band whose name has a parenthesis is written twice.
-        if "（" not in match[0] or match[0].replace("（", "(") not in tags:
+        is_copy = "（" in tag and tag.replace("（", "(") in tags["scalars"]
+        if not is_copy and (match := re.fullmatch(r"([^/]+)/(.+)/mean", tag)):
+            metric = REWARD if match[1] == "value" else match[1]
             series[metric, match[2]] = band_tags(metric, match[2])
     for (metric, target), band in series.items():
-        if set(band) <= set(tags):
-            # A run that SB3's own callback began has means without bands, so they are paired by their steps.
-            means, lowers, uppers = ({point.step: point.value for point in events.Scalars(tag)} for tag in band)
-            notes = _notes(events, notes_tag(metric, target))
-            for step in filter(means.__contains__, filter(uppers.__contains__, lowers)):
-                note = next((text for written, text in reversed(notes) if written <= step), _UNBOUNDED)
-                estimate = _estimate(target, means[step], Interval(lowers[step], uppers[step]), note)
-                gamma = math.nan if metric == REWARD else 1
-                estimates.append(replace(estimate, timestep=step, metric=metric, gamma=gamma))
-    return estimates
+        if not set(band) <= set(tags["scalars"]):
+            continue
+        text_tag = f"{notes_tag(metric, target)}/text_summary"
+        notes = events.Tensors(text_tag)[::-1] if text_tag in tags["tensors"] else []
+        # A run that SB3's own callback began has means without bands, so they are paired by their steps.
+        means, lowers, uppers = ({point.step: point.value for point in events.Scalars(tag)} for tag in band)
+        for step in lowers:
+            if step in means and step in uppers:
+                earlier = (note.tensor_proto.string_val[0].decode() for note in notes if note.step <= step)
+                fit = _fit(means[step], Interval(lowers[step], uppers[step]), next(earlier, "This report had no band."))
+                yield replace(
+                    Estimate.of(fit, target, _OF_RETURNS, 0, None),
+                    timestep=step,
+                    metric=metric,
+                    gamma=math.nan if metric == REWARD else 1,
+                    method="unknown",
+                    gain="unknown",
+                )
 
 
-def _notes(events: EventAccumulator, tag: str) -> list[tuple[int, str]]:
-    written = events.Tensors(text) if (text := f"{tag}/text_summary") in events.Tags()["tensors"] else []
-    return [(each.step, each.tensor_proto.string_val[0].decode()) for each in written]
-
-
-def _estimate(target: str, value: float, band: Interval, note: str) -> Estimate:
-    """No number is logged without a band, but the note tells of a run whose every return was 0."""
-    if not math.isfinite(band.width) and note.startswith(NO_VARIATION):
+def _fit(value: float, band: Interval, note: str) -> Fit:
+    """Return a fit whose interval is this band, or that has none for the reason in the note."""
+    if math.isfinite(band.width):
+        return Fit(value, np.zeros(2), math.inf, (Include(band, ""),))
+    # No number is logged without a band, but this note shows that every return was 0.
+    if note.startswith(NO_VARIATION):
         value, note = 0.0, NO_VARIATION
-    fit = Fit(value, np.zeros(2), math.inf, (Include(band, ""),))
-    return Estimate.of(fit if math.isfinite(band.width) else fit.refusing(note), target, _OF_RETURNS, 0, None)
+    return Fit(value, np.zeros(2), math.inf).refusing(note)

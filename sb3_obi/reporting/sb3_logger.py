@@ -4,33 +4,34 @@ import math
 import zlib
 from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
+from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from stable_baselines3.common.logger import HumanOutputFormat, Logger, TensorBoardOutputFormat
 
-from sb3_obi.core.display import digits_for
 from sb3_obi.core.estimate import Estimate
-from sb3_obi.reporting.tensorboard import TensorBoardReport, band_scalars, diagnostic_scalars, section_of
+from sb3_obi.reporting.tensorboard import TensorBoardReport, scalars, section_of
 
 _OUTPUTS = ("stdout", "log", "csv", "json", "tensorboard")
 _LONGEST_PRINTED_LABEL = 26
-
+"""SB3 cuts a longer key short when it prints it, and raises if two keys then match."""
 _owners: MutableMapping[Logger, dict[tuple[str, str], object]] = WeakKeyDictionary()
+"""For each logger, the callback that writes each metric and label."""
 
 
 def boards_of(logger: Logger, with_diagnostics: bool = False) -> list[TensorBoardReport]:
-    outputs = logger.output_formats
+    """Return a report for each of the logger's TensorBoard outputs."""
     return [
         TensorBoardReport(output.writer, with_diagnostics)
-        for output in outputs
+        for output in logger.output_formats
         if isinstance(output, TensorBoardOutputFormat)
     ]
 
 
 @contextmanager
 def pending_held(logger: Logger) -> Iterator[None]:
-    """Keep what has been recorded so far out of any dump within this."""
+    """Hide the values that the logger has recorded so far from any dump inside the block, and then restore them."""
     tables: list[dict[str, Any]] = [logger.name_to_value, logger.name_to_count, logger.name_to_excluded]
     held = [dict(table) for table in tables]
     for table in tables:
@@ -43,71 +44,69 @@ def pending_held(logger: Logger) -> Iterator[None]:
 
 
 class LoggerReport:
-    """
-    :param series: The metric and the target of each
-    :param owner: Stands for the callback. If two share a logger and a target's name, the second is numbered
+    """Writes one callback's estimates to an SB3 logger.
+
+    :param series: The metric and the target of each curve
+    :param owner: An object that stands for the callback. If two share a logger and a target's name, the second's
+        labels get a number
     """
 
     def __init__(self, logger: Logger, series: list[tuple[str, str]], owner: object, with_diagnostics: bool) -> None:
-        self.logger, self.with_diagnostics = logger, with_diagnostics
+        self.logger = logger
+        self.with_diagnostics = with_diagnostics
         self.boards = boards_of(logger, with_diagnostics)
-        owners, self.labels = _owners.setdefault(logger, {}), {}
+        self.labels = {}
+        owners = _owners.setdefault(logger, {})
         for metric, name in series:
-            candidates = (name if number == 1 else f"{name}_{number}" for number in range(1, len(owners) + 2))
-            free = (label for label in candidates if owners.setdefault((metric, label), owner) is owner)
-            self.labels[metric, name] = next(free)
+            labels = (f"{name}_{number}" if number > 1 else name for number in count(1))
+            self.labels[metric, name] = next(
+                each for each in labels if owners.setdefault((metric, each), owner) is owner
+            )
         self.values: dict[str, float | str] = {}
         self.excluded: dict[str, tuple[str, ...]] = {}
         self.timestep = 0
         self.reached_files = False
 
     def write(self, estimates: list[Estimate]) -> None:
-        """TensorBoard gets them now, and the other outputs with SB3's next dump."""
+        """Record a report. TensorBoard gets it now, and the other outputs with SB3's next dump."""
         self.reached_files |= self._was_dumped()
-        self.values, self.timestep = {}, estimates[0].timestep
-        outputs: dict[str, set[str]] = {}
-        for estimate in estimates:
-            for key, number, wanted_in in _entries(
-                self.labels[estimate.metric, estimate.target], estimate, self.with_diagnostics
-            ):
-                self.values[key], outputs[key] = number, outputs.get(key, set()) | wanted_in
-        self.excluded = {key: tuple(name for name in _OUTPUTS if name not in outputs[key]) for key in self.values}
-        for key, number in self.values.items():
-            self.logger.record(key, number, self.excluded[key])
+        self.values, self.excluded = {}, {}
+        self.timestep = estimates[0].timestep
+        labelled = [(self.labels[estimate.metric, estimate.target], estimate) for estimate in estimates]
+        for label, estimate in labelled:
+            short = label if len(label) <= _LONGEST_PRINTED_LABEL else f"{label[:17]}~{zlib.crc32(label.encode()):08x}"
+            printed = f"{section_of(estimate.metric)}/{short}"
+            self._record(printed, " ".join(estimate.as_text()), estimate.bounded, "stdout", "log")
+            for key, number in scalars(label, estimate, self.with_diagnostics).items():
+                self._record(key, number, math.isfinite(number), "json")
+                # SB3 writes the CSV header unquoted.
+                quoted = '"' + key.replace('"', '""') + '"' if set(key) & set(',"') else key
+                self._record(quoted, number, not math.isnan(number), "csv")
         for board in self.boards:
-            for estimate in estimates:
-                board.write(self.labels[estimate.metric, estimate.target], estimate)
+            for each in labelled:
+                board.write(*each)
             board.writer.flush()
 
+    def _record(self, key: str, value: float | str, is_shown: bool, *outputs: str) -> None:
+        """Record a value, and if it ``is_shown``, add these to the outputs that get it."""
+        self.values[key] = value
+        self.excluded[key] = tuple(
+            name for name in self.excluded.get(key, _OUTPUTS) if not (is_shown and name in outputs)
+        )
+        self.logger.record(key, value, self.excluded[key])
+
     def _was_dumped(self) -> bool:
-        return any(key not in self.logger.name_to_value for key in self.values)
+        return not self.values.keys() <= self.logger.name_to_value.keys()
 
     def finish(self) -> None:
-        """No dump follows the end of training. Files get a row of our own only if they would have none."""
-        if self._was_dumped() or not self.values:
+        """Print the last report, as no dump follows the end of training. Files get it only if they have no other."""
+        if self._was_dumped():
             return
         for key in self.values:
             del self.logger.name_to_value[key], self.logger.name_to_excluded[key]
-        is_empty = all(len(names) == len(_OUTPUTS) for names in self.excluded.values())
-        for output in () if is_empty else self.logger.output_formats:
-            printed = isinstance(output, HumanOutputFormat)
-            if printed or not (self.reached_files or isinstance(output, TensorBoardOutputFormat)):
+        if set(self.excluded.values()) <= {_OUTPUTS}:
+            return
+        for output in self.logger.output_formats:
+            is_printed = isinstance(output, HumanOutputFormat)
+            if is_printed or not (self.reached_files or isinstance(output, TensorBoardOutputFormat)):
                 output.write(self.values, self.excluded, self.timestep)
-
-
-def _entries(label: str, estimate: Estimate, with_diagnostics: bool) -> Iterator[tuple[str, float | str, set[str]]]:
-    """Each key, its value, and the outputs that want it."""
-    # SB3 cuts long keys short when it prints them, and raises if two then match.
-    short = label if len(label) <= _LONGEST_PRINTED_LABEL else f"{label[:17]}~{zlib.crc32(label.encode()):08x}"
-    digits = digits_for(estimate.value, estimate.lower, estimate.upper)
-    band = f"{estimate.value:.{digits}f} [{estimate.lower:.{digits}f}, {estimate.upper:.{digits}f}]"
-    yield f"{section_of(estimate.metric)}/{short}", band, {"stdout", "log"} if estimate.bounded else set()
-    diagnostics = diagnostic_scalars(label, estimate) if with_diagnostics else {}
-    for key, number in (band_scalars(label, estimate) | diagnostics).items():
-        yield key, number, {"json"} if math.isfinite(number) else set()
-        # SB3 writes the CSV header unquoted.
-        yield (
-            '"' + key.replace('"', '""') + '"' if set(key) & set(',"') else key,
-            number,
-            set() if math.isnan(number) else {"csv"},
-        )

@@ -1,89 +1,94 @@
 """Write estimates to TensorBoard, with a shaded band for each target."""
 
 import math
+import os
 import warnings
 from collections.abc import MutableMapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from torch.utils.tensorboard import SummaryWriter
 
-from sb3_obi.core.estimate import Estimate
+from sb3_obi.core.display import sentences
+from sb3_obi.core.estimate import MATRIX, NO_GAIN, Estimate
 from sb3_obi.core.metrics import RETURN, REWARD
+from sb3_obi.policies.sb3.loading import AnyPath
 
 EVAL = "eval"
 EVAL_TAGS = ["eval/mean_reward", "eval/reward_lower", "eval/reward_upper"]
-# TensorBoard keeps only the last layout of a run, so everyone who shares a writer must send all of them.
+"""The tags of ``EvalCallback``'s band. The first is SB3's own."""
 _charts: MutableMapping[SummaryWriter, dict[str, list[object]]] = WeakKeyDictionary()
+"""Each writer's charts. TensorBoard keeps only a run's last layout, so every layout must hold all of them."""
 
 
 def section_of(metric: str) -> str:
+    """Return the first part of the tags for this metric."""
     return "value" if metric == REWARD else metric
 
 
 def tag_of(estimate: Estimate) -> str:
+    """Return the name of the curve that an estimate belongs to, such as "value/current"."""
     return f"{section_of(estimate.metric)}/{estimate.target}"
 
 
 def band_tags(metric: str, label: str) -> list[str]:
+    """Return the tags of a curve's mean, lower end and upper end."""
     return [f"{section_of(metric)}/{label}/{name}" for name in ("mean", "lower", "upper")]
 
 
 def notes_tag(metric: str, label: str) -> str:
+    """Return the tag of a curve's notes and caveats."""
     return f"{section_of(metric)}_notes/{label}"
 
 
-def band_scalars(label: str, estimate: Estimate) -> dict[str, float]:
-    return _band(band_tags(estimate.metric, label), estimate)
+def scalars(label: str, estimate: Estimate, with_diagnostics: bool) -> dict[str, float]:
+    """Return an estimate's numbers by tag. Without an interval the band's are NaN, which leaves a gap in the curve."""
+    band = (estimate.value, estimate.lower, estimate.upper) if estimate.bounded else (math.nan,) * 3
+    numbers = dict(zip(band_tags(estimate.metric, label), band, strict=True))
+    # The return's diagnostics would only repeat the value's.
+    if with_diagnostics and estimate.metric != RETURN:
+        for name, number in {"width": estimate.width, **estimate.diagnostics}.items():
+            # These two measure how far scalar steps are from the solution, and are otherwise always 0.
+            if name not in ("mspbe", "neu") or estimate.gain not in (MATRIX, NO_GAIN):
+                numbers[f"{section_of(estimate.metric)}_diagnostics/{label}/{name}"] = number
+    return numbers
 
 
-def _band(tags: list[str], estimate: Estimate) -> dict[str, float]:
-    """Without an interval all three are NaN, which leaves a gap in the curve."""
-    numbers = (estimate.value, estimate.lower, estimate.upper) if estimate.bounded else (math.nan,) * 3
-    return dict(zip(tags, numbers, strict=True))
-
-
-def diagnostic_scalars(label: str, estimate: Estimate) -> dict[str, float]:
-    """Those of the return would only repeat the value's."""
-    numbers = {} if estimate.metric == RETURN else {"width": estimate.width, **estimate.diagnostics}
-    # The matrix gain solves TD's equations exactly, so these are always 0.
-    solved = ("mspbe", "neu") if estimate.gain == "matrix" else ()
-    section = f"{section_of(estimate.metric)}_diagnostics/{label}"
-    return {f"{section}/{name}": number for name, number in numbers.items() if name not in solved}
-
-
+@dataclass
 class TensorBoardReport:
-    """:param with_diagnostics: Otherwise it writes only the bands, and why one is missing"""
+    """Writes estimates with a TensorBoard writer.
 
-    def __init__(self, writer: SummaryWriter, with_diagnostics: bool) -> None:
-        self.writer, self.with_diagnostics = writer, with_diagnostics
-        self.remarks: dict[str, str] = {}
+    :param with_diagnostics: Whether to write more than the bands and the reason why one is missing
+    :param remarks: The text that was last written under each curve's notes
+    """
+
+    writer: SummaryWriter
+    with_diagnostics: bool
+    remarks: dict[str, str] = field(default_factory=dict)
 
     def write(self, label: str, estimate: Estimate) -> None:
-        section, tags = section_of(estimate.metric), band_tags(estimate.metric, label)
-        # TensorBoard draws no band for a tag with an opening parenthesis, so such a band gets a copy without.
-        drawn = [tag.replace("(", "（") for tag in tags]
-        if tags[0] not in self.remarks:
-            self.add_chart(label, estimate, drawn)
-        diagnostics = diagnostic_scalars(label, estimate) if self.with_diagnostics else {}
-        for tag, number in (_band(tags, estimate) | _band(drawn, estimate) | diagnostics).items():
+        """Add an estimate to the curve with this label."""
+        numbers = scalars(label, estimate, self.with_diagnostics)
+        # TensorBoard draws no band for a tag with an opening parenthesis, so such a band gets a copy without one.
+        drawn = {tag.replace("(", "（"): numbers[tag] for tag in band_tags(estimate.metric, label)}
+        text_tag = notes_tag(estimate.metric, label)
+        if text_tag not in self.remarks:
+            self.add_chart(label, estimate, list(drawn))
+        for tag, number in (numbers | drawn).items():
             self.writer.add_scalar(tag, number, estimate.timestep)
-        # NumPy cannot cut a range that is all rounding into bins.
-        if (
-            diagnostics
-            and estimate.bounded
-            and len(estimate.replicates)
-            and 1e-9 * abs(estimate.value) < estimate.std_error < 1e150
-        ):
-            self.writer.add_histogram(f"{section}_replicates/{label}", estimate.replicates, estimate.timestep, "auto")
-        note = estimate.note if self.with_diagnostics or not estimate.bounded else None
-        remarks = " ".join(filter(None, (note, estimate.caveat)))
-        if remarks != self.remarks.get(tags[0], ""):
-            self.writer.add_text(notes_tag(estimate.metric, label), remarks or "Nothing to note.", estimate.timestep)
-        self.remarks[tags[0]] = remarks
+        # NumPy cannot cut a range into bins if it is all rounding error, or if it overflows.
+        has_bins = len(estimate.replicates) and 1e-9 * abs(estimate.value) < estimate.std_error < 1e150
+        if len(numbers) > len(drawn) and estimate.bounded and has_bins:
+            tag = f"{section_of(estimate.metric)}_replicates/{label}"
+            self.writer.add_histogram(tag, estimate.replicates, estimate.timestep, "auto")
+        remarks = sentences(estimate.note if self.with_diagnostics or not estimate.bounded else None, estimate.caveat)
+        if remarks != self.remarks.get(text_tag, ""):
+            self.writer.add_text(text_tag, remarks or "Nothing to note.", estimate.timestep)
+        self.remarks[text_tag] = remarks
 
     def add_chart(self, label: str, estimate: Estimate, tags: list[str]) -> None:
-        """:param tags: Of the mean, the lower end and the upper"""
+        """Add a band to the Custom Scalars tab, from the tags of its mean, lower end and upper end."""
         discount = f", gamma={estimate.gamma:g}" * (estimate.metric != RETURN)
         charts = _charts.setdefault(self.writer, {})
         charts[f"{label}: {estimate.quantity}{discount}, {100 * estimate.confidence_level:g}% band"] = ["Margin", tags]
@@ -93,10 +98,10 @@ class TensorBoardReport:
 
 
 class TensorBoardFolder:
-    """A run of its own. If the disk fills, it stops writing, so that the evaluation is not lost with it."""
+    """Writes estimates to a TensorBoard run of their own. If the disk fills, it warns and stops writing."""
 
-    def __init__(self, path: str) -> None:
-        self.report = TensorBoardReport(SummaryWriter(path), with_diagnostics=True)
+    def __init__(self, path: AnyPath) -> None:
+        self.report = TensorBoardReport(SummaryWriter(os.fspath(path)), with_diagnostics=True)
         self.failed = False
 
     def write(self, estimates: dict[str, Estimate]) -> None:

@@ -1,4 +1,4 @@
-"""Spend episodes only on comparisons that are still in doubt."""
+"""Compare policies sequentially on shared seeds, and play more episodes only while a comparison is in doubt."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,26 +10,34 @@ import numpy as np
 from sb3_obi.common.arrays import Array
 from sb3_obi.core.guards import Binomial, RareOutcome
 from sb3_obi.core.returns import Returns
+from sb3_obi.core.settings import Settings
 from sb3_obi.inference.intervals import IntervalRule
 from sb3_obi.lsa.weights import Weights
 
 _GROWTH = 1.5
-RAREST_OF_WINNER, RAREST_OF_LOSER = 1 / 20, 1 / 7
-"""A race plays enough episodes for outcomes this rare to show: a failure of its winner's, and a loser's jackpot."""
+"""Each look of a race has so many times the episodes of the last. More looks waste fewer, but each must be stricter."""
+_RAREST_OF_WINNER = 1 / 20
+"""A race's winner plays enough episodes to show a failure with this chance, since no bound allows for an unseen one."""
+_RAREST_OF_LOSER = 1 / 7
+"""Every other policy plays enough to show a jackpot with this chance. Losers are many, so they get fewer episodes."""
 FEWEST_TO_TRUST = 30
-"""Episodes, in which a mishap that comes one time in ten all but surely shows. No bound can allow for one unseen."""
-_WEIGHTS = Weights(0, 200)
+"""So many episodes show a failure that comes one time in ten with a chance of 96%."""
 _WORTH_MORE = IntervalRule("se", 0.8)
-"""A wrong choice between near checkpoints costs little, so this is no strict test."""
+"""``is_better`` plays on while this interval holds 0. It is not strict, as confusing near checkpoints costs little."""
+_WEIGHTS = Weights(0, Settings.n_bootstrap)
 
 
 class Contestant:
-    """:param play: From the numbers of some episodes to their returns and their lengths"""
+    """A policy in a comparison, with the returns and lengths of the episodes that it has played so far.
+
+    :param play: Takes the numbers of some episodes, plays them, and returns their returns and their lengths
+    :param seed: The seed of episode 0
+    """
 
     def __init__(self, play: Callable[[range], tuple[Array, Array]], seed: int, is_rate: bool = False) -> None:
         self.play = play
         self.returns = Returns(np.zeros(0), seed, is_rate)
-        self.lengths = np.zeros(0, np.int64)
+        self.lengths = np.zeros(0)
 
     def __len__(self) -> int:
         return len(self.returns)
@@ -39,16 +47,18 @@ class Contestant:
         return float(self.returns.values.mean())
 
     def play_up_to(self, n_episodes: int) -> None:
+        """Play those of the first ``n_episodes`` that have not been played yet."""
         if n_episodes > len(self):
             returns, lengths = self.play(range(len(self), n_episodes))
             self.returns = replace(self.returns, values=np.append(self.returns.values, returns))
-            self.lengths = np.append(self.lengths, lengths).astype(np.int64)
+            self.lengths = np.append(self.lengths, lengths)
 
 
 def is_better(challenger: Contestant, best: Contestant, most_episodes: int) -> bool:
-    """By the paired difference. The challenger's episodes are doubled while its sign is in doubt.
+    """Return whether the challenger beats the best so far on the same seeds.
 
-    One that equals the best in every episode that the best has played wins, for having trained longer.
+    The episodes are doubled while the sign of the difference is in doubt. A challenger that ties in every episode that
+    the best has played wins, because it has trained longer.
     """
     while True:
         best.play_up_to(len(challenger))
@@ -60,9 +70,10 @@ def is_better(challenger: Contestant, best: Contestant, most_episodes: int) -> b
 
 
 class Outcome(NamedTuple):
-    """
-    :param rivals: Those that might still beat the leader by more than the tolerance, when the episodes ran out
-    :param alive: Those that were not shown to be worse than another
+    """The result of a race.
+
+    :param rivals: The policies that might still beat the leader by more than the tolerance when the episodes ran out
+    :param alive: The policies that were not shown to be worse than another
     """
 
     leader: str
@@ -71,26 +82,29 @@ class Outcome(NamedTuple):
 
 
 def episodes_to_show(chance: float, error_rate: float) -> int:
-    """The number of episodes that lack an outcome with this chance only ``error_rate`` of the time."""
+    """Return the number of episodes from which an outcome with this chance is absent only at the error rate."""
     return math.ceil(math.log(error_rate) / math.log1p(-chance))
 
 
 def rarest_shown(n_episodes: int, error_rate: float) -> float:
-    """The inverse of ``episodes_to_show``."""
+    """Return the chance of an outcome that is absent from so many episodes at the error rate."""
     return float(1 - error_rate ** (1 / n_episodes))
 
 
 def error_rates_of_unseen(error_rate: float, n_policies: int) -> tuple[float, float]:
-    """For the winner, and for a loser. Each kind gets half; any policy but the true best could be a lucky winner."""
+    """Return the error rates allowed for missing a rare failure of the winner, and a rare jackpot of a loser.
+
+    Each gets half. The first is shared further, as any policy but the true best could win by missing its failures.
+    """
     return error_rate / 2 / max(n_policies - 1, 1), error_rate / 2
 
 
 def looks(most_episodes: int, error_rate: float, n_policies: int) -> tuple[list[int], int]:
-    """The numbers of episodes at which a race compares policies, and the fewest from which it names a winner."""
+    """Return the numbers of episodes at which a race compares policies, and the fewest from which it names a winner."""
     of_winner, of_loser = error_rates_of_unseen(error_rate, n_policies)
-    first = episodes_to_show(RAREST_OF_LOSER, of_loser)
-    to_win = min(episodes_to_show(RAREST_OF_WINNER, of_winner), most_episodes)
-    # The sizes grow evenly, and one of them is the winner's.
+    first = episodes_to_show(_RAREST_OF_LOSER, of_loser)
+    to_win = min(episodes_to_show(_RAREST_OF_WINNER, of_winner), most_episodes)
+    # The sizes grow geometrically, and one of them is the winner's.
     powers = range(
         -int(math.log(max(to_win / first, 1), _GROWTH)) + 1, math.ceil(math.log(most_episodes / to_win, _GROWTH))
     )
@@ -101,8 +115,8 @@ def looks(most_episodes: int, error_rate: float, n_policies: int) -> tuple[list[
 def race(contestants: Mapping[str, Contestant], tolerance: float, error_rate: float, most_episodes: int) -> Outcome:
     """Play until the leader is shown to be within ``tolerance`` of every other.
 
-    A rival plays on while the lower bound of the leader less it is at most ``−tolerance``, and otherwise sits out.
-    The winner can be too bad only if, at some look, the lower bound of some policy less the true best was too
+    A rival plays on while the lower bound of the leader minus it is at most ``−tolerance``, and otherwise sits out.
+    The winner can be too bad only if, at some look, the lower bound of some policy minus the true best was too
     high. So the error rate is shared among the looks and the other policies (Bonferroni).
     """
     sizes, fewest_to_win = looks(most_episodes, error_rate, len(contestants))
@@ -129,25 +143,32 @@ def race(contestants: Mapping[str, Contestant], tolerance: float, error_rate: fl
 
 
 def _ceiling(contestant: Contestant) -> float:
-    """Its return, if it has always succeeded, or has always earned 1 a step for one length, as a balanced pole does."""
+    """Return the highest return possible if the contestant has earned it in every episode, and otherwise infinity.
+
+    That is known for a success rate, and for a reward of 1 at every step up to one time limit, as in CartPole.
+    """
     values = contestant.returns.values
     is_full = values == (1 if contestant.returns.is_binary else contestant.lengths)
     return float(values[0]) if is_full.all() and not np.ptp(values) else math.inf
 
 
 def _lead(leader: Contestant, rival: Contestant, at_each_look: IntervalRule, at_all_looks: IntervalRule) -> float:
-    """A lower bound. A rare outcome that one look lacks, all before it lacked too, so its chance need not be shared.
+    """Return a lower bound on the leader's value minus the rival's.
 
-    Against a constant, pairing gains nothing, so all of the leader's episodes count.
+    A rare outcome that one look lacks was absent at all earlier looks too, so its error rate is not shared among them.
     """
     ceiling = _ceiling(rival)
-    fit = leader.returns.less(rival.returns, _WEIGHTS) if math.isinf(ceiling) else leader.returns.mean(_WEIGHTS)
+    if math.isfinite(ceiling):
+        # Pairing with a constant gains nothing, so all of the leader's episodes count.
+        fit = leader.returns.mean(_WEIGHTS)
+    else:
+        ceiling = 0
+        fit = leader.returns.less(rival.returns, _WEIGHTS)
+        # The leader's later episodes may show a failure that the shared ones lack.
+        shared = leader.returns.values[: len(rival)]
+        fit = fit.guarded(RareOutcome(fit.value, len(shared), shared.min() - leader.returns.values.min(), 0))
     if fit.refusal:
         return -math.inf
-    if math.isinf(ceiling):
-        # The leader's later episodes may show a mishap that the shared ones lack.
-        shared = leader.returns.values[: len(rival)]
-        fit = fit.guarded(RareOutcome(fit.value, len(shared), float(shared.min() - leader.returns.values.min()), 0))
     central = at_each_look(fit.value, fit.deviations, fit.n_effective)
     exact = (guard.reach(at_all_looks) for guard in fit.guards if isinstance(guard, Binomial))
-    return fit.reached(central | next(exact, central), at_all_looks).lower - (0 if math.isinf(ceiling) else ceiling)
+    return fit.reached(central | next(exact, central), at_all_looks).lower - ceiling

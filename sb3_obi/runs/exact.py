@@ -1,4 +1,4 @@
-"""Exact answers for environments with a transition table, to judge estimates by."""
+"""Solve envs that have a transition table, to get exact answers that estimates can be judged by."""
 
 import numpy as np
 
@@ -14,34 +14,36 @@ from sb3_obi.sources.live.single_env import Env
 
 
 def exact_value(env: str | Env, policy: PolicyLike, gamma: float = 0.99, horizon: int | None = None) -> float:
-    """The value that ``evaluate`` estimates, from the table ``P``. Wrappers that change rewards are not seen.
+    """Return the value that ``evaluate`` estimates, from the env's table ``P``.
+
+    Wrappers that change the rewards are not seen.
 
     >>> round(exact_value(LAKE, optimal_q_table(LAKE)), 3)
     0.542
 
-    :param horizon: For ``gamma=1``; by default the env's time limit
+    :param horizon: The number of steps that count if ``gamma`` is 1. By default it is the env's time limit
     """
     env = _made(env)
     table = TransitionTable.of(env)
     settings = Settings(gamma, horizon or environments.time_limit(environments.vectorized("env", env)))
-    observation_space, action_space = env.observation_space, env.action_space
-    policy = conversion.bound("policy", policy, observation_space, action_space)
+    spaces = env.observation_space, env.action_space
+    policy = conversion.bound("policy", policy, *spaces)
     if not policy.markov:
         raise ValueError("policy has memory, so it has no table of probabilities")
-    probabilities = action_probabilities(policy, observation_space, action_space, table.observation_of_state)
+    probabilities = action_probabilities(policy, *spaces, table.observation_of_state)
     check_acts(probabilities[table.reached(probabilities)])
     return float(table.start @ table.values(probabilities, gamma, settings.return_horizon))
 
 
 def optimal_q_table(env: str | Env, gamma: float = 0.99) -> Array:
-    """Q*, as (n_states, n_actions), by policy iteration."""
+    """Return the optimal Q-table, of shape (n_states, n_actions), found by policy iteration on the env's table."""
     return _observed_table(env, gamma).optimal_q(gamma)
 
 
 def q_learning(
     env: str | Env, gamma: float = 0.99, n_steps: int = 5_000_000, epsilon: float = 0.3, seed: int | None = 0
 ) -> Array:
-    """A Q-table from ε-greedy tabular Q-learning, on episodes sampled from the env's table."""
+    """Return a Q-table learnt by ε-greedy tabular Q-learning, on episodes sampled from the env's table."""
     check_count("n_steps", n_steps, 1)
     check_real("epsilon", epsilon, lambda x: 0 <= x <= 1, "from 0 to 1")
     return _observed_table(env, gamma).q_learning(float(gamma), n_steps, float(epsilon), np.random.default_rng(seed))

@@ -2,47 +2,46 @@
 
 import math
 import os
-import pickle
 import re
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv
 from tqdm.auto import tqdm
 
-from sb3_obi.common.arrays import Array, check_count, check_real
-from sb3_obi.core.comparison import Estimates, Ranking, compare
+from sb3_obi.common.arrays import check_count, check_real
+from sb3_obi.core.comparison import Estimates, Ranking, all_differences, compare
 from sb3_obi.core.estimate import Estimate, table_of
-from sb3_obi.core.metrics import RETURN, Metric, measured
+from sb3_obi.core.metrics import RETURN, Metric
 from sb3_obi.core.settings import Settings
 from sb3_obi.policies import conversion
-from sb3_obi.policies.base import Policy
 from sb3_obi.policies.conversion import PolicyLike
 from sb3_obi.policies.sb3.loading import AnyPath
 from sb3_obi.runs.contest import Contestant, error_rates_of_unseen, looks, race, rarest_shown
-from sb3_obi.runs.feeds import EnvFeed
-from sb3_obi.runs.tasks import episode_tasks, maker_for_workers
-from sb3_obi.runs.workers import Workers, packed
-from sb3_obi.sources.live.copying import made_apart
+from sb3_obi.runs.env_runner import EnvRunner, PlaySeeds, returns_and_lengths
+from sb3_obi.runs.workers import Workers
 from sb3_obi.sources.live.environments import AnyEnv
-from sb3_obi.sources.live.player import needs_masks
-from sb3_obi.sources.live.rollout import longest_episode, play_round
-from sb3_obi.sources.live.rounds import MOST_EPISODES, Rounds
+from sb3_obi.sources.live.rounds import MOST_EPISODES
 from sb3_obi.sources.logs.opening import is_log
 
+SomePolicies = Mapping[str, PolicyLike] | Sequence[AnyPath] | AnyPath
+
 _N_ENVS = 8
+"""An env id is made so many times. The looks of a race are a few episodes apart, so more envs would stand idle."""
 
 
 @dataclass(frozen=True, repr=False)
 class Selection(Ranking):
-    """
-    :param estimates: Each policy's, from the episodes that it played. The winner's is somewhat lucky
-    :param rivals: Those that might still be better than ``best`` by more than ``tolerance``
+    """The result of ``select_best``.
+
+    :param estimates: Each policy's estimate, from the episodes that it played. Being chosen biases the winner's upwards
+    :param rivals: The policies that might still be better than ``best`` by more than ``tolerance``
+    :param alive: The policies that were not shown to be worse than the leader
     """
 
     estimates: Estimates
@@ -64,24 +63,20 @@ class Selection(Ranking):
 
     @property
     def verdict(self) -> str:
-        margin = f" within {self.tolerance:g} of" * bool(self.tolerance)
-        if not self.rivals:
-            sure = f"{100 * self.confidence_level:g}% sure, from {self.n_steps:,} steps"
-            return f"{self.best} is{margin} the best, {sure}. {self._unseen}"
-        return (
-            f"{self.best} leads, but the episodes ran out while {', '.join(self.rivals)} might be better. "
-            "Raise tolerance or n_episodes."
-        )
-
-    @property
-    def _unseen(self) -> str:
-        """How rare an outcome the episodes could have missed."""
+        """A few sentences that name the winner and say how rare an outcome the episodes could have missed."""
+        if self.rivals:
+            return (
+                f"{self.best} leads, but the episodes ran out while {', '.join(self.rivals)} might be better. "
+                "Raise tolerance or n_episodes."
+            )
         n_played = [len(self.estimates[name].returns or ()) for name in self.order]
-        rates = error_rates_of_unseen(1 - self.confidence_level, len(self.order))
-        winner, loser = (1 / rarest_shown(n, rate) for n, rate in zip((n_played[0], min(n_played)), rates, strict=True))
-        of_losers = f", or a jackpot of another policy's rarer than 1 in {loser:.0f}" * (len(self.order) > 1)
+        of_winner, of_loser = error_rates_of_unseen(1 - self.confidence_level, len(self.order))
+        margin = f" within {self.tolerance:g} of" * bool(self.tolerance)
+        jackpot = f", or a jackpot of another policy's rarer than 1 in {1 / rarest_shown(min(n_played), of_loser):.0f}"
         return (
-            f"It could have missed a failure of {self.best}'s that is rarer than 1 episode in {winner:.0f}{of_losers}."
+            f"{self.best} is{margin} the best, {100 * self.confidence_level:g}% sure, from {self.n_steps:,} steps. "
+            f"It could have missed a failure of {self.best}'s that is rarer than 1 episode in "
+            f"{1 / rarest_shown(n_played[0], of_winner):.0f}{jackpot * (len(n_played) > 1)}."
         )
 
     def __str__(self) -> str:
@@ -92,7 +87,7 @@ class Selection(Ranking):
 
 
 def select_best(
-    policies: Mapping[str, PolicyLike] | Sequence[AnyPath] | AnyPath,
+    policies: SomePolicies,
     env: AnyEnv,
     tolerance: float = 0,
     *,
@@ -105,74 +100,66 @@ def select_best(
     executor: Executor | None = None,
     progress_bar: bool | None = None,
 ) -> Selection:
-    """Play the policies on the same seeds, drop losers early, and stop once the winner is clear.
+    """Find the best policy. All play the same seeds, losers are dropped early, and it stops once the winner is clear.
 
     >>> select_best({"worst": -q_table, "best": q_table}, LAKE).best
     'best'
 
-    :param policies: A dict of them by name, paths of saved models, or a folder of those
+    :param policies: A dict of policies by name, paths of saved models, or a folder of those
     :param tolerance: How far below the very best the winner may be
-    :param n_episodes: The most that each plays
+    :param n_episodes: The most episodes that each policy plays
     :param confidence_level: The chance that a winner which is called clear is within the tolerance
-    :param metric: Its undiscounted sum over an episode is what should be high
+    :param metric: What is summed over an episode, without a discount. The highest mean wins
     :param horizon: Cut episodes short after this many steps
     :param n_jobs: Share the episodes among this many local processes; -1 for one on each core
-    :param executor: Or among the workers of this
-    :param progress_bar: By default, shown on a terminal once the work has taken two seconds
+    :param executor: Share them among the workers of this executor instead
+    :param progress_bar: Whether to show one. By default it is shown on a terminal once the work has taken two seconds
     """
     check_real("tolerance", tolerance, lambda x: 0 <= x < math.inf, "0 or more")
     check_count("n_episodes", n_episodes, 2, MOST_EPISODES)
     check_real("confidence_level", confidence_level, lambda x: 0.5 < x < 1, "between 0.5 and 1")
     if is_log(env):
         raise ValueError("select_best plays episodes, so it needs an env; for a log, use rank(evaluate_policies(...))")
+    error_rate = 1 - confidence_level
     hidden = None if progress_bar is None else not progress_bar
     with (
         closing(Workers(n_jobs, executor)) as workers,
-        closing(EnvFeed(env, None, 0, seed, 0)) as feed,
+        EnvRunner(env, seed, workers) as runner,
         tqdm(unit="episode", disable=hidden, delay=0 if progress_bar else 2, leave=False) as progress,
     ):
-        named = feed.open(conversion.named(by_name(policies)))
+        named = runner.open(conversion.named(by_name(policies)))
         given = {"metric": metric, "horizon": horizon, "confidence_level": confidence_level, "seed": seed}
-        settings = Settings.of(feed.limits | given, gamma=1)
-        make_env = maker_for_workers(feed) if workers.elsewhere else None
-        envs = feed.widened(1 if make_env else _N_ENVS)
-
-        def playing(policy: Policy, episodes: range) -> tuple[Array, Array]:
-            seeds = range(feed.first_seed + episodes.start, feed.first_seed + episodes.stop)
-            if make_env is None:
-                parts = play(policy, envs, settings, seeds)
-            else:
-                job = packed((policy, make_env, settings))
-                parts = workers.in_order(_play_apart, ((job, part) for part in episode_tasks(seeds)))
-            played = []
-            for part in parts:
-                played.append(part)
-                progress.update(part.shape[1])
-            sums, lengths = np.hstack(played)
-            return sums, lengths
-
+        settings = Settings.of(runner.known_settings | given, gamma=1)
+        if runner.make_remote is None:
+            runner.vectorize(_N_ENVS)
         contestants = {}
         for name, policy in named.items():
-            bound = conversion.bound(f"policy {name!r}", policy, *feed.spaces(named))
-            contestants[name] = Contestant(partial(playing, bound), feed.first_seed, settings.is_rate)
-        leader, rivals, alive = race(contestants, tolerance, 1 - confidence_level, n_episodes)
-        caveat = feed.caveat_under(settings)
+            play = partial(returns_and_lengths, conversion.bound(f"policy {name!r}", policy, *runner.spaces), settings)
+            contestants[name] = Contestant(partial(_play, runner, play, progress), runner.first_seed, settings.is_rate)
+        leader, rivals, alive = race(contestants, tolerance, error_rate, n_episodes)
+        caveat = runner.caveat(settings.metric)
 
     estimates = Estimates(
         (name, Estimate.of_returns(each.returns, name, settings, int(each.lengths.sum())).remarking(caveat))
         for name, each in contestants.items()
     )
-    behind = {name: compare(estimates[leader], estimate).value for name, estimate in estimates.items()}
-    order = sorted(estimates, key=lambda name: (name != leader, behind[name]))
-    level = 1 - (1 - confidence_level) / max(math.comb(len(order), 2), 1) / len(
-        looks(n_episodes, 1 - confidence_level, len(order))[0]
-    )
-    pairs = ((a, b) for place, a in enumerate(order) for b in order[place + 1 :])
-    differences = {(a, b): compare(estimates[a], estimates[b], confidence_level=level) for a, b in pairs}
+    order = sorted(estimates, key=lambda name: (name != leader, compare(estimates[leader], estimates[name]).value))
+    sizes, _ = looks(n_episodes, error_rate, len(order))
+    differences = all_differences(estimates, order, error_rate / len(sizes))
     return Selection(order, differences, confidence_level, estimates, rivals, alive, tolerance)
 
 
-def by_name(policies: Mapping[str, PolicyLike] | Sequence[AnyPath] | AnyPath) -> Mapping[str, PolicyLike]:
+def _play(runner: EnvRunner, play: PlaySeeds, progress: "tqdm[Any]", episodes: range) -> Any:
+    """Play these episodes, and return their returns and lengths as the two rows of an array."""
+    rounds = []
+    for played in runner.run_episodes(play, episodes):
+        rounds.append(played)
+        progress.update(played.shape[1])
+    return np.hstack(rounds)
+
+
+def by_name(policies: SomePolicies) -> Mapping[str, PolicyLike]:
+    """Return the policies as a dict. Saved models are named by their paths, or in a folder by their stems."""
     if isinstance(policies, Mapping):
         return policies
     if isinstance(policies, str | os.PathLike):
@@ -183,32 +170,10 @@ def by_name(policies: Mapping[str, PolicyLike] | Sequence[AnyPath] | AnyPath) ->
 
 
 def checkpoints_in(folder: AnyPath) -> list[Path]:
-    """In the order of the numbers in their names."""
+    """Return the saved models in a folder, in the order of the numbers in their names."""
     if not os.path.isdir(folder):
         raise ValueError(f"{os.fspath(folder)} is no folder of saved models")
     paths = [path for path in Path(folder).iterdir() if path.suffix.lower() == ".zip" and path.name[0] != "."]
     if not paths:
         raise ValueError(f"the folder {os.fspath(folder)} holds no saved model (.zip)")
     return sorted(paths, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(20), path.name))
-
-
-def play(policy: Policy, env: VecEnv, settings: Settings, seeds: range) -> Generator[Array, None, None]:
-    """For each round, as (2, episodes): the undiscounted sum of the metric in each episode, and its number of steps."""
-    masked = needs_masks(env, [policy])
-    with Rounds(env, longest_episode(env, settings)) as rounds:
-        for round_ in rounds.over(seeds):
-            played = np.zeros((2, len(round_.seeds)))
-            for batch in play_round(policy, round_, settings, scored=False, masked=masked):
-                np.add.at(played[0], np.asarray(batch.env_indices), measured(settings.metric, batch))
-                np.add.at(played[1], np.asarray(batch.env_indices), 1)
-            if len(round_.running) and settings.horizon is None:
-                raise ValueError(f"an episode has not ended after {round_.n_steps:,} steps; pass horizon= or --horizon")
-            if not np.isfinite(played).all():
-                raise ValueError("an episode's return is NaN or infinite; check the env's rewards")
-            yield played
-
-
-def _play_apart(job: bytes, seeds: range) -> Array:
-    policy, make_env, settings = pickle.loads(job)
-    with closing(made_apart(make_env, np.random.default_rng([seeds.start, 5]))) as env:
-        return np.hstack(list(play(policy, env, settings, seeds)))

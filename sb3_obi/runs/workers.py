@@ -1,4 +1,4 @@
-"""Run tasks on local processes, or on any ``concurrent.futures.Executor``."""
+"""Run tasks in this process, on local processes, or on any ``concurrent.futures.Executor``."""
 
 import io
 import os
@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import BrokenExecutor, Executor, Future
 from functools import partial
-from itertools import islice
+from itertools import islice, starmap
 from typing import Any
 
 import cloudpickle
@@ -16,12 +16,19 @@ import loky
 
 from sb3_obi.common import sb3_internals
 from sb3_obi.common.arrays import check_count
+from sb3_obi.common.remote import run_pickled
 
-_MOST_UNDER_WAY = 512
+AMPLE_TASKS = 256
+"""So many tasks keep a large cluster busy. Up to twice as many are submitted at once to a user's executor."""
+_TASKS_PER_PROCESS = 4
+"""Each local process has so many tasks submitted, so that it has work while an earlier, slower task finishes."""
+_MOST_JOBS_PER_CORE = 16
+"""An env that waits on a server gains from several processes on a core, but more than this is surely a mistake."""
 _MOST_RESTARTS = 2
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-# A worker whose parent was killed outright ends by itself after this long.
+"""Local processes that die more often than this are probably killed by the task itself."""
 _IDLE_SECONDS = 60
+"""An idle local process ends after this long, so that none outlives a parent that was killed."""
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -30,7 +37,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def packed(job: object) -> bytes:
-    """As bytes, lambdas and classes from a notebook get through any executor, and each task has its own copy."""
+    """Pickle an object for the workers, lambdas and a notebook's classes included. Models go without their buffers."""
     buffer = io.BytesIO()
     try:
         _Pickler(buffer).dump(job)
@@ -42,20 +49,15 @@ def packed(job: object) -> bytes:
     return buffer.getvalue()
 
 
-def _run_remotely(function: Callable[..., Any], *arguments: Any) -> bytes:
-    try:
-        # Left to themselves, some executors would send tensors through shared memory.
-        return pickle.dumps(function(*arguments))
-    except Exception as error:
-        try:
-            pickle.loads(pickle.dumps(error))
-        except Exception:
-            raise RuntimeError(f"{type(error).__name__}: {error}") from error
-        raise
+def _call_a_copy(function: bytes, item: object) -> Any:
+    return pickle.loads(function)(item)
 
 
 class Workers:
-    """With neither argument, tasks run in this process. Close it: that ends any processes that it started."""
+    """Runs tasks on ``n_jobs`` local processes, on an executor, or with neither in this process.
+
+    The local processes start with the first task, and ``close`` ends them.
+    """
 
     def __init__(self, n_jobs: int | None, executor: Executor | None) -> None:
         if n_jobs is not None and executor is not None:
@@ -66,64 +68,73 @@ class Workers:
                 f"got {type(executor).__name__}"
             )
         self.n_jobs = loky.cpu_count() if n_jobs == -1 else n_jobs
-        if self.n_jobs is not None:
-            check_count("n_jobs", self.n_jobs, 1, 16 * (os.cpu_count() or 1))
-        self.executor, self.n_restarts = executor, 0
+        if n_jobs is not None:
+            check_count("n_jobs", self.n_jobs, 1, _MOST_JOBS_PER_CORE * (os.cpu_count() or 1))
+        self.executor: Any = executor
+        self.elsewhere = n_jobs is not None or executor is not None
+        """Whether tasks leave this process."""
 
-    @property
-    def elsewhere(self) -> bool:
-        return self.n_jobs is not None or self.executor is not None
-
-    def submit(self, function: Callable[..., Any], *arguments: Any) -> "Future[bytes]":
-        return self._started().submit(_run_remotely, function, *arguments)
+    def submit(self, function: Callable[..., Any], *arguments: Any) -> Future[bytes]:
+        """Start one task on the workers. Its ``result`` raises any error, such as that it cannot be pickled."""
+        if self.executor is None:
+            # Ctrl-C reaches every process of a terminal, and it is this one's job to end the others.
+            ignore_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
+            self.executor = loky.ProcessPoolExecutor(
+                self.n_jobs, timeout=_IDLE_SECONDS, initializer=ignore_ctrl_c, env=_ONE_THREAD
+            )
+        future: Future[bytes] = Future()
+        try:
+            future = self.executor.submit(run_pickled, packed((function, arguments)))
+        except ValueError as error:
+            future.set_exception(error)
+        return future
 
     @staticmethod
-    def result(future: "Future[bytes]") -> Any:
+    def result(future: Future[bytes]) -> Any:
+        """Wait for a submitted task, and return its result or raise its error."""
         return pickle.loads(future.result())
 
+    def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Generator[Any, None, None]:
+        """Yield ``function(item)`` for each item in order. Each call gets its own copy of the function as it is now."""
+        job = packed(function)
+        return self.in_order(_call_a_copy, ((job, item) for item in items))
+
     def in_order(self, function: Callable[..., Any], tasks: Iterable[tuple[Any, ...]]) -> Generator[Any, None, None]:
-        """Each task's result. Few are under way at once, so that results cannot pile up behind a slow one."""
+        """Yield ``function(*task)`` for each task in order.
+
+        Only a limited number are submitted ahead, so that results cannot pile up behind a slow task. If a local process
+        dies, all are restarted and the unfinished tasks run again.
+        """
         if not self.elsewhere:
-            yield from (function(*task) for task in tasks)
+            yield from starmap(function, tasks)
             return
-        waiting = iter(tasks)
-        room = 4 * self.n_jobs if self.n_jobs else _MOST_UNDER_WAY
-        unfinished: deque[tuple[Any, ...]] = deque()
+        unfinished = deque(tasks)
         futures: deque[Future[bytes]] = deque()
+        most_submitted = _TASKS_PER_PROCESS * self.n_jobs if self.n_jobs else 2 * AMPLE_TASKS
+        n_restarts = 0
         try:
-            while True:
-                unfinished.extend(islice(waiting, room - len(unfinished)))
-                if not unfinished:
-                    return
+            while unfinished:
                 try:
-                    for task in islice(unfinished, len(futures), None):
+                    for task in islice(unfinished, len(futures), most_submitted):
                         futures.append(self.submit(function, *task))
                     result = self.result(futures[0])
                 except BrokenExecutor:
-                    if self.n_jobs is None or self.n_restarts == _MOST_RESTARTS:
+                    if self.n_jobs is None or n_restarts == _MOST_RESTARTS:
                         raise
-                    self.n_restarts += 1
+                    n_restarts += 1
                     self.close()
                     futures.clear()
-                    continue
-                unfinished.popleft()
-                futures.popleft()
-                yield result
+                else:
+                    unfinished.popleft()
+                    futures.popleft()
+                    yield result
         finally:
-            for future in futures if self.n_jobs is None else ():
-                future.cancel()
-
-    def _started(self) -> Executor:
-        if self.executor is None:
-            # Ctrl-C reaches every process of a terminal, and it is this one's job to end the others.
-            deaf = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
-            self.executor = loky.ProcessPoolExecutor(
-                self.n_jobs, timeout=_IDLE_SECONDS, initializer=deaf, env=_ONE_THREAD
-            )
-        assert self.executor is not None
-        return self.executor
+            if self.n_jobs is None:
+                for future in futures:
+                    future.cancel()
 
     def close(self) -> None:
-        if self.n_jobs is not None and (executor := self.executor) is not None:
+        """End the local processes, if any were started. A user's executor is left running."""
+        if self.n_jobs is not None and (executor := self.executor):
             self.executor = None
-            executor.shutdown(kill_workers=True)  # type: ignore[call-arg]
+            executor.shutdown(kill_workers=True)
