@@ -7,21 +7,22 @@ standard library, and the real task arrives as bytes.
 
 import pickle
 import threading
+from functools import partial
 
 _importing = threading.Lock()
 """Threads that import the same packages at once can meet half-initialised modules."""
 
 
-def run_pickled(task: bytes) -> bytes:
-    """Call a pickled function with its arguments, and return the pickled result.
+def run_pickled(function: bytes, arguments: bytes) -> bytes:
+    """Call a pickled function with pickled arguments, and return the pickled result.
 
     The result is pickled here because some executors would send tensors through shared memory. An error that would not
     survive pickling is raised as a RuntimeError with the same text.
     """
     try:
         with _importing:
-            function, arguments = pickle.loads(task)
-        return pickle.dumps(function(*arguments))
+            call = partial(pickle.loads(function), *pickle.loads(arguments))
+        return pickle.dumps(call())
     except Exception as error:
         try:
             pickle.loads(pickle.dumps(error))

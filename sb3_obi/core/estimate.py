@@ -112,7 +112,7 @@ class Estimate:
         rule = IntervalRule(
             settings.interval, settings.confidence_level, settings.alternative, n_transitions, local_steps
         )
-        update = {"method": "td", "gain": MATRIX}
+        update: dict[str, Any] = {"method": "td", "gain": MATRIX}
         if settings.step_size is not None:
             update = {"method": settings.method, "gain": repr(settings.step_size)}
         return cls(

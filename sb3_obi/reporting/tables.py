@@ -41,7 +41,7 @@ def runs_of(given: SomeRuns, place: tuple[object, ...] = ()) -> list[Run]:
     if isinstance(given, Estimate):
         return [Run(place, [given])]
     if isinstance(given, Mapping):
-        items = list(given.items())
+        items: list[tuple[object, Any]] = list(given.items())
     elif isinstance(given, Iterable):
         items = [(os.fspath(item) if isinstance(item, str | os.PathLike) else k, item) for k, item in enumerate(given)]
     else:

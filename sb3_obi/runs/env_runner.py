@@ -97,7 +97,7 @@ class EnvRunner(ExitStack):
 
     def caveat(self, metric: Metric) -> str:
         """Say what is unusual about measuring this metric in the env. The text is empty if nothing is."""
-        of_zoo = self.zoo_run and self.zoo_run.caveat(str(self.given))
+        of_zoo = self.zoo_run.caveat(str(self.given)) if self.zoo_run else None
         return sentences(environments.reward_caveat(self.env, metric), of_zoo, _REPEATS * self.repeats)
 
     def vectorize(self, n_envs: float) -> VecEnv:
@@ -126,7 +126,7 @@ class EnvRunner(ExitStack):
             return
         size = math.ceil(len(seeds) / _MOST_EPISODE_TASKS)
         parts = (seeds[first : first + size] for first in range(0, len(seeds), size))
-        with closing(self.workers.map(partial(_play_in_new_env, self.make_remote, play), parts)) as results:
+        with closing(self.workers.in_order(partial(_play_in_new_env, self.make_remote, play), zip(parts))) as results:
             yield from chain.from_iterable(results)
 
 

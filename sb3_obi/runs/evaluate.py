@@ -43,7 +43,7 @@ Job = tuple[EnvFeed | LogFeed, Evaluator]
 """An evaluator, after the feed that gives it its data."""
 
 _DEFAULT_STEPS = 100_000
-"""The steps taken in an env if the user sets no budget. They hold a hundred episodes under the usual time limits."""
+"""The steps taken in an env if the user sets no budget. They hold a hundred episodes of 1,000 steps."""
 _FEWEST_TO_STOP = episodes_to_show(0.01, 0.025)
 """The episodes that ``precision`` waits for. An interval that lacks a rare outcome is narrow for that very reason, and
 an outcome with a chance of 1% is absent from so many episodes only 2.5% of the time."""
@@ -276,7 +276,7 @@ def _run(
     with progress, closing(feed.run(evaluator)) as batches:
         for n_episodes in batches:
             n_steps = evaluator.n_transitions
-            progress.update((n_episodes if feed.n_episodes else n_steps) - progress.n)
+            progress.update(((n_episodes or 0) if feed.n_episodes else n_steps) - progress.n)
             if board and n_steps // log_freq > reported_at // log_freq:
                 reported_at = n_steps
                 board.write(_estimates(feed, evaluator))

@@ -36,7 +36,7 @@ Progress = Generator[Any, None, None]
 _EPISODES_PER_ENV = 8
 """An env gets enough steps for so many of the longest episodes, as its last one is left unfinished."""
 LONGEST_TURN = 65_536
-"""One policy acts for about so many steps at most before the next, so that early estimates have data from all."""
+"""The most steps in a policy's turn or a worker's task, so that early estimates have data from every policy."""
 REFIT_GROWTH = 1.05
 """A fit that steers a run is redone whenever the data have grown by this factor, so fits are few in a long run."""
 

@@ -29,6 +29,12 @@ from sb3_obi.sources.live import environments, raw
 from sb3_obi.sources.live.environments import AnyEnv
 from sb3_obi.sources.live.rollout import roll_out
 
+_EXPLORER_EPSILON = 0.3
+"""The explorer acts at random this often, which frees it from a plan that has gone stale."""
+_EXPLORER_GAMMA = 0.98
+"""The discount of its plans, so that it looks about fifty steps ahead."""
+_UNTRIED_WORTH = 10.0
+"""What a state with an untried action is worth to it: twenty times the most that a tried action earns."""
 _NOT_ARRIVED = "Widened to hold the fitted model's interval: Q-learning may not have converged, and ties mislead it."
 
 
@@ -133,13 +139,6 @@ def _sample_pairs(
 class Explorer(Policy):
     """A policy that heads for the states and actions that have been tried least. It is uniform until it has a plan."""
 
-    EPSILON = 0.3
-    """The chance of a random action, which frees the policy from a plan that has gone stale."""
-    GAMMA = 0.98
-    """The discount of its plans, so that it looks about fifty steps ahead."""
-    UNTRIED_WORTH = 10.0
-    """The worth of a state with an untried action. It is twenty times the reward of any action that has been tried."""
-
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         self.observation_space = observation_space
         self.action_space = action_space
@@ -150,13 +149,13 @@ class Explorer(Policy):
         model = FittedModel(counts)
         novelty = 1 / (1 + model.pair_count)
         complete = model.by_state(np.ones_like(novelty)) == counts.n_actions
-        q, _ = Planner(model, self.GAMMA).best(novelty[model.pair], np.where(complete, -np.inf, self.UNTRIED_WORTH))
+        q, _ = Planner(model, _EXPLORER_GAMMA).best(novelty[model.pair], np.where(complete, -np.inf, _UNTRIED_WORTH))
         self.scores[:] = np.inf
         self.scores[model.states[model.pair_state], model.pair_action] = q
 
     def _distribution(self, observations: Batch) -> Categorical:
         states = spaces.to_indices(self.observation_space, spaces.pack("states", self.observation_space, observations))
-        return Categorical([epsilon_greedy(self.scores[states], self.EPSILON, "uniform")])
+        return Categorical([epsilon_greedy(self.scores[states], _EXPLORER_EPSILON, "uniform")])
 
     def sample(self, observations: Batch, rng: np.random.Generator, context: Context = NO_CONTEXT) -> Array:
         return spaces.from_indices(self.action_space, self._distribution(observations).sample(rng)[:, 0])

@@ -32,7 +32,7 @@ from sb3_obi.sources.logs.opening import is_log
 SomePolicies = Mapping[str, PolicyLike] | Sequence[AnyPath] | AnyPath
 
 _N_ENVS = 8
-"""An env id is made so many times. The looks of a race are a few episodes apart, so more envs would stand idle."""
+"""An env id is made so many times. A race's first looks are a few episodes apart, so more envs would stand idle."""
 
 
 @dataclass(frozen=True, repr=False)

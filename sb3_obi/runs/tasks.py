@@ -6,6 +6,7 @@ depend on the number of workers, on the order in which they finish, or on retrie
 
 import math
 import os
+import pickle
 import sys
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
@@ -34,7 +35,7 @@ from sb3_obi.runs.feeds import (
     turns,
 )
 from sb3_obi.runs.log_feed import GivenSpaces, LogFeed
-from sb3_obi.runs.workers import AMPLE_TASKS, Workers
+from sb3_obi.runs.workers import AMPLE_TASKS, Workers, packed
 from sb3_obi.sources.live.copying import EnvMaker, made_apart
 from sb3_obi.sources.logs.base import Layout
 from sb3_obi.sources.logs.opening import is_path, open_part
@@ -71,12 +72,14 @@ class StepTasks(EnvFeed):
         # A power of two is shared evenly by the usual numbers of workers.
         n_tasks = len(actors) * 2 ** int(math.log2(max(most_tasks, 1)))
         entropy = np.random.SeedSequence(evaluator.settings.seed).entropy
-        job = partial(_take_turn, evaluator, self.runner.make_remote, turns(actors, self.n_rows, n_tasks), entropy)
-        return _add_each(evaluator, self.runner.workers.map(job, range(n_tasks)))
+        job = partial(
+            _take_turn, evaluator, cast(EnvMaker, self.runner.make_remote), turns(actors, self.n_rows, n_tasks), entropy
+        )
+        return _add_each(evaluator, self.runner.workers.in_order(job, zip(range(n_tasks))))
 
 
 def _take_turn(
-    evaluator: Evaluator, make_env: EnvMaker, plan: list[tuple[Actor, int]], entropy: int, index: int
+    evaluator: Evaluator, make_env: EnvMaker, plan: list[tuple[Actor, int]], entropy: Any, index: int
 ) -> Storage:
     actor, n_steps = plan[index]
     rng = np.random.default_rng([entropy, 2, index])
@@ -126,7 +129,7 @@ class LogTasks(LogFeed):
         self.tasks: list[list[Any]] = []
         """The parts of each task, after the part before them, from which an episode may run on."""
         n_bytes = math.inf
-        for (before, part), length in zip(pairwise([None, *parts]), n_rows, strict=True):
+        for before, part, length in zip([None, *parts[:-1]], parts, n_rows, strict=True):
             if n_bytes >= _FEWEST_BYTES:
                 self.tasks.append([before])
                 n_bytes = 0
@@ -135,10 +138,13 @@ class LogTasks(LogFeed):
 
     def run(self, evaluator: Evaluator) -> Progress:
         check_mergeable(evaluator.settings)
-        return _add_each(evaluator, self.workers.map(partial(_read_parts, evaluator, self.layout), self.tasks))
+        # The evaluator is pickled so that each task starts from an empty copy, even in this process.
+        job = partial(_read_parts, packed(evaluator), self.layout)
+        return _add_each(evaluator, self.workers.in_order(job, zip(self.tasks)))
 
 
-def _read_parts(evaluator: Evaluator, layout: Layout, parts: list[Any]) -> Storage:
+def _read_parts(empty: bytes, layout: Layout, parts: list[Any]) -> Storage:
+    evaluator = pickle.loads(empty)
     for before, part in pairwise(parts):
         log = open_part(part, before, layout)
         evaluator.restart(log.mid_episode)

@@ -19,9 +19,7 @@ from sb3_obi.common.arrays import check_count
 from sb3_obi.common.remote import run_pickled
 
 AMPLE_TASKS = 256
-"""So many tasks keep a large cluster busy. Up to twice as many are submitted at once to a user's executor."""
-_TASKS_PER_PROCESS = 4
-"""Each local process has so many tasks submitted, so that it has work while an earlier, slower task finishes."""
+"""So many tasks keep a large cluster busy. Up to twice as many are submitted at once, and no more, to bound memory."""
 _MOST_JOBS_PER_CORE = 16
 """An env that waits on a server gains from several processes on a core, but more than this is surely a mistake."""
 _MOST_RESTARTS = 2
@@ -49,10 +47,6 @@ def packed(job: object) -> bytes:
     return buffer.getvalue()
 
 
-def _call_a_copy(function: bytes, item: object) -> Any:
-    return pickle.loads(function)(item)
-
-
 class Workers:
     """Runs tasks on ``n_jobs`` local processes, on an executor, or with neither in this process.
 
@@ -76,6 +70,9 @@ class Workers:
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> Future[bytes]:
         """Start one task on the workers. Its ``result`` raises any error, such as that it cannot be pickled."""
+        return self._submit(packed(function), arguments)
+
+    def _submit(self, function: bytes, arguments: tuple[Any, ...]) -> Future[bytes]:
         if self.executor is None:
             # Ctrl-C reaches every process of a terminal, and it is this one's job to end the others.
             ignore_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
@@ -84,7 +81,7 @@ class Workers:
             )
         future: Future[bytes] = Future()
         try:
-            future = self.executor.submit(run_pickled, packed((function, arguments)))
+            future = self.executor.submit(run_pickled, function, packed(arguments))
         except ValueError as error:
             future.set_exception(error)
         return future
@@ -94,29 +91,24 @@ class Workers:
         """Wait for a submitted task, and return its result or raise its error."""
         return pickle.loads(future.result())
 
-    def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Generator[Any, None, None]:
-        """Yield ``function(item)`` for each item in order. Each call gets its own copy of the function as it is now."""
-        job = packed(function)
-        return self.in_order(_call_a_copy, ((job, item) for item in items))
-
     def in_order(self, function: Callable[..., Any], tasks: Iterable[tuple[Any, ...]]) -> Generator[Any, None, None]:
         """Yield ``function(*task)`` for each task in order.
 
-        Only a limited number are submitted ahead, so that results cannot pile up behind a slow task. If a local process
+        On workers, each task gets its own copy of the function as it was before the first result. If a local process
         dies, all are restarted and the unfinished tasks run again.
         """
         if not self.elsewhere:
             yield from starmap(function, tasks)
             return
+        job = packed(function)
         unfinished = deque(tasks)
         futures: deque[Future[bytes]] = deque()
-        most_submitted = _TASKS_PER_PROCESS * self.n_jobs if self.n_jobs else 2 * AMPLE_TASKS
         n_restarts = 0
         try:
             while unfinished:
                 try:
-                    for task in islice(unfinished, len(futures), most_submitted):
-                        futures.append(self.submit(function, *task))
+                    for task in islice(unfinished, len(futures), 2 * AMPLE_TASKS):
+                        futures.append(self._submit(job, task))
                     result = self.result(futures[0])
                 except BrokenExecutor:
                     if self.n_jobs is None or n_restarts == _MOST_RESTARTS:

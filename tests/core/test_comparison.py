@@ -14,6 +14,7 @@ from sb3_obi import (
     EpsilonGreedy,
     ModelPolicy,
     PolicyEvaluationCallback,
+    Polynomial,
     StopTrainingOnLowerBound,
     TabularPolicy,
     compare,
@@ -66,7 +67,10 @@ def test_pairing_is_found_without_being_told():
 
 def test_the_same_data_under_other_seeds_is_not_taken_for_independent():
     a, b = (evaluate(NOISY[name], lake_data(5000), seed=seed) for seed, name in enumerate(NOISY))
-    assert compare(a, b).std_error == pytest.approx(a.std_error + b.std_error)
+    difference = compare(a, b)
+    # The difference takes both fits from one estimator, which may be an estimate's runner-up.
+    fits = (e.fit if e.estimator == difference.estimator else e.fit.runner_up for e in (a, b))
+    assert difference.std_error == pytest.approx(sum(fit.deviations.std(ddof=1) for fit in fits))
 
 
 @pytest.mark.slow
@@ -80,6 +84,7 @@ def test_a_ranking_of_equals_holds_its_error_rate():
     equals = {str(share): mixed(share) for share in (0, 0.25, 0.5, 0.75, 1)}
     assert np.ptp([exact_value(LAKE, policy) for policy in equals.values()]) < 1e-12
     rankings = [rank(evaluate_policies(equals, lake_data(10_000, seed=seed), seed=seed)) for seed in range(RUNS)]
+    assert all(difference.width < 1 for ranking in rankings for difference in ranking)
     assert_mostly(len(ranking.contenders) == 5 for ranking in rankings)
     assert rankings[0].differences[tuple(rankings[0].order[:2])].confidence_level == pytest.approx(0.995)
 
@@ -106,6 +111,7 @@ def test_guards_carry_over_to_differences():
     data = lake_data(20_000, epsilon=0)
     left = evaluate_policies({"best": Q, "noisy": NOISY["0.2"], "down": np.eye(4)[[1] * 16]}, data, **STATED)
     assert exact_value(LAKE, Q) - exact_value(LAKE, NOISY["0.2"]) in compare(left["best"], left["noisy"])
+    assert compare(left["best"], left["noisy"]).bounded
     assert compare(left["best"], left["noisy"]).std_error < 0.01
     assert not compare(left["best"], left["down"]).bounded
     assert compare(left["best"], left["down"]).note.startswith("down: ")
@@ -136,6 +142,21 @@ def test_one_sided_bounds():
     assert compare(estimate, evaluate(NOISY["0.3"], lake_data(20_000)), alternative="greater").upper == np.inf
 
 
+@pytest.mark.parametrize(
+    ("source", "keywords", "update"),
+    [
+        (lake_data(2000), {}, ("td", "matrix")),
+        (lake_data(2000), {"step_size": Polynomial()}, ("tdc", repr(Polynomial()))),
+        (LAKE, {"n_episodes": 30, "gamma": 1}, ("monte_carlo", "none")),
+    ],
+    ids=["matrix gain", "scalar steps", "whole episodes"],
+)
+def test_an_estimate_names_the_update_that_ran(source, keywords, update):
+    estimates = evaluate_policies(NOISY, source, method="tdc", **keywords)
+    for estimate in (*estimates.values(), compare(*estimates.values())):
+        assert (estimate.method, estimate.gain) == update
+
+
 def test_only_like_is_compared_with_like():
     with pytest.raises(ValueError, match=r"gamma=0\.9"):
         compare(evaluate(Q, lake_data(500)), evaluate(Q, lake_data(500), gamma=0.9))
@@ -155,7 +176,7 @@ def test_anytime_intervals_hold_at_every_look():
         evaluator, data = lake_evaluator(NOISY["0.3"], interval="anytime", seed=seed), lake_data(30_000, seed=seed)
         looks = [fed(evaluator, data[first : first + 3000]).estimate() for first in range(0, 30_000, 3000)]
         truth = exact_value(LAKE, NOISY["0.3"])
-        always.append(all(truth in look for look in looks))
+        always.append(all(look.bounded and truth in look for look in looks))
         always_if_plain.append(all(truth in look.restated(interval="se") for look in looks))
     assert looks[0].bounded
     assert_mostly(always)
@@ -202,7 +223,9 @@ def test_training_stops_only_on_a_threshold_that_is_truly_passed(algorithm, marg
 def test_keeping_no_checkpoint_is_said_and_touches_no_other_file(tmp_path):
     (tmp_path / "vecnormalize.pkl").touch()
     with pytest.warns(UserWarning, match="No checkpoint has been kept"):
-        quick_ppo("Pendulum-v1").learn(256, callback=PolicyEvaluationCallback("greedy", best_model_save_path=tmp_path))
+        quick_ppo("Pendulum-v1").learn(
+            256, callback=PolicyEvaluationCallback("greedy", eval_env=False, best_model_save_path=tmp_path)
+        )
     quick_ppo(SEPSIS).learn(256, callback=PolicyEvaluationCallback(best_model_save_path=tmp_path))
     assert sorted(file.name for file in tmp_path.iterdir()) == ["best_model.zip", "vecnormalize.pkl"]
 

@@ -57,13 +57,13 @@ def test_policies_that_part_only_where_the_data_are_silent_are_no_copies():
     others = [np.where(np.arange(16) == 9, action, Q.argmax(axis=1)) for action in (0, 3)]
     difference = compare(*(evaluate(policy, data) for policy in others))
     assert exact_value(LAKE, others[0]) - exact_value(LAKE, others[1]) in difference
-    assert (difference.value, difference.width > 0.3) == (0, True)
+    assert (difference.value, 0.3 < difference.width < np.inf) == (0, True)
     assert not is_zero(compare(evaluate(Q, data), evaluate(Q, lake_data(5000, seed=1))))
 
 
 def test_policies_that_agree_on_every_row_are_not_yet_copies():
     difference = compare(*(evaluate(policy, BANDIT) for policy in (lambda x: x > 2, lambda x: x > 3)))
-    assert (difference.value, difference.width > 1e-3) == (0, True)
+    assert (difference.value, 1e-3 < difference.width < np.inf) == (0, True)
 
 
 def test_an_action_that_both_take_and_the_data_avoid_may_lead_to_where_they_part():
@@ -73,6 +73,7 @@ def test_an_action_that_both_take_and_the_data_avoid_may_lead_to_where_they_part
     log = pd.DataFrame({"observation": states, "action": actions, "reward": actions})
     difference = compare(*(evaluate(TabularPolicy([[0.5, 0.5], row]), log) for row in ([0, 1], [1, 0])))
     assert 2 / 3 + 0.5 * 0.99 / 3 in difference
+    assert difference.bounded
 
 
 def test_in_a_bandit_only_the_contexts_where_they_part_count():
@@ -80,7 +81,7 @@ def test_in_a_bandit_only_the_contexts_where_they_part_count():
     log = BANDIT.assign(a=1 * (BANDIT.observation > 0.7))
     estimates = evaluate_policies({name: Column(name) for name in "ab"}, log.assign(b=log.a + (log.observation > 0.95)))
     difference = compare(*estimates.values())
-    assert estimates["a"].width > 0.3
+    assert 0.3 < estimates["a"].width < np.inf
     assert -0.09 < difference.lower < -0.05 < 0.05 < difference.upper < 0.09
 
 

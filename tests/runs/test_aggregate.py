@@ -37,8 +37,8 @@ def test_an_error_that_the_runs_share_is_counted():
     """The same ten episodes flatter every run alike, so the spread of their values does not show it."""
     rng, results = np.random.default_rng(0), []
     for seed in range(RUNS):
-        luck = rng.normal(size=10)
-        results.append(aggregate([judged(luck + 0.01 * rng.normal(), seed) for _ in range(3)]).mean["runs"])
+        shared = rng.normal(size=10)
+        results.append(aggregate([judged(shared + 0.01 * rng.normal(), seed) for _ in range(3)]).mean["runs"])
     assert_covers(0, results, 4)
 
 

@@ -58,7 +58,9 @@ def test_plain_return_agrees_with_evaluate_policy():
 
 def test_a_time_limit_shorter_than_the_horizon_ends_the_return():
     env = gym.make(LAKE, max_episode_steps=20)
-    assert exact_value(env, Q, 1) in evaluate(Q, env, n_steps=20_000, gamma=1, horizon=1000, confidence_level=0.999)
+    estimate = evaluate(Q, env, n_steps=20_000, gamma=1, horizon=1000, confidence_level=0.999)
+    assert exact_value(env, Q, 1) in estimate
+    assert estimate.upper < exact_value(LAKE, Q, 1)
 
 
 def test_tuple_observations_count_as_finite():

@@ -135,6 +135,7 @@ def test_the_quantiles_of_a_logs_behaviour():
     spaces = {"observation_space": Drift().observation_space, "action_space": Drift.action_space}
     estimate = evaluate("behavior", drift_data(500, 0.5, 0), metric="length", horizon=20, **spaces)
     assert stats.geom(0.05).ppf(0.3) in estimate.quantile(0.3)
+    assert estimate.quantile(0.3).width <= 4
     assert estimate.returns.values.max() == 20
 
 

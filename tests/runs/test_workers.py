@@ -1,6 +1,7 @@
 """Local processes, a real Dask cluster, and logs in many files."""
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -190,6 +191,20 @@ def test_ctrl_c_leaves_no_process_behind(tmp_path):
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in psutil.wait_procs(children, timeout=1)[1])
 
 
+def test_unpickling_a_task_imports_nothing_slow():
+    """Dask unpickles it in the thread that sends the worker's heartbeats, and restarts a worker that falls silent."""
+    sent = []
+
+    class Recording(Backwards):
+        def submit(self, *task):
+            sent.append(pickle.dumps(task))
+            return super().submit(*task)
+
+    evaluate(Q, LAKE, n_steps=100, executor=Recording())
+    script = "import pickle, sys; pickle.load(sys.stdin.buffer); assert not {'torch', 'numba'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", script], input=sent[0], check=True)
+
+
 def test_a_model_goes_without_its_env_and_data(threads):
     env = VecNormalize(VecFrameStack(make_vec_env("CartPole-v1", 2), 2))
     model = DQN("MlpPolicy", env, learning_starts=10**6, seed=0, **small()).learn(400)
@@ -203,6 +218,7 @@ def test_policies_take_turns_over_tasks(threads):
     policies = {"greedy": Q, "loose": BEHAVIOR, "untrained": PPO("MlpPolicy", LAKE, seed=0, **small())}
     estimates = evaluate_policies(policies, LAKE, n_steps=15_000, executor=threads, confidence_level=0.999)
     assert all(exact_value(LAKE, policy) in estimates[name] for name, policy in policies.items())
+    assert all(estimate.width < 0.5 for estimate in estimates.values())
 
 
 @pytest.mark.slow
