@@ -83,8 +83,11 @@ def test_a_ranking_of_equals_holds_its_error_rate():
 
     equals = {str(share): mixed(share) for share in (0, 0.25, 0.5, 0.75, 1)}
     assert np.ptp([exact_value(LAKE, policy) for policy in equals.values()]) < 1e-12
-    rankings = [rank(evaluate_policies(equals, lake_data(10_000, seed=seed), seed=seed)) for seed in range(RUNS)]
-    assert all(difference.width < 1 for ranking in rankings for difference in ranking)
+    # Without the stated assumptions, the intervals are wider than the range of values, and no ranking could be wrong.
+    rankings = [
+        rank(evaluate_policies(equals, lake_data(10_000, seed=seed), seed=seed, **STATED)) for seed in range(RUNS)
+    ]
+    assert all(difference.width < 0.25 for ranking in rankings for difference in ranking)
     assert_mostly(len(ranking.contenders) == 5 for ranking in rankings)
     assert rankings[0].differences[tuple(rankings[0].order[:2])].confidence_level == pytest.approx(0.995)
 
