@@ -1,1 +1,1 @@
-"""Arrays, spaces, copies, generators, and what SB3 does not promise."""
+"""Helpers that every layer shares: input checks, spaces as arrays, deep copies and SB3's private details."""

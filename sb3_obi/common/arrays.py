@@ -1,4 +1,4 @@
-"""Array types, and the checks that every kind of numeric input shares."""
+"""Array types, and the checks of numeric input. Each check takes the ``name`` by which its errors call the argument."""
 
 import math
 import numbers
@@ -15,6 +15,9 @@ Array = NDArray[Any]
 Arrays = tuple[Array, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+ROUNDING = 1e-5
+"""The relative error that is put down to rounding. It is about a hundred times the precision of float32."""
+
 
 def compiled(function: Function) -> Function:
     """Compile a loop with Numba, keeping its type annotations."""
@@ -26,32 +29,34 @@ def compiled(function: Function) -> Function:
 
 
 def read_only(array: Array) -> Array:
-    """Give an array the one type for which a loop is compiled, so that it is not compiled again."""
+    """Return a contiguous, read-only view, so that Numba compiles a loop for only one type of array."""
     view = np.ascontiguousarray(array).view()
     view.setflags(write=False)
     return view
 
 
 def rows_where(mask: Array) -> Array | slice:
-    """An index that is quicker than the mask, and that spares the copy if it takes every row."""
+    """Return an index of the rows where ``mask`` is true. If that is every row, it is a slice, which copies nothing."""
     return slice(None) if np.count_nonzero(mask) == len(mask) else mask.nonzero()[0]
 
 
 def product(left: Any, right: Any, device: str) -> Any:
-    """``left @ right``, worked out on the device if both are dense. On the CPU nothing is copied."""
+    """Return ``left @ right``, worked out on the device if both are dense. On the CPU nothing is copied."""
     if not (isinstance(left, np.ndarray) and isinstance(right, np.ndarray)):
         return left @ right
     return (torch.from_numpy(left).to(device) @ torch.from_numpy(right).to(device)).cpu().numpy()
 
 
 def has_device(device: str) -> bool:
+    """Return whether torch can use the device of this name on this machine."""
     if device == "cpu":
         return True
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    return device in gpus or (device == "cuda" and bool(gpus))
+    index = device.removeprefix("cuda:") if device != "cuda" else "0"
+    return index in map(str, range(torch.cuda.device_count()))
 
 
 def check_device(device: object) -> None:
+    """Raise unless ``device`` names the CPU or a GPU of this machine."""
     if not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
         raise ValueError(f"device must be 'cpu', 'cuda' or such as 'cuda:1', got {device!r}")
     if not has_device(str(device)):
@@ -72,6 +77,7 @@ def numeric(name: str, value: object) -> Array:
 
 
 def finite(name: str, value: object) -> Array:
+    """Return ``value`` as an array of real numbers, and raise if any is NaN or infinite."""
     array = numeric(name, value)
     if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:
         row = np.argwhere(~np.isfinite(np.atleast_1d(array)))[0, 0]
@@ -80,7 +86,7 @@ def finite(name: str, value: object) -> Array:
 
 
 def whole_numbers(name: str, value: object, low: int | Array, high: int | Array) -> Array:
-    """Return ``value`` as int64, each entry from ``low`` to ``high``."""
+    """Return ``value`` as int64, and raise unless each entry is a whole number from ``low`` to ``high``."""
     array = finite(name, value)
     if array.dtype.kind == "f" and (array != np.round(array)).any():
         raise ValueError(f"{name} must hold whole numbers, got {array[array != np.round(array)][0]}")
@@ -90,21 +96,25 @@ def whole_numbers(name: str, value: object, low: int | Array, high: int | Array)
 
 
 def distributions(name: str, value: object, may_be_zero: bool = False) -> Array:
-    """Return probabilities whose last axis sums to one, or where allowed, is all zeros."""
+    """Return ``value`` as probabilities whose last axis sums to one.
+
+    :param may_be_zero: Whether a row may be all zeros instead
+    """
     array = finite(name, value).astype(np.float64)
     if (array < 0).any():
         raise ValueError(f"{name} must not be negative; pass probabilities, not their logarithms")
     totals = array.sum(axis=-1, keepdims=True)
     totals = totals + (may_be_zero & (totals == 0))
-    wrong = np.flatnonzero(np.abs(totals - 1) > 1e-5)
+    wrong = np.flatnonzero(np.abs(totals - 1) > ROUNDING)
     if wrong.size:
         where = f"row {wrong[0]}" if array.ndim > 1 else "it"
         raise ValueError(f"{name} must sum to one, but {where} sums to {totals.flat[wrong[0]]:.6g}")
-    # Rescaling twice must change no bit, or a saved policy would come back as another.
+    # Rows that sum to one in double precision are left alone, so that a saved policy is loaded bit for bit.
     return np.asarray(array / np.where(np.abs(totals - 1) > 1e-12, totals, 1))
 
 
 def check_count(name: str, value: object, least: int, most: float = math.inf) -> None:
+    """Raise unless ``value`` is an integer from ``least`` to ``most``."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if int(value) < least:
@@ -114,6 +124,7 @@ def check_count(name: str, value: object, least: int, most: float = math.inf) ->
 
 
 def check_real(name: str, value: object, accepts: Callable[[float], bool], expected: str) -> None:
+    """Raise unless ``value`` is a real number that passes ``accepts``, which ``expected`` puts in words."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number {expected}, got {value!r}")
     if not accepts(float(value)):
@@ -121,5 +132,6 @@ def check_real(name: str, value: object, accepts: Callable[[float], bool], expec
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Raise unless ``value`` is one of the strings in ``choices``."""
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")

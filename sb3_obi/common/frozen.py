@@ -1,4 +1,4 @@
-"""A deep copy that can wait, and can be sent to another process."""
+"""Pickle an object now, and make deep copies of it later, in this process or another."""
 
 import io
 import pickle
@@ -9,13 +9,17 @@ from typing import Any
 import cloudpickle
 
 Reducer = Callable[[Any], Any]
-"""Gives what ``__reduce__`` would for an object that needs its own rule, and otherwise None."""
+"""A function that says how to pickle an object, as ``__reduce__`` does, or returns None for the usual way."""
 
 
 class Frozen:
-    """Classes are kept beside the bytes, since loading one by value would replace the methods of the original."""
+    """A pickled object, from which ``thawed`` makes copies.
 
-    def __init__(self, value: object, reducer: Reducer) -> None:
+    Classes are kept as references beside the bytes. If cloudpickle loaded a class from the user's script by value, it
+    would replace the methods of the original class.
+    """
+
+    def __init__(self, value: object, reducer: Reducer = lambda item: None) -> None:
         places: dict[type, int] = {}
 
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -37,6 +41,7 @@ class Frozen:
         self.classes = [_known(name) or pickle.loads(data) for name, data in state[1]]
 
     def thawed(self) -> Any:
+        """Return a new copy of the object as it was when it was frozen."""
         classes = self.classes
 
         class Unpickler(pickle.Unpickler):
@@ -47,7 +52,10 @@ class Frozen:
 
 
 def _known(name: str) -> type | None:
-    """The class of this name in the running script, which is ``__mp_main__`` to its worker processes."""
+    """Return the class of this name in the running script, if there is one.
+
+    Worker processes know the script as ``__mp_main__``.
+    """
     module, _, path = name.partition(":")
     found = getattr(sys.modules["__main__"], path, None) if module in ("__main__", "__mp_main__") else None
     return found if isinstance(found, type) else None

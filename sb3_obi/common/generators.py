@@ -1,4 +1,4 @@
-"""Run the user's code without letting it move the generators that their training draws from."""
+"""Protect the global random generators of Python, NumPy and torch, which the user's training draws from."""
 
 import random
 from collections.abc import Iterator
@@ -10,7 +10,10 @@ import torch
 
 @contextmanager
 def global_generators_kept(seed: int | None = None) -> Iterator[None]:
-    """:param seed: For the draws in between, which would otherwise be the same each time"""
+    """Restore the global generators to their present states when the block ends.
+
+    :param seed: Seeds them inside the block. Without it, successive blocks would draw the same numbers
+    """
     python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     try:
@@ -27,7 +30,10 @@ def global_generators_kept(seed: int | None = None) -> Iterator[None]:
 
 
 def next_global_draws() -> tuple[float, ...]:
-    """These differ if anything has drawn from a global generator. Call it within ``global_generators_kept``."""
+    """Return one draw from each global generator, to show whether other code has drawn from any of them.
+
+    Call it inside ``global_generators_kept``.
+    """
     generators = (torch.default_generator, *torch.cuda.default_generators)
     of_torch = (torch.rand(1, generator=each, device=each.device).item() for each in generators)
     return random.random(), np.random.random(), *of_torch  # noqa: NPY002

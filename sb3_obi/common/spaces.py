@@ -1,6 +1,7 @@
-"""Keep a batch from any Gymnasium space as one NumPy array, and number the elements of finite spaces.
+"""Store a batch from any Gymnasium space as one NumPy array, and number the elements of finite spaces.
 
-Dict and Tuple batches become structured arrays, so that slicing, joining and saving need no special case.
+Such an array is called *packed*. Dict and Tuple batches become structured arrays, so that slicing, joining and saving
+need no special case.
 """
 
 import copy
@@ -16,9 +17,13 @@ from sb3_obi.common.arrays import Array, finite, whole_numbers
 
 Space = spaces.Space[Any]
 Batch = Any
-"""Elements of a space along a first axis: an array, or a dict or tuple of batches."""
+"""Several elements of a space, stacked along a first axis: an array, or a dict or tuple of batches."""
 Index = int | slice | Array | list[int] | tuple[int, ...]
 
+MOST_BATCH_ROWS = 4096
+"""The rows that are recorded, or passed through a network, at a time. So many hide the overhead of a call."""
+_MOST_BATCH_BYTES = 2**22
+"""The size of one batch of observations, which limits the memory that images take."""
 _LEAVES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Box)
 
 
@@ -33,17 +38,19 @@ def map_batch(function: Callable[..., Any], *batches: Batch) -> Batch:
 
 
 def take(batch: Batch, rows: Index) -> Batch:
+    """Return the given rows of a batch."""
     return map_batch(lambda part: part[rows], batch)
 
 
 def length(batch: Batch) -> int:
-    """The number of rows."""
-    lengths: list[int] = []
-    map_batch(lambda part: lengths.append(len(part)), batch)
-    return lengths[0]
+    """Return the number of rows in a batch."""
+    if isinstance(batch, dict):
+        return length(tuple(batch.values()))
+    return length(batch[0]) if isinstance(batch, tuple) else len(batch)
 
 
 def check_supported(name: str, space: object) -> None:
+    """Raise unless ``space`` is a Gymnasium space that can be packed."""
     if not isinstance(space, spaces.Space):
         raise TypeError(f"{name} must be a Gymnasium space, got {type(space).__name__}")
     if isinstance(space, spaces.Dict | spaces.Tuple):
@@ -61,7 +68,7 @@ def _parts(space: Any) -> list[tuple[Any, Space]]:
 
 
 def are_alike(first: object, second: object) -> bool:
-    """Equal, but for the dtypes of discrete spaces, which packing does not keep."""
+    """Return whether two spaces are equal, ignoring the dtypes of discrete spaces, which packing does not keep."""
     if isinstance(first, spaces.Dict | spaces.Tuple) and type(first) is type(second):
         ours, theirs = dict(_parts(first)), dict(_parts(second))
         return ours.keys() == theirs.keys() and all(are_alike(ours[key], theirs[key]) for key in ours)
@@ -71,7 +78,7 @@ def are_alike(first: object, second: object) -> bool:
 
 
 def leaves(space: Space, packed: Array) -> Iterator[tuple[Space, Array]]:
-    """Each simple space within ``space``, with its share of a packed batch."""
+    """Yield each space within ``space`` that is not a Dict or Tuple, with its part of a packed batch."""
     if isinstance(space, _LEAVES):
         yield space, packed
     else:
@@ -80,7 +87,7 @@ def leaves(space: Space, packed: Array) -> Iterator[tuple[Space, Array]]:
 
 
 def limits(leaf: Any) -> tuple[Any, Any]:
-    """The least and greatest value of each component."""
+    """Return the least and the greatest value of each component of a space that is not a Dict or Tuple."""
     if isinstance(leaf, spaces.Box):
         return leaf.low, leaf.high
     if isinstance(leaf, spaces.MultiBinary):
@@ -95,11 +102,17 @@ def _dtype(space: Space) -> np.dtype[Any]:
 
 
 def row_bytes(space: Space) -> int:
+    """Return the size of one packed element."""
     return _dtype(space).itemsize
 
 
+def rows_per_batch(space: Space) -> int:
+    """Return how many elements of a space to handle at a time."""
+    return max(1, min(MOST_BATCH_ROWS, _MOST_BATCH_BYTES // row_bytes(space)))
+
+
 def _is_countable(leaf: Space) -> bool:
-    """A small Box of integers is a product of finite sets. An image is not worth treating as one."""
+    """Return whether a space counts as finite. A Box of up to 32 integers does, and an image does not."""
     return not isinstance(leaf, spaces.Box) or (leaf.dtype.kind != "f" and math.prod(leaf.shape) <= 32)
 
 
@@ -137,6 +150,7 @@ def pack(name: str, space: Space, batch: Batch) -> Array:
 
 
 def unpack(space: Space, packed: Array) -> Batch:
+    """Return a packed batch in the form that Gymnasium uses."""
     if isinstance(space, _LEAVES):
         return packed
     parts = {key: unpack(part, np.ascontiguousarray(packed[str(key)])) for key, part in _parts(space)}
@@ -144,18 +158,22 @@ def unpack(space: Space, packed: Array) -> Batch:
 
 
 def empty(space: Space) -> Batch:
+    """Return a batch with no rows."""
     return unpack(space, np.empty(0, _dtype(space)))
 
 
 def examples(space: Space, n: int) -> Array:
-    """A packed batch of arbitrary elements. The space's own generator is left alone."""
+    """Return a packed batch of ``n`` random elements, the same at every call. The space's own generator is not used."""
     batched = batch_space(_modest(space), n)
     batched.seed(0)
     return pack("examples", space, batched.sample())
 
 
 def _modest(space: Space) -> Space:
-    """A copy. Some envs give the largest number there is as a bound, and a network cannot take that."""
+    """Return a copy of a space in which each huge range of a Box is cut down to the part nearest zero.
+
+    Some envs give the largest float as a bound, and such inputs would make a network overflow.
+    """
     if isinstance(space, spaces.Dict):
         return spaces.Dict([(key, _modest(part)) for key, part in _parts(space)])
     if isinstance(space, spaces.Tuple):
@@ -170,7 +188,7 @@ def _modest(space: Space) -> Space:
 
 
 def _digits(space: Space, packed: Array) -> Iterator[tuple[Array, int, int]]:
-    """Each integer component as a view into ``packed``, with its least value and its number of values."""
+    """Yield each integer component as a view into ``packed``, with its least value and its number of values."""
     for leaf, array in leaves(space, packed):
         low, high = (np.broadcast_to(limit, array.shape[1:]) for limit in limits(leaf))
         for place in np.ndindex(low.shape):
@@ -178,20 +196,22 @@ def _digits(space: Space, packed: Array) -> Iterator[tuple[Array, int, int]]:
 
 
 def size(space: Space) -> float:
-    """The number of elements: infinite for a Box of real numbers, and for anything past 2⁵³."""
-    if isinstance(space, spaces.Discrete):
-        return int(space.n) if space.n < 2**53 else math.inf
-    bits = 0.0
-    for leaf, array in leaves(space, np.empty(0, _dtype(space))):
-        if not _is_countable(leaf):
+    """Return the number of elements in a space. It is infinite for a Box of real numbers, and from 2⁵³ on."""
+    if isinstance(space, spaces.Discrete) and space.n < 2**53:
+        return int(space.n)
+    packed = np.empty(0, _dtype(space))
+    if not all(_is_countable(leaf) for leaf, _ in leaves(space, packed)):
+        return math.inf
+    total = 1
+    for _, _, n_values in _digits(space, packed):
+        total *= n_values
+        if total >= 2**53:
             return math.inf
-        low, high = (np.broadcast_to(limit, array.shape[1:]).astype(float) for limit in limits(leaf))
-        bits += np.log2(high - low + 1).sum()
-    return math.prod(n for _, _, n in _digits(space, np.empty(0, _dtype(space)))) if bits < 53 else math.inf
+    return total
 
 
 def to_indices(space: Space, packed: Array) -> Array:
-    """Number the elements of a finite space in row-major order."""
+    """Return the number of each element of a finite space, counting in row-major order."""
     if isinstance(space, spaces.Discrete):
         return packed - space.start if space.start else packed
     indices = np.zeros(len(packed), np.int64)
@@ -201,6 +221,7 @@ def to_indices(space: Space, packed: Array) -> Array:
 
 
 def from_indices(space: Space, indices: Array) -> Array:
+    """Return the packed elements that have these numbers. This is the inverse of ``to_indices``."""
     if isinstance(space, spaces.Discrete):
         return np.asarray(indices + space.start)
     packed = np.empty(len(indices), _dtype(space))
