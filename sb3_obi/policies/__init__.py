@@ -1,1 +1,1 @@
-"""One small protocol for policies, and its tabular and Stable-Baselines3 forms."""
+"""The ``Policy`` interface, and policies made from tables, functions and Stable-Baselines3 models."""

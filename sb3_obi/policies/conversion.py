@@ -1,4 +1,7 @@
-"""Turn what users pass as a policy, such as a bare model or a Q-table, into one."""
+"""Turn whatever a user passes as a policy, such as a bare model or a Q-table, into a ``Policy``.
+
+Each function's ``argument`` is the name by which its errors call the thing that was passed.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -31,14 +34,15 @@ class Predictor(Protocol):
 
 
 PolicyLike = Policy | BaseAlgorithm | AnyPath | ArrayLike | torch.Tensor | Callable[[Any], Any] | Predictor | Column
-"""A Policy; an SB3 model or its path (run deterministically); a Q-table (run greedily); an action for each state; a
-function, or a fitted classifier; or a column of a log."""
+"""What may be passed as a policy: a Policy; an SB3 model or its path, run deterministically; a Q-table, run greedily;
+an action for each state; a function or a fitted classifier; or a column of a log."""
 Targets = PolicyLike | Mapping[str, PolicyLike]
 
 OWN_POLICIES = ("current", "greedy")
 
 
 def named(target: Targets) -> dict[str, PolicyLike]:
+    """Return the targets by name. A single target is named after its path or column, or else "target"."""
     if isinstance(target, list | tuple) and any(isinstance(item, str | Policy | BaseAlgorithm) for item in target):
         raise TypeError("give several targets as a dict of policies by name, not as a list")
     if not isinstance(target, Mapping):
@@ -55,7 +59,10 @@ def named(target: Targets) -> dict[str, PolicyLike]:
 
 
 def as_policy(argument: str, given: PolicyLike, env_statistics: VecNormalize | None = None) -> Policy:
-    """:param env_statistics: For a bare model that has none of its own"""
+    """Return ``given`` as a Policy.
+
+    :param env_statistics: The VecNormalize to use for a bare model that needs one and has none
+    """
     if isinstance(given, Policy):
         return given
     if isinstance(given, str) and given in stand_ins.BY_NAME:
@@ -82,7 +89,7 @@ def as_policy(argument: str, given: PolicyLike, env_statistics: VecNormalize | N
 
 
 def for_log(argument: str, given: PolicyLike, vocabulary: Vocabulary) -> Policy:
-    """As ``as_policy``, for a table with these names and words."""
+    """Return ``given`` as a Policy for a logged table, whose column names and labels ``vocabulary`` holds."""
     if hasattr(given, "reindex"):
         return _by_label(argument, given, vocabulary)
     policy = as_policy(argument, given)
@@ -96,7 +103,7 @@ def for_log(argument: str, given: PolicyLike, vocabulary: Vocabulary) -> Policy:
 
 
 def _by_label(argument: str, table: Any, vocabulary: Vocabulary) -> Policy:
-    """A pandas series of actions, or frame of Q-values, in which a blank is an action that was not rated."""
+    """Return the policy of a pandas Series of actions, or of a DataFrame of Q-values. Blank Q-values are skipped."""
     if table.ndim == 2:
         table = table.dropna(how="all")
         greedy(argument, table.fillna(0).to_numpy())
@@ -105,9 +112,10 @@ def _by_label(argument: str, table: Any, vocabulary: Vocabulary) -> Policy:
 
 
 def greedy(argument: str, table: Array | torch.Tensor | list[list[float]]) -> EpsilonGreedy:
-    """A bare table is a Q-table, unless it could as well be one of probabilities that would act otherwise."""
+    """Return the greedy policy of a Q-table, or raise if the table could also be that of a stochastic policy."""
     policy = EpsilonGreedy(table, 0.0)
     rows = policy.q_table[policy.q_table.any(axis=1)]
+    # The tolerance admits probabilities that were rounded to two decimals.
     if (rows >= 0).all() and np.allclose(rows.sum(axis=1), 1, atol=0.011) and (rows.max(axis=1) < 0.999).any():
         raise ValueError(
             f"{argument} is a table whose rows sum to 1, so it could hold probabilities or Q-values; "
@@ -116,10 +124,14 @@ def greedy(argument: str, table: Array | torch.Tensor | list[list[float]]) -> Ep
     return policy
 
 
+def underlying(policy: Policy) -> Policy:
+    """Return the table or model that an EpsilonGreedy is built on, or any other policy as it is."""
+    return policy.source if isinstance(policy, EpsilonGreedy) else policy
+
+
 def zoo_run(policies: Iterable[Policy]) -> ZooRun | None:
-    """The Zoo run whose env an id stands for, if the models among these were trained in more than the bare id."""
-    sources = [policy.source if isinstance(policy, EpsilonGreedy) else policy for policy in policies]
-    runs = [source.zoo_run for source in sources if isinstance(source, ModelPolicy)]
+    """Return the RL Zoo run whose wrappers and arguments an env id should get, if any of these models has some."""
+    runs = [source.zoo_run for source in map(underlying, policies) if isinstance(source, ModelPolicy)]
     shaped = next((run for run in runs if run and (run.env_settings or run.packages)), None)
     if shaped and any((run.env_settings if run else {}) != shaped.env_settings for run in runs):
         raise ValueError(
@@ -130,7 +142,7 @@ def zoo_run(policies: Iterable[Policy]) -> ZooRun | None:
 
 
 def bound(argument: str, given: PolicyLike, observation_space: Space, action_space: Space) -> Policy:
-    """The policy in these spaces, tried on two observations so that a mismatch shows at once."""
+    """Return the policy as it acts in these spaces. It is tried at once, so that a mismatch shows early."""
     policy = as_policy(argument.split()[0], given)
     try:
         policy = policy.bind(observation_space, action_space)
@@ -145,10 +157,10 @@ def bound(argument: str, given: PolicyLike, observation_space: Space, action_spa
 
 
 def with_network_features(keywords: dict[str, Any], policy: Policy) -> dict[str, Any]:
-    """Replace ``features="network"`` by the policy's own network, frozen."""
+    """Return the keywords with ``features="network"`` replaced by a frozen copy of the policy's own network."""
     if not (isinstance(keywords.get("features"), str) and keywords["features"] == "network"):
         return keywords
-    source = policy.source if isinstance(policy, EpsilonGreedy) else policy
+    source = underlying(policy)
     if not isinstance(source, ModelPolicy):
         raise ValueError("features='network' needs an SB3 model as the first target")
     return keywords | {"features": NetworkFeatures(source)}

@@ -16,11 +16,11 @@ from scipy import special
 from sb3_obi.common.arrays import Array
 
 _EDGE = 5e-5
-"""The share of an action's range, at each end, that counts as the bound."""
+"""The share of an action's range, at each end, that counts as the bound. It absorbs the rounding of float32."""
 
 
 class Distribution(ABC):
-    """One distribution for each row of a batch. Actions are (n, components)."""
+    """One distribution of actions for each row of a batch. Actions have the shape (n, components)."""
 
     @abstractmethod
     def sample(self, rng: np.random.Generator) -> Array: ...
@@ -31,7 +31,7 @@ class Distribution(ABC):
 
 @dataclass(frozen=True)
 class Categorical(Distribution):
-    """Independent components, each with an (n, choices) array of probabilities."""
+    """Discrete actions with independent components, each of which has an (n, choices) array of probabilities."""
 
     probabilities: list[Array]
 
@@ -46,12 +46,12 @@ class Categorical(Distribution):
 
 
 def epsilon_greedy(scores: Array, epsilon: float | Array, ties: str = "first", masks: Array | None = None) -> Array:
-    """Action probabilities from (n, actions) scores. ``epsilon`` is a number, or one for each row."""
+    """Return ε-greedy action probabilities for (n, actions) scores. ``epsilon`` is a number, or one for each row."""
     uniform: float | Array = 1 / scores.shape[1]
     if masks is not None:
         scores = np.where(masks, scores, -np.inf)
         uniform = masks / masks.sum(axis=1, keepdims=True)
-    # Reductions over so short an axis are slow, so there is only one unless ties are shared.
+    # NumPy reduces slowly over a short axis, so the maximum is looked up from the argmax.
     first = scores.argmax(axis=1)[:, None]
     top = np.take_along_axis(scores, first, axis=1)
     greedy = np.arange(scores.shape[1]) == first
@@ -62,9 +62,9 @@ def epsilon_greedy(scores: Array, epsilon: float | Array, ties: str = "first", m
     return np.where(np.isnan(top), np.nan, probabilities)
 
 
-@dataclass(frozen=True)
+@dataclass
 class WithoutDensity(Distribution):
-    """Noise that has memory or no known form: it can be run, but gives no ratio."""
+    """Actions that can be drawn but have no known density, as when their noise depends on earlier steps."""
 
     draw: Callable[[np.random.Generator], Array]
 
@@ -75,21 +75,18 @@ class WithoutDensity(Distribution):
         return np.full(len(actions), np.nan)
 
 
-@dataclass(frozen=True)
-class PointMass(Distribution):
-    """Continuous actions with no noise, and so no density."""
+class PointMass(WithoutDensity):
+    """Continuous actions that have no noise, and so no density."""
 
-    actions: Array
-
-    def sample(self, rng: np.random.Generator) -> Array:
-        return self.actions
-
-    def log_prob(self, actions: Array) -> Array:
-        return np.full(len(actions), np.nan)
+    def __init__(self, actions: Array) -> None:
+        super().__init__(lambda rng: actions)
+        self.actions = actions
 
 
 @dataclass(frozen=True)
 class Bounds:
+    """The limits of a Box of actions, flattened."""
+
     low: Array
     high: Array
 
@@ -105,7 +102,7 @@ class Bounds:
         return np.asarray(np.clip(actions, self.low, self.high))
 
     def from_unit(self, unit: Array) -> Array:
-        """From SB3's [−1, 1] scale."""
+        """Return actions in the env's units, given them on SB3's [−1, 1] scale."""
         return np.asarray(self.low + (unit + 1) * self.radius)
 
     def to_unit(self, actions: Array) -> Array:
@@ -114,7 +111,7 @@ class Bounds:
 
 @dataclass(frozen=True)
 class _Bounded(Distribution):
-    """Independent continuous components with Gaussian parameters, kept within ``bounds``."""
+    """Continuous actions with independent components and Gaussian noise, kept within ``bounds``."""
 
     mean: Array
     std: Array
@@ -125,7 +122,7 @@ class _Bounded(Distribution):
 
     @abstractmethod
     def _log_tail(self, x: Array, side: int) -> Array:
-        """The log-mass below ``x`` (side −1) or above it (side 1)."""
+        """Return the log-probability of lying below ``x`` (side −1) or above it (side 1)."""
 
     def log_prob(self, actions: Array) -> Array:
         margin = 2 * _EDGE * self.bounds.radius
@@ -137,6 +134,8 @@ class _Bounded(Distribution):
 
 
 class ClippedGaussian(_Bounded):
+    """Gaussian actions, clipped to the bounds, as in PPO."""
+
     def sample(self, rng: np.random.Generator) -> Array:
         return self.bounds.clip(rng.normal(self.mean, self.std))
 
@@ -148,7 +147,7 @@ class ClippedGaussian(_Bounded):
 
 
 class SquashedGaussian(ClippedGaussian):
-    """``mean`` and ``std`` are those before ``tanh``."""
+    """Gaussian actions passed through ``tanh``, as in SAC. ``mean`` and ``std`` are those before ``tanh``."""
 
     def sample(self, rng: np.random.Generator) -> Array:
         return self.bounds.from_unit(np.tanh(rng.normal(self.mean, self.std)))
@@ -162,13 +161,14 @@ class SquashedGaussian(ClippedGaussian):
 
 
 class NoisyUniform(_Bounded):
-    """A uniform draw plus Gaussian noise, clipped: the warm-up of an off-policy algorithm."""
+    """Uniform actions plus Gaussian noise, clipped to the bounds, as in an off-policy algorithm's warm-up."""
 
     def sample(self, rng: np.random.Generator) -> Array:
         uniform = rng.uniform(self.bounds.low, self.bounds.high, self.mean.shape)
         return self.bounds.clip(uniform + rng.normal(self.mean, self.std))
 
     def _scores(self, x: Array) -> tuple[Array, Array, Array]:
+        # Without noise, the formulas would divide by zero.
         std = np.maximum(self.std, 1e-9 * self.bounds.radius)
         return (self.bounds.low + self.mean - x) / std, (self.bounds.high + self.mean - x) / std, std
 

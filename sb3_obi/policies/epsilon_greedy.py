@@ -1,4 +1,4 @@
-"""Greedy policies that sometimes act at random."""
+"""The ε-greedy policy of a Q-table or a model."""
 
 import copy
 import os
@@ -19,14 +19,15 @@ from sb3_obi.policies.tabular import TabularPolicy
 
 
 class EpsilonGreedy(Policy):
-    """With chance ``epsilon`` a uniformly random action, and otherwise the best one.
+    """A policy that takes a uniformly random action with probability ``epsilon``, and otherwise the best one.
 
     >>> np.exp(EpsilonGreedy([[0, 1]], 0.2).log_prob([0, 0], [0, 1]))
     array([0.1, 0.9])
 
     :param q_table_or_model: An (n_states, n_actions) array, which is copied, or an SB3 model with Discrete
         actions, its path or its ModelPolicy. For a model without Q-values, the likeliest action is the best
-    :param ties: "first" takes the lowest-numbered of the best actions, as ``argmax`` does; "uniform" shares
+    :param ties: "first" takes the lowest-numbered of the best actions, as ``argmax`` does; "uniform" picks
+        one of them at random
     """
 
     source: ModelPolicy | TabularPolicy

@@ -1,4 +1,4 @@
-"""Targets that name a value to estimate, but cannot act."""
+"""The targets "behavior" and "optimal", whose values can be estimated although they cannot act."""
 
 import numpy as np
 
@@ -8,6 +8,8 @@ from sb3_obi.policies.base import NO_CONTEXT, Context, Policy
 
 
 class StandIn(Policy):
+    """A target that names a value to estimate, but cannot choose actions."""
+
     def sample(self, observations: Batch, rng: np.random.Generator, context: Context = NO_CONTEXT) -> Array:
         raise ValueError("the targets 'behavior' and 'optimal' cannot act: they need a log, or behavior= to be given")
 
@@ -16,7 +18,7 @@ class StandIn(Policy):
 
 
 class LoggedBehavior(StandIn):
-    """Whatever chose the actions in the data. Its ratios are 1, so it needs no probabilities and assumes nothing."""
+    """The policy that chose the actions in the data. Its importance ratios are 1, so it needs no probabilities."""
 
     @property
     def markov(self) -> bool:
@@ -24,7 +26,7 @@ class LoggedBehavior(StandIn):
 
 
 class Optimal(StandIn):
-    """The best policy there is."""
+    """The policy with the highest value."""
 
 
 BY_NAME = {"behavior": LoggedBehavior, "optimal": Optimal}

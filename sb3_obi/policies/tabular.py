@@ -1,4 +1,4 @@
-"""A policy given as a table."""
+"""Policies given as tables."""
 
 import copy
 import zlib
@@ -15,10 +15,11 @@ from sb3_obi.policies.distributions import Categorical
 
 
 class TabularPolicy(Policy):
-    """
+    """A policy given by a table of action probabilities.
+
     :param probabilities: (n_states, n_actions), each row summing to one, or all zeros for a state in
-        which no action is taken. The elements of product spaces are numbered in row-major order. A pandas frame is
-        read by its labels, in a log
+        which no action is taken. The elements of product spaces are numbered in row-major order. For a log, a pandas
+        DataFrame is matched to the states and actions by its labels
     """
 
     def __init__(self, probabilities: ArrayLike) -> None:
@@ -49,6 +50,7 @@ class TabularPolicy(Policy):
         return bound
 
     def states(self, observations: Batch) -> Array:
+        """Return the table's row for each observation."""
         space = self._observation_space
         return spaces.to_indices(space, spaces.pack("observations", space, observations))
 
@@ -73,7 +75,7 @@ class TabularPolicy(Policy):
 
 
 class ActionTable(Policy):
-    """An action for each state. It does not show how many actions there are, so it is a table only once bound."""
+    """A policy given by one action for each state. ``bind`` turns it into a table of probabilities."""
 
     def __init__(self, actions: ArrayLike) -> None:
         self.actions = whole_numbers("the array of actions", actions, 0, 2**31)
@@ -95,7 +97,7 @@ class ActionTable(Policy):
 
 
 def allowed(rows: Array, masks: Array | None) -> Array:
-    """Where the mask forbids all that a row would do, every allowed action is as likely."""
+    """Return probabilities restricted to the allowed actions, or uniform over them if they all had zero."""
     if masks is None:
         return rows
     rows = (rows + 1e-300) * masks
@@ -103,5 +105,6 @@ def allowed(rows: Array, masks: Array | None) -> Array:
 
 
 def check_acts(rows: Array) -> None:
+    """Raise if any row of probabilities is all zeros."""
     if not rows.any(axis=1).all():
         raise ValueError("the policy has no action for a state that it has reached: its probabilities there are all 0")

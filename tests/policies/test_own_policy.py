@@ -20,10 +20,8 @@ from stable_baselines3.sac.policies import SACPolicy
 
 from sb3_obi import EpsilonGreedy, ModelPolicy, PolicyEvaluationCallback, evaluate
 from sb3_obi.policies.base import NO_CONTEXT
-from sb3_obi.policies.sb3 import networks
 from sb3_obi.policies.sb3.model import READ
-from sb3_obi.policies.sb3.plain_mlp import plain_layers
-from sb3_obi.sources.live import audit
+from sb3_obi.policies.sb3.plain_mlp import plain_layers, runner
 from tests.helpers import Bandit, Coin, Hook, assert_all_hold, quick_ppo, small
 
 FINITE, LINE = gym.spaces.Discrete(2), gym.spaces.Box(-1, 1, (1,))
@@ -189,7 +187,7 @@ def test_exploration_that_we_did_not_know_of_is_noticed(algorithm):
 
 
 @pytest.mark.slow
-def test_exploration_that_begins_late_is_noticed_by_spot_checks():
+def test_exploration_that_begins_late_is_noticed():
     def explore_more(timestep):
         if timestep == 500:
             model.predict = lambda *_, **__: (rng.integers(2, size=1), None)
@@ -203,18 +201,16 @@ def test_exploration_that_begins_late_is_noticed_by_spot_checks():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [DQN, QRDQN])
-@pytest.mark.parametrize("reseeds", [False, True])
-def test_steps_without_exploration_get_the_probabilities_that_the_network_would_give(algorithm, reseeds, monkeypatch):
-    def log_probs():
-        callback = PolicyEvaluationCallback(seed=0, estimator="scores")
-        model = algorithm("MlpPolicy", "CartPole-v1", learning_starts=10, exploration_final_eps=0.1, seed=0, **small())
-        reseed = Hook(lambda timestep: reseeds and timestep % 100 == 0 and model.action_space.seed(0))
-        model.learn(800, callback=[callback, reseed])
-        return callback.evaluator.storage.window.last(800).log_probs
+def test_epsilon_greedy_steps_get_the_probabilities_that_they_had(algorithm):
+    def note(timestep):
+        epsilon = 1 if timestep <= 10 else model.exploration_rate
+        is_greedy = hook.locals["actions"][0] == model.predict(model._last_obs, deterministic=True)[0][0]
+        expected.append(np.log(epsilon / 2 + (1 - epsilon) * is_greedy))
 
-    spared = log_probs()
-    monkeypatch.setattr(audit, "is_spot_check", lambda n_batches: True)
-    np.testing.assert_array_equal(spared, log_probs())
+    expected, hook, callback = [], Hook(note), PolicyEvaluationCallback(seed=0, estimator="scores")
+    model = algorithm("MlpPolicy", "CartPole-v1", learning_starts=10, exploration_final_eps=0.1, seed=0, **small())
+    model.learn(800, callback=[callback, hook])
+    np.testing.assert_allclose(callback.evaluator.storage.window.last(800).log_probs, expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("algorithm", [PPO, DQN, SAC, TD3, MaskablePPO, RecurrentPPO])
@@ -249,7 +245,7 @@ def test_off_policy_actors_run_in_numpy_as_in_torch(algorithm, hooked, net_arch)
     assert (plain_layers(network) is None) == (hooked or (algorithm is SAC and not net_arch))
     # Large enough for SAC's limits on its spread to matter.
     observations = 30 * np.random.default_rng(0).normal(size=(1500, 3)).astype(np.float32)
-    head, inputs = networks.runner(network)(observations, NO_CONTEXT), torch.tensor(observations)
+    head, inputs = runner(network)(observations, NO_CONTEXT), torch.tensor(observations)
     with torch.no_grad():
         mean, log_std, _ = network.actor.get_action_dist_params(inputs) if algorithm is SAC else (network(inputs), 0, 0)
     np.testing.assert_allclose(head.mean, mean, atol=1e-4)

@@ -15,7 +15,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
 from sb3_obi import PolicyEvaluationCallback, evaluate
-from sb3_obi.sources.live import freezing
+from sb3_obi.sources.live.copies import freezing
 from tests.helpers import Bandit, Coin, Hook, Noise, assert_all_hold, quick_ppo
 
 LINE = gym.spaces.Box(-1, 1, (1,))

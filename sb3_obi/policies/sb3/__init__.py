@@ -1,1 +1,1 @@
-"""SB3's models as policies."""
+"""Stable-Baselines3 models as policies."""

@@ -1,4 +1,4 @@
-"""The policy that an algorithm acts with in training: warm-up, epsilon and action noise included."""
+"""The policy with which an algorithm acts in training."""
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -8,7 +8,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_obi.common import sb3_internals
 from sb3_obi.common.arrays import Array
-from sb3_obi.common.spaces import Batch
+from sb3_obi.common.spaces import Batch, length
 from sb3_obi.policies.base import Context
 from sb3_obi.policies.distributions import (
     Bounds,
@@ -24,18 +24,23 @@ from sb3_obi.policies.sb3.own_methods import OwnMethods
 
 
 class ActingPolicy(ModelPolicy):
+    """A model's policy with all of its exploration: the random warm-up, ε and action noise.
+
+    ``unknown`` is true if even the model's own ``predict`` does not act as training does.
+    """
+
     def __init__(self, model: BaseAlgorithm, vec_normalize: Statistics = None) -> None:
         super().__init__(model, False, vec_normalize)
         self.own = OwnMethods(model, as_in_training=not isinstance(model, OffPolicyAlgorithm))
         self.unknown = False
 
     def distrust(self) -> None:
-        """Call it when the model has acted otherwise than this policy would."""
+        """Fall back to the next safer ``access``, because the model has been seen to act otherwise than this policy."""
         self._access = ASKED if self.access == READ and not networks.is_recurrent(self.model.policy) else OPAQUE
         self.unknown = self.access == OPAQUE and not self.own.as_in_training
 
     def warms_up(self, timestep: int) -> bool:
-        """Whether the step taken after ``timestep`` others is uniformly random."""
+        """Return whether the step that follows ``timestep`` others is uniformly random."""
         model = self.model
         if not isinstance(model, OffPolicyAlgorithm) or (model.use_sde and model.use_sde_at_warmup):
             return False
@@ -58,16 +63,14 @@ class ActingPolicy(ModelPolicy):
     def continuous_distribution(
         self, normalized: Batch, context: Context, warming_up: bool, for_sampling: bool = False
     ) -> Distribution:
-        """Each row is scored under the noise of its own env."""
+        """Return the distribution of actions in a Box, in or after the warm-up. Each row has its own env's noise."""
         noises = sb3_internals.noises_by_env(self.model)
         bounds = Bounds.of(self.model.action_space)
-        shape = networks.n_rows(normalized), len(bounds.low)
+        shape = length(normalized), len(bounds.low)
         zeros = np.zeros(shape)
-        plain = (
-            NoisyUniform(zeros, zeros, bounds)
-            if warming_up
-            else super().distribution(normalized, context, for_sampling)
-        )
+        plain: Distribution = NoisyUniform(zeros, zeros, bounds)
+        if not warming_up:
+            plain = super().distribution(normalized, context, for_sampling)
         if not noises:
             return plain
         if not for_sampling and all(type(each) is NormalActionNoise for each in noises):

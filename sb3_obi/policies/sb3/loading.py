@@ -1,4 +1,4 @@
-"""Load saved SB3 models. Their zip runs code when it is loaded."""
+"""Load saved SB3 models. Loading one runs code from its zip file."""
 
 import importlib
 import json
@@ -27,6 +27,7 @@ _ALGORITHM_OF_POLICY_MODULE = {
 
 
 def load_model(path: AnyPath) -> BaseAlgorithm:
+    """Load a model onto the CPU for evaluation, finding its algorithm from the file."""
     file = Path(path) if Path(path).is_file() else Path(f"{path}.zip")
     if not file.is_file():
         raise ValueError(f"no saved model at {os.fspath(path)!r}")
@@ -41,10 +42,17 @@ def load_model(path: AnyPath) -> BaseAlgorithm:
         raise ValueError(f"{file} holds a policy from {module}; load it with its own class and pass the model")
     algorithm = getattr(importlib.import_module(module.split(".")[0]), name)
     # Only the policy is wanted, so leave out the seed and whatever would build or size a buffer.
-    unused = {"seed": None, "buffer_size": 1, "n_steps": 1, "verbose": 0, "replay_buffer_class": None}
-    unused |= {"replay_buffer_kwargs": {}, "optimize_memory_usage": False}  # type: ignore[dict-item]
+    unused = {
+        "seed": None,
+        "buffer_size": 1,
+        "n_steps": 1,
+        "verbose": 0,
+        "replay_buffer_class": None,
+        "replay_buffer_kwargs": {},
+        "optimize_memory_usage": False,
+    }
     with global_generators_kept():
         model: BaseAlgorithm = algorithm.load(file, device="cpu", custom_objects=unused, n_envs=1)
-    # It also says how long gSDE keeps its noise.
+    # The true n_steps is still needed, as it sets how long gSDE keeps its noise.
     vars(model)["n_steps"] = saved.get("n_steps", 1)
     return model

@@ -1,4 +1,4 @@
-"""SB3 models as policies."""
+"""An SB3 model as a policy."""
 
 import math
 import os
@@ -29,7 +29,7 @@ from sb3_obi.policies.distributions import (
     WithoutDensity,
     epsilon_greedy,
 )
-from sb3_obi.policies.sb3 import loading, networks, noise, statistics
+from sb3_obi.policies.sb3 import loading, networks, noise, plain_mlp, statistics
 from sb3_obi.policies.sb3.loading import AnyPath
 from sb3_obi.policies.sb3.normalization import Normalizer
 from sb3_obi.policies.sb3.own_methods import OwnMethods
@@ -38,16 +38,19 @@ from sb3_obi.policies.sb3.zoo import ZooRun
 Statistics = VecNormalize | AnyPath | Literal[False] | None
 
 READ, ASKED, OPAQUE = range(3)
-"""How a model's actions are known: from its network's outputs; from its own methods; or only by running those."""
+"""Where a model's action probabilities come from: its network's outputs, calls of its own methods, or nowhere."""
 _CAVEATS = {
     ASKED: "The model chooses actions in its own way, so it was run through its own methods.",
     OPAQUE: "The model chooses actions in its own way, with unknown probabilities, so only its own steps speak for it.",
 }
 _N_TRIED = 64
+"""The random observations on which ``predict`` is compared with the network. A few may differ by broken ties."""
 
 
 class ModelPolicy(Policy):
-    """What ``model.predict`` does, with the weights as they are at each call. It takes raw observations.
+    """A policy that acts as an SB3 model's ``predict`` does, with the weights as they are at each call.
+
+    It takes the env's own observations, and normalises them itself if the model was trained under VecNormalize.
 
     >>> evaluate(ModelPolicy(PPO("MlpPolicy", "CartPole-v1")), "CartPole-v1", n_steps=1000).bounded
     True
@@ -81,11 +84,12 @@ class ModelPolicy(Policy):
         self.model = model
         self.deterministic = deterministic
         self.zoo_run = None if path is None else ZooRun.beside(path)
-        self.own, self.heeds_masks = OwnMethods(model), True
+        self.own = OwnMethods(model)
+        self.heeds_masks = True
         self._access: int | None = None
-        self._runner: Callable[[Batch, Context], networks.Head] | None = None
+        self._runner: Callable[[Batch, Context], networks.Output] | None = None
         attached = model.get_vec_normalize_env()
-        # A trained model that was loaded into a new VecNormalize has lost its own.
+        # A trained model that was loaded into a new VecNormalize has lost the statistics that it needs.
         loaded = model.num_timesteps > 0 and sb3_internals.last_observations(model) is None
         lost = loaded and attached is not None and statistics.is_fresh(attached, model)
         self._follows_model = vec_normalize is None and attached is not None and not lost
@@ -105,6 +109,7 @@ class ModelPolicy(Policy):
         return given or None
 
     def normalizer(self) -> Normalizer:
+        """Return the function that scales observations for the network."""
         # Follow the statistics only while this model trains: another may go on to use the same env.
         progress = (self.model.num_timesteps, self.model.start_time)
         if self._follows_model and progress != self._progress:
@@ -113,28 +118,27 @@ class ModelPolicy(Policy):
         return self._normalizer
 
     def __getstate__(self) -> dict[str, Any]:
-        # The model may be pickled without its env.
+        # The model may be pickled without its env, so take the latest statistics now.
         self.normalizer()
         return vars(self) | {"_runner": None}
 
     @contextmanager
-    def steady(self) -> Iterator[None]:
-        """While the network's layers stay as they are, there is no need to inspect them at every step."""
-        self._runner = networks.runner(self.model.policy)
+    def fixed_layers(self) -> Iterator[None]:
+        """Inspect the network's layers once for the whole block, and not at each call. The weights may still change."""
+        self._runner = plain_mlp.runner(self.model.policy)
         try:
             yield
         finally:
             self._runner = None
 
-    def _run(self, normalized: Batch, context: Context) -> networks.Head:
-        return (self._runner or networks.runner(self.model.policy))(normalized, context)
+    def _run(self, normalized: Batch, context: Context) -> networks.Output:
+        return (self._runner or plain_mlp.runner(self.model.policy))(normalized, context)
 
     @property
     def markov(self) -> bool:
-        # A raw stack of frames does not show which are padding.
-        remembers = networks.is_recurrent(self.model.policy) or self._normalizer.precedes_stack(
-            self.model.observation_space
-        )
+        # Frames that are stacked after normalising depend on the episode's age, which says which of them are padding.
+        is_stacked = self._normalizer.precedes_stack(self.model.observation_space)
+        remembers = is_stacked or networks.is_recurrent(self.model.policy)
         return not remembers and (self.deterministic or not self.model.use_sde)
 
     @property
@@ -147,30 +151,29 @@ class ModelPolicy(Policy):
 
     @property
     def access(self) -> int:
-        """READ, ASKED or OPAQUE."""
+        """Where the action probabilities come from: READ, ASKED or OPAQUE."""
         if self._access is None:
             self._access = self._tried_access()
         return self._access
 
     def _tried_access(self) -> int:
+        """Find ``access`` by comparing the network's outputs with the model's own actions on random observations."""
         space = self.model.observation_space
-        customised = sb3_internals.is_customised(self.model)
-        n = min(_N_TRIED, 1 + 2**16 // spaces.row_bytes(space))
+        n = min(_N_TRIED, spaces.rows_per_batch(space))
         observations = spaces.unpack(space, spaces.examples(space, n))
-
-        def context() -> Context:
-            return Context(None, np.arange(n), np.ones(n, bool))
-
-        if not customised:
-            greedy = self._from_head(self._head(observations, context()), context(), True, 0.0)
-        if self.own.draws_when_deterministic(observations, context()):
+        # Every row starts an episode, so a recurrent policy's memory is never read.
+        context = Context(None, np.arange(n), np.ones(n, bool))
+        greedy = None
+        if not sb3_internals.is_customised(self.model):
+            greedy = self._from_network(observations, context, True).sample(np.random.default_rng(0))
+        if self.own.draws_when_deterministic(observations, context):
             return OPAQUE
-        if not customised:
-            predicted = self.own.actions(observations, context(), deterministic=True)
+        if greedy is not None:
+            predicted = self.own.actions(observations, context, deterministic=True)
             # Rounding may break a tie either way.
-            if np.isclose(greedy.sample(np.random.default_rng(0)), predicted, rtol=1e-3, atol=1e-4).mean() > 0.95:
+            if np.isclose(greedy, predicted, rtol=1e-3, atol=1e-4).mean() > 0.95:
                 return READ
-        known = self._is_greedy() or self.own.head(observations, context()) is not None
+        known = self._is_greedy() or self.own.output(observations, context) is not None
         return ASKED if known and not networks.is_recurrent(self.model.policy) else OPAQUE
 
     def bind(self, observation_space: Space, action_space: Space) -> "ModelPolicy":
@@ -195,7 +198,7 @@ class ModelPolicy(Policy):
         return checksum
 
     def _settings(self) -> tuple[object, ...]:
-        """Everything but the weights and statistics that decides the actions."""
+        """Return all that decides the actions besides the weights and the statistics. Saved files hold its hash."""
         return self.deterministic, self._epsilon()
 
     def _epsilon(self) -> float:
@@ -212,24 +215,25 @@ class ModelPolicy(Policy):
         return distribution.log_prob(np.reshape(actions, (len(actions), -1)))
 
     def scores(self, normalized: Batch, context: Context) -> Array:
-        """For Discrete actions, numbers that are highest at the deterministic one."""
+        """Return a score for each Discrete action, which is highest for the deterministic one."""
         if self.access == READ:
             return self._run(normalized, context).mean
         return np.asarray(self.own.actions(normalized, context, True) == np.arange(self.model.action_space.n), float)
 
     def distribution(self, normalized: Batch, context: Context, for_sampling: bool = False) -> Distribution:
-        """The distribution of actions, for observations as the network takes them."""
+        """Return the distribution of actions for observations that are already normalised.
+
+        :param for_sampling: The caller will only draw from it, so it need not have a density
+        """
         if self.access == READ:
-            return self._from_head(self._head(normalized, context), context, self.deterministic, self._epsilon())
+            return self._from_network(normalized, context, self.deterministic)
+        if self._is_greedy() and self.access == ASKED:
+            return self._around_greedy(normalized, context)
         if self._is_greedy():
-            if self.access == ASKED:
-                return self._around(self.own.actions(normalized, context, True), context)
-            return WithoutDensity(
-                lambda rng: self._around(self.own.actions(normalized, context, True, _seed(rng)), context).sample(rng)
-            )
+            return WithoutDensity(lambda rng: self._around_greedy(normalized, context, _seed(rng)).sample(rng))
         if self.access == ASKED and (self.model.use_sde or not for_sampling):
-            if head := self.own.head(normalized, context):
-                return self._from_head(head, context, False, 0.0)
+            if output := self.own.output(normalized, context):
+                return self._from_output(output, context, False)
             self._access = OPAQUE
         return WithoutDensity(lambda rng: self._own_sample(normalized, context, rng))
 
@@ -239,47 +243,49 @@ class ModelPolicy(Policy):
         return self.own.actions(normalized, context, False, _seed(rng))
 
     def _is_greedy(self) -> bool:
-        """Whether it takes the deterministic action, but for a chance of ε."""
-        network = self.model.policy
-        has_no_noise = networks.has_q_values(network) or not hasattr(getattr(network, "actor", network), "action_dist")
+        """Return whether the policy takes the deterministic action, but for a chance of ε."""
+        has_no_noise = not hasattr(sb3_internals.actor_of(self.model.policy), "action_dist")
         return self.deterministic or (has_no_noise and sb3_internals.is_stock(self.model.predict))
 
-    def _around(self, greedy: Array, context: Context) -> Distribution:
-        space = self.model.action_space
+    def _around_greedy(self, normalized: Batch, context: Context, seed: int = 0) -> Distribution:
+        """Return the distribution that takes the model's own deterministic action, but for a chance of ε."""
+        greedy, space = self.own.actions(normalized, context, True, seed), self.model.action_space
         if isinstance(space, gym_spaces.Box):
             return PointMass(greedy)
         codes = [1.0 * (chosen[:, None] == np.arange(n)) for chosen, n in zip(greedy.T, _sizes(space), strict=True)]
         return Categorical([epsilon_greedy(code, self._epsilon()) for code in codes])
 
-    def _head(self, normalized: Batch, context: Context) -> networks.Head:
-        head = self._run(normalized, context)
-        if np.isnan(head.mean).any():
+    def _from_network(self, normalized: Batch, context: Context, deterministic: bool) -> Distribution:
+        output = self._run(normalized, context)
+        if np.isnan(output.mean).any():
             raise ValueError("the policy's network gives NaN; check its weights and the observations")
-        return head
+        return self._from_output(output, context, deterministic)
 
-    def _from_head(self, head: networks.Head, context: Context, deterministic: bool, epsilon: float) -> Distribution:
-        if networks.has_q_values(self.model.policy):
-            return Categorical([epsilon_greedy(head.mean, epsilon, masks=context.action_masks)])
+    def _from_output(self, output: networks.Output, context: Context, deterministic: bool) -> Distribution:
         if isinstance(self.model.action_space, gym_spaces.Box):
-            return self._continuous(head, context, deterministic)
-        return self._discrete(head.mean, context.action_masks, deterministic)
+            return self._continuous(output, context, deterministic)
+        if networks.q_network(self.model.policy):
+            epsilon = 0.0 if deterministic else self._epsilon()
+            return Categorical([epsilon_greedy(output.mean, epsilon, masks=context.action_masks)])
+        return self._discrete(output.mean, context.action_masks, deterministic)
 
     def _discrete(self, logits: Array, masks: Array | None, deterministic: bool) -> Distribution:
         sizes = _sizes(self.model.action_space)
         if logits.shape[1] < sum(sizes):
-            # A binary action has one logit.
+            # A binary action has one logit, so its other choice is given a logit of zero.
             logits = np.stack([np.zeros_like(logits), logits], axis=2).reshape(len(logits), -1)
         if masks is not None:
+            # This is the logit that sb3-contrib gives a masked action.
             logits = np.where(masks, logits, -1e8)
         components = [logits[:, first:last] for first, last in pairwise([0, *accumulate(sizes)])]
         if deterministic:
             return Categorical([epsilon_greedy(component, 0.0) for component in components])
         return Categorical([_softmax(component) for component in components])
 
-    def _continuous(self, head: networks.Head, context: Context, deterministic: bool) -> Distribution:
+    def _continuous(self, output: networks.Output, context: Context, deterministic: bool) -> Distribution:
         bounds = Bounds.of(self.model.action_space)
         squashed = self.model.policy.squash_output
-        std, latent = head.std, head.sde_latent
+        std, latent = output.std, output.sde_latent
 
         def executed(actions: Array) -> Array:
             if not squashed:
@@ -290,17 +296,17 @@ class ModelPolicy(Policy):
             return bounds.clip(unit) if networks.is_recurrent(self.model.policy) else bounds.from_unit(unit)
 
         if deterministic or std is None:
-            return PointMass(executed(head.mean))
+            return PointMass(executed(output.mean))
         if latent is not None:
             held_for = self.sde_noise_lasts
             return WithoutDensity(
-                lambda rng: executed(head.mean + noise.sde_noise(latent, std, held_for, context, rng))
+                lambda rng: executed(output.mean + noise.sde_noise(latent, std, held_for, context, rng))
             )
-        return (SquashedGaussian if squashed else ClippedGaussian)(head.mean, std, bounds)
+        return (SquashedGaussian if squashed else ClippedGaussian)(output.mean, std, bounds)
 
     @property
     def sde_noise_lasts(self) -> float:
-        """The steps for which training keeps one gSDE noise matrix."""
+        """The number of steps for which training keeps one gSDE noise matrix."""
         frequency = self.model.sde_sample_freq if self.model.sde_sample_freq > 0 else math.inf
         if not hasattr(self.model, "train_freq"):
             return min(frequency, float(self.model.n_steps))
@@ -309,7 +315,7 @@ class ModelPolicy(Policy):
 
 
 def _softmax(logits: Array) -> Array:
-    # Reductions are slow along a short last axis.
+    # NumPy reduces slowly along a short last axis, so the actions are put on the first.
     by_action = np.ascontiguousarray(logits.T)
     odds = np.exp(by_action - by_action.max(axis=0))
     return np.asarray(odds / odds.sum(axis=0)).T
@@ -320,14 +326,14 @@ def _seed(rng: np.random.Generator) -> int:
 
 
 def _sizes(space: Any) -> list[int]:
-    """The number of choices in each component of a discrete action."""
+    """Return the number of choices in each component of a discrete action."""
     if isinstance(space, gym_spaces.MultiBinary):
         return [2] * math.prod(space.shape)
     return list(space.nvec.flat) if isinstance(space, gym_spaces.MultiDiscrete) else [space.n]
 
 
 def _accepts(own: Space, given: Space) -> bool:
-    """Whether a network built for ``own`` can take observations from ``given``."""
+    """Return whether a network built for the space ``own`` can take observations from ``given``."""
     if isinstance(own, gym_spaces.Dict) and isinstance(given, gym_spaces.Dict):
         return set(own) == set(given) and all(_accepts(own[key], given[key]) for key in own)
     if isinstance(own, gym_spaces.Box) and isinstance(given, gym_spaces.Box):

@@ -1,4 +1,4 @@
-"""An agent's own network as features."""
+"""Use a model's own network to turn observations into features."""
 
 import copy
 from typing import Any
@@ -8,6 +8,7 @@ import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import preprocess_obs
 
+from sb3_obi.common import sb3_internals
 from sb3_obi.common.arrays import Array
 from sb3_obi.common.spaces import Batch, take
 from sb3_obi.policies.sb3 import networks
@@ -16,7 +17,10 @@ from sb3_obi.policies.sb3.model import ModelPolicy
 
 
 class NetworkFeatures:
-    """The last hidden layer of the critic, Q-network or actor, frozen as it is now. Pass it as ``features``."""
+    """Features from the last hidden layer of a model's critic, Q-network or actor. Pass it as ``features``.
+
+    The layers are copied, so further training does not change the features.
+    """
 
     def __init__(self, model: BaseAlgorithm | AnyPath | ModelPolicy) -> None:
         policy = model if isinstance(model, ModelPolicy) else ModelPolicy(model)
@@ -29,7 +33,7 @@ class NetworkFeatures:
     def __call__(self, observations: Batch) -> Array:
         outputs, normalized = [], self.normalizer(observations)
         with networks.evaluating(self.layers):
-            for rows in networks.passes(normalized):
+            for rows in networks.passes(normalized, self.space):
                 inputs = networks.to_tensors(take(normalized, rows), self.space, "cpu")
                 outputs.append(self.layers(preprocess_obs(inputs, self.space, self.normalize_images)).numpy())
         return np.concatenate(outputs)
@@ -40,9 +44,8 @@ def _hidden_layers(network: Any) -> list[torch.nn.Module]:
         return [network.vf_features_extractor]
     if hasattr(network, "mlp_extractor"):
         return [network.vf_features_extractor, network.mlp_extractor.value_net]
-    name = next(name for name in ("q_net", "quantile_net", "actor") if hasattr(network, name))
-    head = getattr(network, name)
+    head = sb3_internals.actor_of(network)
     if hasattr(head, "latent_pi"):
         return [head.features_extractor, head.latent_pi]
-    # TD3's actor ends in a linear layer and tanh, a Q-network in a linear layer alone.
-    return [head.features_extractor, head.mu[:-2] if name == "actor" else getattr(head, name)[:-1]]
+    # TD3's actor ends in a linear layer and tanh, and a Q-network in a linear layer alone.
+    return [head.features_extractor, head.mu[:-2] if hasattr(head, "mu") else networks.q_network(head)[:-1]]

@@ -1,38 +1,32 @@
-"""Run the networks of SB3's policies without changing them or drawing from a global generator."""
+"""Run the networks of SB3's policies in torch, without changing them or moving a global generator."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box
 from stable_baselines3.common import distributions as sb3_distributions
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import maybe_transpose
-from stable_baselines3.sac import policies as sac_policies
-from stable_baselines3.td3.policies import TD3Policy
 
 from sb3_obi.common import sb3_internals
 from sb3_obi.common.arrays import Array
 from sb3_obi.common.generators import global_generators_kept
-from sb3_obi.common.spaces import Batch, take
+from sb3_obi.common.spaces import Batch, Space, length, rows_per_batch, take
 from sb3_obi.policies.base import Context
-from sb3_obi.policies.sb3.plain_mlp import PlainMlp, plain_layers
 
 NEEDS_EPISODE = "a recurrent policy depends on the episode so far, not on one observation"
-_INPUTS_PER_PASS = 2**20
 
 
 @dataclass(frozen=True)
-class Head:
-    """A network's output for a batch, one row per observation.
+class Output:
+    """What a policy's network gives for a batch, with one row for each observation.
 
     :param mean: Q-values, logits (all components side by side), or the mean of a continuous action
-    :param std: Its standard deviation; None for a deterministic actor
+    :param std: The standard deviation of a continuous action, in one row if all share it. None if it has no noise
     :param sde_latent: With gSDE, the noise is ``sde_latent @ matrix``, and ``std`` is that matrix's
     """
 
@@ -41,8 +35,9 @@ class Head:
     sde_latent: Array | None = None
 
 
-def has_q_values(network: object) -> bool:
-    return hasattr(network, "q_net") or hasattr(network, "quantile_net")
+def q_network(network: object) -> Any:
+    """Return the module that gives a DQN's Q-values or a QR-DQN's quantiles, or None for other policies."""
+    return getattr(network, "q_net", None) or getattr(network, "quantile_net", None)
 
 
 def is_recurrent(network: object) -> bool:
@@ -54,14 +49,17 @@ def takes_masks(model: BaseAlgorithm) -> bool:
 
 
 def is_readable(network: object) -> bool:
-    known = has_q_values(network) or hasattr(network, "get_distribution") or hasattr(network, "actor")
+    """Return whether a policy is a torch network of a kind that ``run`` knows."""
+    known = q_network(network) or hasattr(network, "get_distribution") or hasattr(network, "actor")
     # SBX's policies are torch modules around networks that are not.
-    return known and all(isinstance(part, torch.nn.Module) for part in (network, getattr(network, "actor", network)))
+    return bool(known) and all(
+        isinstance(part, torch.nn.Module) for part in (network, getattr(network, "actor", network))
+    )
 
 
 @contextmanager
 def evaluating(network: torch.nn.Module) -> Iterator[None]:
-    """No gradients and no dropout. The modes, the buffers and the global generators are put back after."""
+    """Turn off gradients and dropout within the block, and then restore the modes, buffers and global generators."""
     modes = {module: module.training for module in network.modules()}
     buffers = [(module, name, held, held.clone()) for module in modes for name, held in module.named_buffers("", False)]
     try:
@@ -73,56 +71,32 @@ def evaluating(network: torch.nn.Module) -> Iterator[None]:
         for module, training in modes.items():
             vars(module)["training"] = training
         for module, name, held, values in buffers:
-            # An expanded or sparse buffer cannot be written to, by the network or by us.
+            # Expanded and sparse buffers cannot be written to, so they have not changed and are skipped.
             if held.layout == torch.strided and not torch.equal(held, values):
                 held.data.copy_(values)
             setattr(module, name, held)
 
 
 def to_tensors(observations: Batch, space: Any, device: torch.device | str) -> Any:
+    """Return observations as the tensors that a network with this observation space takes."""
     if isinstance(observations, dict):
         return {key: to_tensors(part, space[key], device) for key, part in observations.items()}
     return torch.tensor(maybe_transpose(np.asarray(observations), space), device=device)
 
 
-def n_rows(observations: Batch) -> int:
-    return len(next(iter(observations.values())) if isinstance(observations, dict) else observations)
+def passes(observations: Batch, space: Space) -> Iterator[slice]:
+    """Yield slices that cut a batch into forward passes, none of which needs much memory."""
+    size = rows_per_batch(space)
+    return (slice(first, first + size) for first in range(0, length(observations), size))
 
 
-def passes(observations: Batch) -> Iterator[slice]:
-    """Cut a batch so that no forward pass needs much memory."""
-    parts = list(observations.values()) if isinstance(observations, dict) else [observations]
-    length = min(4096, max(1, _INPUTS_PER_PASS * len(parts[0]) // max(sum(map(np.size, parts)), 1)))
-    return (slice(first, first + length) for first in range(0, len(parts[0]), length))
-
-
-def runner(network: Any) -> Callable[[Batch, Context], Head]:
-    """It serves until the network's layers are replaced or altered."""
-    if not (layers := plain_layers(network)):
-        return partial(_run_in_torch, network)
-    mlp = PlainMlp(layers, network.observation_space)
-    if isinstance(network, sac_policies.SACPolicy):
-        return partial(_run_plain_sac, mlp, PlainMlp([network.actor.mu]), PlainMlp([network.actor.log_std]))
-    has_noise = isinstance(network.action_space, Box) and not isinstance(network, TD3Policy)
-    return partial(_run_plain, mlp, network.log_std.data.numpy() if has_noise else None)
-
-
-def _run_plain_sac(trunk: PlainMlp, mean: PlainMlp, log_std: PlainMlp, observations: Batch, context: Context) -> Head:
-    hidden = trunk(observations)
-    return Head(mean(hidden), np.exp(log_std(hidden).clip(sac_policies.LOG_STD_MIN, sac_policies.LOG_STD_MAX)))
-
-
-def _run_plain(mlp: PlainMlp, log_std: Array | None, observations: Batch, context: Context) -> Head:
-    mean = mlp(observations)
-    return Head(mean, None if log_std is None else np.exp(log_std[None], dtype=np.float64).repeat(len(mean), axis=0))
-
-
-def _run_in_torch(network: Any, observations: Batch, context: Context) -> Head:
+def run(network: Any, observations: Batch, context: Context) -> Output:
+    """Return the output of a policy's network. A recurrent one reads and updates its state in ``context.memory``."""
     with evaluating(network):
         if is_recurrent(network):
             return _run_recurrent(network, observations, context)
         space, device = network.observation_space, network.device
-        inputs = (to_tensors(take(observations, rows), space, device) for rows in passes(observations))
+        inputs = (to_tensors(take(observations, rows), space, device) for rows in passes(observations, space))
         return join([_forward(network, part) for part in inputs])
 
 
@@ -130,50 +104,54 @@ def _array(tensor: torch.Tensor) -> Array:
     return tensor.cpu().numpy().astype(np.float64)
 
 
-def _forward(network: Any, inputs: Any) -> Head:
+def _forward(network: Any, inputs: Any) -> Output:
     if hasattr(network, "q_net"):
-        return Head(_array(network.q_net(inputs)))
+        return Output(_array(network.q_net(inputs)))
     if hasattr(network, "quantile_net"):
-        return Head(_array(network.quantile_net(inputs).mean(dim=1)))
+        return Output(_array(network.quantile_net(inputs).mean(dim=1)))
     if hasattr(network, "get_distribution"):
         return read(network, network.get_distribution(inputs))
     actor = network.actor
     if not hasattr(actor, "get_action_dist_params"):
-        return Head(_array(actor(inputs)))
+        return Output(_array(actor(inputs)))
     mean, log_std, extra = actor.get_action_dist_params(inputs)
     if extra:
-        return Head(_array(mean), _array(actor.get_std()), _array(extra["latent_sde"]))
-    return Head(_array(mean), _array(log_std.exp()))
+        return Output(_array(mean), _array(actor.get_std()), _array(extra["latent_sde"]))
+    return Output(_array(mean), _array(log_std.exp()))
 
 
-def read(network: Any, distribution: Any) -> Head:
+def read(network: Any, distribution: Any) -> Output:
+    """Return the parameters that one of SB3's distribution objects holds."""
     inner = distribution.distributions if hasattr(distribution, "distributions") else distribution.distribution
     if isinstance(distribution, sb3_distributions.StateDependentNoiseDistribution):
         latent = sb3_internals.sde_latent(distribution)
-        return Head(_array(inner.loc), _array(distribution.get_std(network.log_std)), _array(latent))
+        return Output(_array(inner.loc), _array(distribution.get_std(network.log_std)), _array(latent))
     if isinstance(inner, torch.distributions.Normal):
-        return Head(_array(inner.loc), _array(inner.scale))
+        return Output(_array(inner.loc), _array(inner.scale))
     components = inner if isinstance(inner, list) else [inner]
     components = [getattr(component, "distribution", component) for component in components]
-    return Head(_array(torch.cat([component.logits for component in components], dim=1)))
+    return Output(_array(torch.cat([component.logits for component in components], dim=1)))
 
 
-def join(heads: list[Head], order: slice | Array = slice(None)) -> Head:
-    if len(heads) == 1:
-        return heads[0]
-    by_row = ["mean", "sde_latent"] if heads[0].sde_latent is not None else ["mean", "std"]
-    present = [name for name in by_row if getattr(heads[0], name) is not None]
-    joined = {name: np.concatenate([getattr(head, name) for head in heads])[order] for name in present}
-    return replace(heads[0], **joined)
+def join(outputs: list[Output], order: slice | Array = slice(None)) -> Output:
+    """Return the outputs of several passes as one, with the rows in the given order."""
+    if len(outputs) == 1:
+        return outputs[0]
+    # With gSDE, ``std`` belongs to the noise matrix, and not to the rows.
+    by_row = ["mean", "std" if outputs[0].sde_latent is None else "sde_latent"]
+    present = [name for name in by_row if getattr(outputs[0], name) is not None]
+    joined = {name: np.concatenate([getattr(output, name) for output in outputs])[order] for name in present}
+    return replace(outputs[0], **joined)
 
 
-def _run_recurrent(network: Any, observations: Batch, context: Context) -> Head:
+def _run_recurrent(network: Any, observations: Batch, context: Context) -> Output:
+    """Run an LSTM policy on all envs at once if each has one row, and otherwise on one episode at a time."""
     if context.env_indices is None or context.episode_starts is None:
         raise ValueError(NEEDS_EPISODE)
     envs, starts = context.env_indices, context.episode_starts
     blank = (torch.zeros(network.lstm_hidden_state_shape, device=network.device),) * 2
 
-    def run_sequences(rows: Array, first_rows: Array) -> Head:
+    def run_sequences(rows: Array, first_rows: Array) -> Output:
         before = [blank if starts[row] else context.memory.get(int(envs[row]), blank) for row in first_rows]
         state = tuple(torch.cat(parts, dim=1) for parts in zip(*before, strict=True))
         inputs = to_tensors(take(observations, rows), network.observation_space, network.device)

@@ -1,5 +1,6 @@
-"""Exploration noise with memory, redrawn from our own generator. It can be run, but gives no ratios."""
+"""Draw SB3's exploration noise from our own generator. It depends on earlier steps, so it has no density."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,21 +11,19 @@ from sb3_obi.common.arrays import Array
 from sb3_obi.policies.base import Context
 
 
-def _episodes(context: Context, n_rows: int) -> list[tuple[int, dict[str, Any]]]:
-    """Each row, with a place for notes that lasts until its episode ends."""
+def _episodes(context: Context, n_rows: int) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield each row's index, with a dict for the noise's state that lasts until the row's episode ends."""
     envs = range(n_rows) if context.env_indices is None else context.env_indices
-    notes = []
     for row, env in enumerate(envs):
-        # Negative keys stay clear of a recurrent network's.
+        # The keys are negative because a recurrent network keeps its own state under the env's index.
         key = -1 - int(env)
         if context.episode_starts is None or context.episode_starts[row] or key not in context.memory:
             context.memory[key] = {}
-        notes.append((row, context.memory[key]))
-    return notes
+        yield row, context.memory[key]
 
 
 def sde_noise(latent: Array, std: Array, held_for: float, context: Context, rng: np.random.Generator) -> Array:
-    """gSDE's noise. A new matrix is drawn for each episode, and after every ``held_for`` steps."""
+    """Return gSDE's noise for each row. A new matrix is drawn for each episode, and after every ``held_for`` steps."""
     noise = np.empty((len(latent), std.shape[1]))
     for row, notes in _episodes(context, len(latent)):
         if notes.get("age", held_for) >= held_for:
@@ -37,7 +36,10 @@ def sde_noise(latent: Array, std: Array, held_for: float, context: Context, rng:
 def action_noise(
     noises: list[ActionNoise], shape: tuple[int, int], context: Context, rng: np.random.Generator
 ) -> Array:
-    """What an off-policy algorithm adds to its actions, on the [−1, 1] scale. An episode has that of a random env."""
+    """Return the noise that an off-policy algorithm adds to its actions, on the [−1, 1] scale.
+
+    The training envs may have different noises, so each episode takes one of them at random.
+    """
     values = np.empty(shape)
     for row, notes in _episodes(context, shape[0]):
         if "kind" not in notes:

@@ -1,6 +1,7 @@
-"""A frozen copy of VecNormalize's observation statistics."""
+"""Normalise observations with a fixed copy of VecNormalize's statistics."""
 
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,35 +13,44 @@ from sb3_obi.common.spaces import Batch, Space
 
 
 def part(batch: Batch, key: str | None) -> Batch:
+    """Return one part of a Dict observation or space, or the whole of any other if ``key`` is None."""
     return batch if key is None else batch[key]
 
 
+def parts(batch: Batch) -> dict[str | None, Batch]:
+    """Return the parts of a Dict observation by key, or any other observation under the key None."""
+    return dict(batch) if isinstance(batch, Mapping) else {None: batch}
+
+
 def moments_of(wrapper: VecNormalize | None) -> dict[str | None, RunningMeanStd]:
-    """Its running moments, by the key of a Dict observation, or None for a Box."""
-    if wrapper is None or not wrapper.norm_obs:
-        return {}
-    return dict(wrapper.obs_rms.items()) if isinstance(wrapper.obs_rms, dict) else {None: wrapper.obs_rms}
+    """Return a VecNormalize's running moments of the observations, keyed as by ``parts``."""
+    return parts(wrapper.obs_rms) if wrapper is not None and wrapper.norm_obs else {}
 
 
 @dataclass(frozen=True)
 class Normalizer:
-    """``statistics`` maps each key of a Dict observation, or None for a Box, to a mean and a scale."""
+    """A function that scales observations as a VecNormalize did at one time.
+
+    :param statistics: The mean and the scale of each normalised part, keyed as by ``parts``
+    """
 
     statistics: dict[str | None, tuple[Array, Array]]
     clip: float = np.inf
 
     @classmethod
     def of(cls, wrapper: VecNormalize | None) -> "Normalizer":
-        if wrapper is None or not wrapper.norm_obs:
+        if wrapper is None:
             return cls({})
-        moments = moments_of(wrapper)
-        statistics = {key: (m.mean.copy(), np.sqrt(m.var + wrapper.epsilon)) for key, m in moments.items()}
+        statistics = {key: (m.mean.copy(), np.sqrt(m.var + wrapper.epsilon)) for key, m in moments_of(wrapper).items()}
         return cls(statistics, wrapper.clip_obs)
 
     def __call__(self, observations: Batch, ages: Array | None = None, key: str | None = None) -> Batch:
-        """A frame stack outside VecNormalize joins frames on the last axis, and pads with zeros after a reset.
+        """Return the normalised observations.
 
-        :param ages: The steps since each row's episode began. Where unknown, leading zero frames are taken for padding
+        If a VecFrameStack is outside the VecNormalize, each frame is scaled alone, and the zeros that pad the stack
+        after a reset stay zeros.
+
+        :param ages: The steps since each row's episode began. Where unknown, leading zero frames count as padding
         """
         if isinstance(observations, dict):
             return {name: self(array, ages, name) for name, array in observations.items()}
@@ -58,6 +68,7 @@ class Normalizer:
         return normalized.reshape(np.shape(observations)).astype(np.float32)
 
     def precedes_stack(self, space: Space) -> bool:
+        """Return whether observations of this space are stacks of frames that were normalised one by one."""
         return any(part(space, key).shape != mean.shape for key, (mean, _) in self.statistics.items())
 
     def fingerprint(self) -> int:

@@ -1,97 +1,101 @@
-"""Run SB3's default MLPs in NumPy. Torch's overhead is most of the cost of a few rows, and its ``tanh`` of many."""
+"""Run SB3's default MLPs in NumPy, because torch's overhead is most of the cost of a pass over a few rows.
 
+Measured in CPU time on one core, ``evaluate`` of PPO's MlpPolicy for 10,000 steps of one CartPole env takes 0.76 s this
+way. It takes 1.2 s with the same layers in a bare ``torch.nn.Sequential``, and 5.2 s through ``networks.run``.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from types import NoneType
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium.spaces import Box, Discrete
-from stable_baselines3 import sac, td3
-from stable_baselines3.common.distributions import CategoricalDistribution, DiagGaussianDistribution
+from stable_baselines3 import dqn, sac, td3
+from stable_baselines3.common import distributions
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import FlattenExtractor, MlpExtractor
-from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
+from torch import nn
 
 from sb3_obi.common import sb3_internals
 from sb3_obi.common.arrays import Array
+from sb3_obi.common.spaces import MOST_BATCH_ROWS, Batch
+from sb3_obi.policies.base import Context
+from sb3_obi.policies.sb3 import networks
 
-_LAYERS = (torch.nn.Linear, torch.nn.ReLU, torch.nn.Tanh)
-_CACHED_ROWS = 1024
+_LAYERS = {nn.Linear, nn.ReLU, nn.Tanh}
+_ACTORS = {ActorCriticPolicy, dqn.policies.QNetwork, td3.policies.Actor, sac.policies.Actor}
+_MODULES = _LAYERS | _ACTORS | {nn.Sequential, nn.Flatten, FlattenExtractor, MlpExtractor}
+_DISTRIBUTIONS = {
+    NoneType,
+    distributions.CategoricalDistribution,
+    distributions.DiagGaussianDistribution,
+    distributions.SquashedDiagGaussianDistribution,
+}
 
 
 def plain_layers(network: Any) -> list[Any] | None:
-    """From observations to Q-values, logits, mean actions, or for SAC the input of its two heads.
+    """Return the layers of a default MLP on the CPU, or None if the policy is anything else or has been customised.
 
-    None if anything on the way has been customised.
+    They lead from the observations to the Q-values, logits or mean actions, or for SAC to the input of its two heads.
     """
-    outer: list[Any]
-    actor: Any
-    if type(network) is DQNPolicy and type(q_net := network.q_net) is QNetwork:
-        outer = [q_net]
-        extractor = q_net.features_extractor
-        stack = q_net.q_net
-        last = []
-    elif (
-        type(network) is ActorCriticPolicy
-        and type(network.mlp_extractor) is MlpExtractor
-        and type(network.action_dist) in (CategoricalDistribution, DiagGaussianDistribution)
-    ):
-        outer = [network, network.mlp_extractor]
-        extractor = network.pi_features_extractor
-        stack = network.mlp_extractor.policy_net
-        last = [network.action_net]
-    elif type(network) is td3.policies.TD3Policy and type(actor := network.actor) is td3.policies.Actor:
-        outer, extractor, stack, last = [actor], actor.features_extractor, actor.mu, []
-    elif type(network) is sac.policies.SACPolicy and _has_plain_heads(actor := network.actor):
-        outer, extractor, stack, last = [actor, actor.mu, actor.log_std], actor.features_extractor, actor.latent_pi, []
+    actor, space = sb3_internals.actor_of(network), network.observation_space
+    is_flat = type(space) is Discrete or (type(space) is Box and len(space.shape) == 1)
+    if not (is_flat and type(actor) in _ACTORS and type(getattr(actor, "action_dist", None)) in _DISTRIBUTIONS):
+        return None
+    if any(type(module) not in _MODULES or sb3_internals.is_altered(module) for module in actor.modules()):
+        return None
+    heads = []
+    if type(actor) is ActorCriticPolicy:
+        layers = [*_unstacked(actor.mlp_extractor.policy_net), actor.action_net]
+    elif type(actor) is sac.policies.Actor:
+        layers, heads = _unstacked(actor.latent_pi), [actor.mu, actor.log_std]
     else:
-        return None
-    space = network.observation_space
-    flat = type(space) is Discrete or (type(space) is Box and len(space.shape) == 1)
-    if not (flat and type(extractor) is FlattenExtractor and type(stack) is torch.nn.Sequential):
-        return None
-    layers = [*stack, *last]
-    if type(extractor.flatten) is not torch.nn.Flatten or any(
-        map(sb3_internals.is_altered, [*outer, extractor, stack, *layers])
-    ):
-        return None
-    usual = layers and type(layers[0]) is torch.nn.Linear and all(type(layer) in _LAYERS for layer in layers)
-    return layers if usual and layers[0].weight.is_cpu else None
+        layers = _unstacked(actor.mu if type(actor) is td3.policies.Actor else actor.q_net)
+    is_usual = layers and type(layers[0]) is nn.Linear and set(map(type, layers + heads)) <= _LAYERS
+    return layers if is_usual and layers[0].weight.is_cpu else None
 
 
-def _has_plain_heads(actor: Any) -> bool:
-    """With gSDE, ``log_std`` is no layer."""
-    return type(actor) is sac.policies.Actor and {type(actor.mu), type(actor.log_std)} == {torch.nn.Linear}
+def _unstacked(module: nn.Module) -> list[Any]:
+    return list(module) if type(module) is nn.Sequential else [module]
 
 
-class PlainMlp:
-    """It shares the layers' memory, so it follows their training, but no change of the layers themselves."""
+def runner(network: Any) -> Callable[[Batch, Context], networks.Output]:
+    """Return a function that runs a policy's network: in NumPy if it can, and otherwise in torch.
 
-    def __init__(self, layers: list[Any], space: Any = None) -> None:
-        self.takes_states = type(space) is Discrete
-        self.layers = [(type(layer), *_weights(layer)) for layer in layers]
+    The function shares the weights' memory, so it follows training. It does not notice if layers are replaced.
+    """
+    if not (layers := plain_layers(network)):
+        return partial(networks.run, network)
+    actor = sb3_internals.actor_of(network)
+    takes_states = type(network.observation_space) is Discrete
+    functions = list(map(_in_numpy, layers))
+    heads = (_in_numpy(actor.mu), _in_numpy(actor.log_std)) if type(actor) is sac.policies.Actor else None
+    log_std = actor.log_std.data.numpy()[None] if hasattr(actor, "log_std") and not heads else None
 
-    def __call__(self, observations: Array) -> Array:
-        # Unsigned, so that a negative state raises instead of counting from the end.
-        inputs = np.ravel(observations).astype(np.uint32) if self.takes_states else np.asarray(observations, np.float32)
-        parts = [self._run(inputs[first : first + _CACHED_ROWS]) for first in range(0, len(inputs), _CACHED_ROWS)]
-        return np.concatenate(parts, dtype=np.float64)
+    def run(observations: Batch, context: Context) -> networks.Output:
+        # States are made unsigned, so that a negative one raises instead of counting from the end.
+        inputs = np.ravel(observations).astype(np.uint32) if takes_states else np.asarray(observations, np.float32)
+        means, log_stds = [], []
+        for first in range(0, len(inputs), MOST_BATCH_ROWS):
+            hidden = inputs[first : first + MOST_BATCH_ROWS]
+            for function in functions:
+                hidden = function(hidden)
+            means.append(heads[0](hidden) if heads else hidden)
+            if heads:
+                log_stds.append(heads[1](hidden).clip(sac.policies.LOG_STD_MIN, sac.policies.LOG_STD_MAX))
+        spread = np.concatenate(log_stds) if heads else log_std
+        return networks.Output(
+            np.concatenate(means, dtype=float), None if spread is None else np.exp(spread, dtype=float)
+        )
 
-    def _run(self, hidden: Array) -> Array:
-        for kind, weight, bias in self.layers:
-            if kind is torch.nn.Linear:
-                # A one-hot code picks out a row.
-                hidden = weight[hidden] if hidden.ndim == 1 else hidden.dot(weight)
-                if bias is not None:
-                    hidden += bias
-            elif kind is torch.nn.ReLU:
-                np.maximum(hidden, 0, out=hidden)
-            else:
-                np.tanh(hidden, out=hidden)
-        return hidden
+    return run
 
 
-def _weights(layer: Any) -> tuple[Any, Any]:
-    if type(layer) is not torch.nn.Linear:
-        return None, None
-    bias = layer.bias
-    return layer.weight.data.numpy().T, None if bias is None else bias.data.numpy()
+def _in_numpy(layer: Any) -> Callable[[Array], Array]:
+    """Return a layer as a NumPy function. A linear one takes inputs with one axis as the indices of one-hot codes."""
+    if type(layer) is not nn.Linear:
+        return np.tanh if type(layer) is nn.Tanh else partial(np.maximum, 0)
+    weight = layer.weight.data.numpy().T
+    bias = 0 if layer.bias is None else layer.bias.data.numpy()
+    return lambda inputs: (weight[inputs] if inputs.ndim == 1 else inputs.dot(weight)) + bias

@@ -1,4 +1,4 @@
-"""A model on the observations that its own ``predict`` takes."""
+"""Run a model on the observations that its own ``predict`` takes, which are already normalised."""
 
 from typing import Any
 
@@ -12,6 +12,8 @@ from sb3_obi.policies.sb3.model import ModelPolicy
 
 
 class _Predicting(Policy):
+    """A policy that calls a model's ``predict``, and has no known probabilities."""
+
     def __init__(self, model: Any, deterministic: bool) -> None:
         self.model = model
         self.deterministic = deterministic
@@ -24,7 +26,10 @@ class _Predicting(Policy):
 
 
 def as_predicted(model: Any, deterministic: bool, with_masks: bool) -> Policy:
-    """A torch network is read directly, which is faster. Any other, such as SBX's, is asked."""
+    """Return a policy that acts as ``model.predict`` does.
+
+    A torch network is run directly, which is faster. Any other, such as SBX's, is run through ``predict``.
+    """
     if networks.is_readable(model.policy):
         policy = ModelPolicy(model, deterministic, vec_normalize=False)
         policy.heeds_masks = with_masks

@@ -1,4 +1,4 @@
-"""Find the VecNormalize statistics that a model was trained under. Their file runs code when it is loaded."""
+"""Find the VecNormalize statistics that a model was trained with. Loading their file runs code from it."""
 
 import os
 import pickle
@@ -14,15 +14,19 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_obi.common import sb3_internals
-from sb3_obi.common.spaces import Batch
+from sb3_obi.common.spaces import Batch, map_batch
 from sb3_obi.policies.sb3.loading import AnyPath
-from sb3_obi.policies.sb3.normalization import Normalizer, moments_of, part
+from sb3_obi.policies.sb3.normalization import Normalizer, moments_of, part, parts
 from sb3_obi.policies.sb3.zoo import ZooRun
 
-_FEW_STEPS, _FEW_RESETS = 1000, 8
+_FEW_STEPS = 1000
+"""Statistics from fewer steps than this may come from an evaluation, and not from a model's training."""
+_FEW_RESETS = 8
+"""Each ``learn()`` resets the env, which adds to VecNormalize's count. Up to this many resets are allowed for."""
 
 
 def load_statistics(path: AnyPath) -> VecNormalize:
+    """Load a file that ``VecNormalize.save`` wrote."""
     try:
         wrapper = pickle.loads(Path(path).read_bytes())
     except (OSError, pickle.UnpicklingError, EOFError) as error:
@@ -33,7 +37,7 @@ def load_statistics(path: AnyPath) -> VecNormalize:
 
 
 def is_fresh(wrapper: VecNormalize, model: BaseAlgorithm) -> bool:
-    """Whether its statistics are as they were made, or from too few steps to be this model's."""
+    """Return whether a VecNormalize has seen no steps, or too few for its statistics to be this model's."""
     return any(
         (not each.mean.any() and (each.var == 1).all()) or 1 <= each.count < min(_FEW_STEPS, model.num_timesteps / 2)
         for each in moments_of(wrapper).values()
@@ -43,60 +47,59 @@ def is_fresh(wrapper: VecNormalize, model: BaseAlgorithm) -> bool:
 def training_statistics(
     model: BaseAlgorithm, path: AnyPath | None, run: ZooRun | None, of_env: VecNormalize | None
 ) -> VecNormalize | None:
-    """For a model without its env: a file that shows itself to be the model's, else those of the env that it is given.
+    """Return the VecNormalize of a model that has lost its training env, or None if it had none.
 
-    Raises if the model shows that some are missing.
+    A file beside the model is used if it can be shown to be the model's. Failing that, ``of_env`` is used, which is
+    that of the env in which the model is to be evaluated. It is an error if the model needs statistics and none fit.
     """
     normalized = _was_normalized(model)
     if normalized is None and run is not None:
         normalized = run.normalizes
     if normalized is False:
         return None
-    strangers = []
+    doubts = []
     for file, named in () if path is None else _files_beside(Path(path), run):
         wrapper = load_statistics(file)
         scales_nothing = run is not None and file.parent == run.folder and not wrapper.norm_obs
         if named or _explains(wrapper, model) or (normalized and (scales_nothing or _in_step(wrapper, model))):
             return wrapper
         if normalized or _may_explain(wrapper, model):
-            strangers.append(f" {file} was saved at another time, or with another model.")
+            doubts.append(f" {file} was saved at another time, or with another model.")
     if of_env is not None and not is_fresh(of_env, model):
         return of_env
-    if normalized or strangers:
+    if normalized or doubts:
         fresh = "" if of_env is None else " The env's own VecNormalize has learnt none yet."
         raise ValueError(
             f"this model {'was' if normalized else 'may have been'} trained under VecNormalize, whose statistics are "
-            f"not saved with it.{''.join(strangers)}{fresh} Pass ModelPolicy(model, vec_normalize=path) or "
+            f"not saved with it.{''.join(doubts)}{fresh} Pass ModelPolicy(model, vec_normalize=path) or "
             "--vec-normalize, or vec_normalize=False if its observations were not scaled"
         )
     return None
 
 
 def _was_normalized(model: BaseAlgorithm) -> bool | None:
-    """None if the model does not show.
+    """Return whether a model was trained under VecNormalize, or None if the model does not show.
 
-    It keeps its last observation, and a raw one. On-policy algorithms have the raw one only under VecNormalize.
-    Off-policy ones always have it, so there the sign is a last observation that the env could not have given.
+    A model saves its last observation, both as it saw it and raw. On-policy algorithms have the raw one only under
+    VecNormalize. Off-policy ones always have it, so there the sign is a last observation that the env could not give.
     """
     raw = sb3_internals.observations_before_normalizing(model)
     seen = sb3_internals.last_observations(model)
-    space = model.observation_space
-    parts = space.spaces if isinstance(space, spaces.Dict) else {None: space}
-    boxes = {key: box for key, box in parts.items() if isinstance(box, spaces.Box)}
+    boxes = {key: box for key, box in parts(model.observation_space).items() if isinstance(box, spaces.Box)}
     if raw is None:
         return False if model.num_timesteps else None
     for key, box in () if seen is None else boxes.items():
         before, after = part(raw, key), part(seen, key)
         if before.dtype != after.dtype or (all(map(box.contains, before)) and not all(map(box.contains, after))):
             return True
-    # Scaled integers would have become reals.
+    # Scaling would have turned integer observations into floats.
     if all(box.dtype.kind != "f" for box in boxes.values()) and (seen is not None or not boxes):
         return False
     return None if isinstance(model, OffPolicyAlgorithm) else True
 
 
 def _files_beside(path: Path, run: ZooRun | None) -> Iterator[tuple[Path, bool]]:
-    """Each with whether it is named after this very model, as by CheckpointCallback."""
+    """Yield each file of statistics near a model, and whether it is named after the model, as by CheckpointCallback."""
     folder, stem = path.parent, path.name.removesuffix(".zip")
     checkpoint = re.sub(r"(_\d+_steps)$", r"_vecnormalize\1", stem)
     files = {folder / (f"{stem}_vecnormalize.pkl" if checkpoint == stem else f"{checkpoint}.pkl"): True}
@@ -105,11 +108,16 @@ def _files_beside(path: Path, run: ZooRun | None) -> Iterator[tuple[Path, bool]]
 
 
 def _explains(wrapper: VecNormalize, model: BaseAlgorithm) -> bool:
-    """Whether it gives the model's last observation: from its own last, or, if saved in mid-step, a step earlier."""
+    """Return whether a VecNormalize reproduces the model's last observation.
+
+    If the two were saved by a callback, the wrapper is one step ahead, so its previous statistics are tried too.
+    """
+    raw = sb3_internals.observations_before_normalizing(model)
     seen = sb3_internals.last_observations(model)
-    now = Normalizer.of(wrapper)
-    if seen is None or not _is_same_shape(wrapper.old_obs, sb3_internals.observations_before_normalizing(model)):
+    if seen is None or not _is_same_shape(wrapper.old_obs, raw):
         return False
+    now = Normalizer.of(wrapper)
+    # Take the last batch of observations out of the running moments.
     earlier = {}
     for key, moments in moments_of(wrapper).items():
         last = part(wrapper.old_obs, key).astype(float) * wrapper.training
@@ -117,12 +125,15 @@ def _explains(wrapper: VecNormalize, model: BaseAlgorithm) -> bool:
         mean = (moments.count * moments.mean - last.sum(axis=0)) / count
         squares = (moments.count * (moments.var + moments.mean**2) - (last**2).sum(axis=0)) / count
         earlier[key] = mean, np.sqrt(np.maximum(squares - mean**2, 0) + wrapper.epsilon)
-    before = replace(now, statistics=earlier)(sb3_internals.observations_before_normalizing(model))
+    before = replace(now, statistics=earlier)(raw)
     return _is_last_frame(now(wrapper.old_obs), seen) or _is_last_frame(before, seen)
 
 
 def _may_explain(wrapper: VecNormalize, model: BaseAlgorithm) -> bool:
-    """Unless no scaling at all comes far nearer to the model's last observation, they may be from the same run."""
+    """Return whether a VecNormalize may be from another time in the model's run.
+
+    It may, unless the raw observation is far nearer to what the model last saw than the scaled one is.
+    """
     raw = sb3_internals.observations_before_normalizing(model)
     seen = sb3_internals.last_observations(model)
     if seen is None or not _is_same_shape(wrapper.old_obs, raw):
@@ -135,7 +146,7 @@ def _may_explain(wrapper: VecNormalize, model: BaseAlgorithm) -> bool:
 
 
 def _in_step(wrapper: VecNormalize, model: BaseAlgorithm) -> bool:
-    """Whether a callback saved both at the same step. Each reset of the env adds to the wrapper's count too."""
+    """Return whether a VecNormalize and a model were saved at the same step, judging by the wrapper's count."""
     extra = [
         (each.count - model.num_timesteps) / len(part(wrapper.old_obs, key))
         for key, each in moments_of(wrapper).items()
@@ -143,17 +154,13 @@ def _in_step(wrapper: VecNormalize, model: BaseAlgorithm) -> bool:
     return sb3_internals.was_in_mid_rollout(model) and bool(extra) and all(0 < n < _FEW_RESETS for n in extra)
 
 
-def _leaves(batch: Batch) -> dict[str | None, Batch]:
-    return dict(batch) if isinstance(batch, dict) else {None: batch}
-
-
 def _is_same_shape(first: Batch, second: Batch) -> bool:
-    first, second = ({key: np.shape(leaf) for key, leaf in _leaves(batch).items()} for batch in (first, second))
-    return bool(first == second)
+    return bool(map_batch(np.shape, first) == map_batch(np.shape, second))
 
 
 def _is_last_frame(frame: Batch, stack: Batch) -> bool:
-    pairs = [(leaf, part(stack, key)[..., -leaf.shape[-1] :]) for key, leaf in _leaves(frame).items()]
+    """Return whether ``frame`` equals ``stack``, or is the newest frame in it."""
+    pairs = [(leaf, part(stack, key)[..., -leaf.shape[-1] :]) for key, leaf in parts(frame).items()]
     # An image that was transposed after scaling is left out.
     matches = [np.allclose(ours, theirs, rtol=1e-4, atol=1e-5) for ours, theirs in pairs if ours.shape == theirs.shape]
     return bool(matches) and all(matches)

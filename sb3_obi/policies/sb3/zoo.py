@@ -1,11 +1,11 @@
-"""The settings that the RL Zoo saves beside its models. Like a model's zip, they run code when loaded."""
+"""Read the settings that the RL Zoo saves beside its models. Like a model's zip, they run code when loaded."""
 
 import importlib
 import pkgutil
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium as gym
 import yaml
@@ -15,12 +15,17 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack
 
 from sb3_obi.policies.sb3.loading import AnyPath
 
+AnyEnv = TypeVar("AnyEnv", gym.Env[Any, Any], VecEnv)
 _ENV_SETTINGS = ("env_kwargs", "env_wrapper", "vec_env_wrapper", "frame_stack")
 
 
 @dataclass(frozen=True)
 class ZooRun:
-    """:param env_settings: Those of its settings that change the env"""
+    """The settings of one training run of the RL Zoo.
+
+    :param env_settings: The settings that change the env
+    :param packages: The modules to import so that the env is registered
+    """
 
     folder: Path
     env_id: str
@@ -30,7 +35,7 @@ class ZooRun:
 
     @classmethod
     def beside(cls, model_path: AnyPath) -> "ZooRun | None":
-        """A run's models lie beside one folder, named after the env, with its settings."""
+        """Return the run that a model belongs to, if exactly one folder beside the model holds a run's settings."""
         folders = [file.parent for file in Path(model_path).parent.glob("*/args.yml")]
         if len(folders) != 1 or not (folders[0] / "config.yml").is_file():
             return None
@@ -41,16 +46,20 @@ class ZooRun:
         return cls(folders[0], str(arguments.get("env")), bool(config.get("normalize")), settings, packages)
 
     def _is_own(self, env_id: str) -> bool:
-        """An id may name the module that registers it, and may leave out its version."""
+        """Return whether an id names the run's env. It may add the module that registers it, or omit the version."""
         (*own, own_version), (*given, version) = (parse_env_id(each.split(":")[-1]) for each in (self.env_id, env_id))
         return own == given and (version == own_version or None in (version, own_version))
 
     def caveat(self, env_id: str) -> str | None:
+        """Return a remark that lists the run's settings that an env made from this id gets."""
         used = [name for name in self.env_settings if name != "env_kwargs" or self._is_own(env_id)]
         return f"The env has the Zoo run's {', '.join(used)}." if used else None
 
     def make_env(self, env_id: str, n_envs: int) -> VecEnv:
-        """In the Zoo's order, less VecNormalize, which the policy applies. Another id keeps its own arguments."""
+        """Make an env as the Zoo did, but without VecNormalize, which the policy applies itself.
+
+        If the id is not that of the run, the env gets the run's wrappers but not its arguments.
+        """
         try:
             for package in self.packages:
                 importlib.import_module(package)
@@ -64,9 +73,9 @@ class ZooRun:
         keywords = self.env_settings.get("env_kwargs", {}) if self._is_own(env_id) else {}
 
         def make() -> gym.Env[Any, Any]:
-            return _wrapped(Monitor(gym.make(env_id, **keywords)), inner)  # type: ignore[no-any-return]
+            return wrapped(Monitor(gym.make(env_id, **keywords)), inner)
 
-        env: VecEnv = _wrapped(DummyVecEnv([make] * n_envs), outer)
+        env: VecEnv = wrapped(DummyVecEnv([make] * n_envs), outer)
         return VecFrameStack(env, self.env_settings["frame_stack"]) if "frame_stack" in self.env_settings else env
 
 
@@ -78,13 +87,17 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def _wrappers(listed: Any) -> list[Any]:
-    """One or a list, each a class or its dotted name, alone or mapped to its arguments."""
+    """Return a function for each wrapper in a Zoo setting.
+
+    The setting is one item or a list. An item is a class or its dotted name, or a dict from that to its arguments.
+    """
     items = listed if isinstance(listed, list) else [listed] if listed else []
     pairs: list[Any] = [next(iter(item.items())) if isinstance(item, dict) else (item, {}) for item in items]
     return [partial(pkgutil.resolve_name(kind) if isinstance(kind, str) else kind, **given) for kind, given in pairs]
 
 
-def _wrapped(env: Any, wrappers: list[Any]) -> Any:
+def wrapped(env: AnyEnv, wrappers: list[Any]) -> AnyEnv:
+    """Return the env inside these wrappers, with the first of them innermost."""
     for wrapper in wrappers:
         env = wrapper(env)
     return env

@@ -1,1 +1,1 @@
-"""Steps from running envs."""
+"""Transitions from running envs: a model's training steps, or the episodes that a policy plays for us."""

@@ -1,4 +1,4 @@
-"""Make and describe the envs that policies are rolled out in."""
+"""Make, seed and describe the envs that policies play in."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,19 +14,21 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 from sb3_obi.core.metrics import RETURN, REWARD, Metric
 from sb3_obi.envs.tables import TransitionTable
 from sb3_obi.sources.live import single_env
-from sb3_obi.sources.live.asking import ask, has_attribute
+from sb3_obi.sources.live.env_access import has_attribute, map_envs, wrapped_in
 from sb3_obi.sources.live.gymnasium_vectors import GymnasiumVector
 from sb3_obi.sources.live.monitored import is_monitored
-from sb3_obi.sources.live.raw import WATCH_ONLY, wrappers
+from sb3_obi.sources.live.raw import PASS_THROUGH, wrappers
 from sb3_obi.sources.live.single_env import Env
 
 _Made = Env | VecEnv | VectorEnv[Any, Any, Any]
 AnyEnv = str | _Made | Callable[[], _Made]
 
 _TRIAL_STEPS = 1000
+"""The steps of an env that are checked against its transition table. Envs that have one step quickly."""
 
 
 def make(env_id: str) -> Env:
+    """Make the env with this id, or raise ValueError."""
     try:
         return gym.make(env_id)
     except (gym.error.Error, ModuleNotFoundError) as error:
@@ -34,7 +36,12 @@ def make(env_id: str) -> Env:
 
 
 def vectorized(name: str, env: AnyEnv, n_copies: int = 1) -> VecEnv:
-    """An id is made ``n_copies`` times, and a function called once; an env is used as it is."""
+    """Return any kind of env as a VecEnv.
+
+    An id is made ``n_copies`` times, a function is called once, and an env is used as it is.
+
+    :param name: The name by which errors call the argument
+    """
     if isinstance(env, str):
         return DummyVecEnv([partial(make, env)] * n_copies)
     env = env() if callable(env) else env
@@ -51,20 +58,20 @@ def vectorized(name: str, env: AnyEnv, n_copies: int = 1) -> VecEnv:
 
 
 def close_if_made(given: AnyEnv, env: VecEnv) -> None:
-    """Close what ``vectorized`` made, but not the user's own."""
+    """Close an env if ``vectorized`` made it from ``given``. An env object of the user's is left open."""
     if isinstance(given, str) or callable(given):
         env.close()
 
 
 def seed(env: VecEnv, first_seed: int) -> None:
-    """For its next reset. Some, such as SuperSuit's, cannot be seeded, and their episodes are simply new ones."""
+    """Seed a VecEnv's next reset, if it can be seeded. Some, such as SuperSuit's, cannot."""
     with suppress(AttributeError, NotImplementedError):
         env.seed(first_seed)
 
 
 def time_limit(env: VecEnv) -> int | None:
-    """The longest that any of its envs states."""
-    limits = ask(env, single_env.stated_limit)
+    """Return the longest time limit that any env of a vector states, or None if none does."""
+    limits = map_envs(env, single_env.stated_limit)
     if not limits and has_attribute(env, single_env.LIMIT):
         limits = env.get_attr(single_env.LIMIT)
     return max(map(int, filter(None, limits)), default=None)
@@ -72,21 +79,27 @@ def time_limit(env: VecEnv) -> int | None:
 
 @contextmanager
 def statistics_held(env: VecEnv) -> Iterator[None]:
-    """A policy must not drift as it is judged, nor the user's running statistics learn from that."""
+    """Stop an env's running statistics within the block.
+
+    Otherwise a policy would drift while it is evaluated, and the user's statistics would learn from our episodes.
+    """
     learning = [wrapper for wrapper in wrappers(env) if isinstance(wrapper, VecNormalize) and wrapper.training]
     for wrapper in learning:
         wrapper.training = False
-    ask(env, single_env.hold_moments)
+    map_envs(env, single_env.hold_moments)
     try:
         yield
     finally:
         for wrapper in learning:
             wrapper.training = True
-        ask(env, single_env.release_moments)
+        map_envs(env, single_env.release_moments)
 
 
 def table_of(env: VecEnv, rng: np.random.Generator) -> TransitionTable | None:
-    """Only if the table describes what the agent sees: nothing hidden, no wrapper, and no step that it lacks."""
+    """Return the env's transition table, or None if it has none that describes what the agent sees.
+
+    A wrapper, hidden state or a trial step that the table lacks rules it out. The trial resets and steps the env.
+    """
     if not isinstance(env, DummyVecEnv) or not all(map(single_env.is_plain, env.envs)):
         return None
     core, *others = (single.unwrapped for single in env.envs)
@@ -98,7 +111,7 @@ def table_of(env: VecEnv, rng: np.random.Generator) -> TransitionTable | None:
 
 
 def _follows(env: Env, table: TransitionTable, rng: np.random.Generator) -> bool:
-    """Some envs do more in ``step`` than their table says. Half of these steps are good ones, to get far enough."""
+    """Return whether the table holds every step of a trial. Half of the actions are optimal, so that it gets far."""
     known = set(zip(table.pair.tolist(), table.next_state.tolist(), table.reward.tolist(), strict=True))
     greedy = table.optimal_q(0.95).argmax(axis=1)
     state, _ = env.reset(seed=int(rng.integers(2**31)))
@@ -112,22 +125,27 @@ def _follows(env: Env, table: TransitionTable, rng: np.random.Generator) -> bool
 
 
 class Task(NamedTuple):
-    """Data from envs whose ``text`` differs do not describe each other. If it is equal and ``complete``, they do."""
+    """A description of an env, which shows whether data from another env apply to it.
+
+    They do not if the two ``text`` differ. They do if those are equal and ``complete``.
+    """
 
     text: str | None
     complete: bool
 
 
 def task_of(env: VecEnv) -> Task:
-    answers = ask(env, single_env.description)
-    described = [answer for answer in answers if answer is not None]
+    """Return the description of a VecEnv, from its envs' specs and its wrappers."""
+    described = list(filter(None, map_envs(env, single_env.description)))
     if len(described) < env.num_envs:
         return Task(None, False)
-    layers = [type(wrapper).__name__ for wrapper in wrappers(env) if not isinstance(wrapper, WATCH_ONLY)]
+    layers = [type(wrapper).__name__ for wrapper in wrappers(env) if not isinstance(wrapper, PASS_THROUGH)]
     return Task(" ".join(sorted({text for text, _ in described}) + layers), all(whole for _, whole in described))
 
 
 def shares_envs(env: VecEnv, other: VecEnv) -> bool:
+    """Return whether stepping one VecEnv would step any env of the other."""
+
     def cores(of: VecEnv) -> set[int]:
         return {id(of.unwrapped), *(id(single.unwrapped) for single in getattr(of.unwrapped, "envs", ()))}
 
@@ -135,7 +153,7 @@ def shares_envs(env: VecEnv, other: VecEnv) -> bool:
 
 
 def reward_caveat(env: VecEnv, metric: Metric) -> str | None:
-    """What is measured, where wrappers put the env's own rewards out of reach."""
+    """Return a remark on how wrappers have changed the rewards or episodes that this metric measures, if any have."""
     if metric == RETURN and is_monitored(env):
         return None
     changes: dict[type, str] = {
@@ -146,8 +164,5 @@ def reward_caveat(env: VecEnv, metric: Metric) -> str | None:
     }
     if metric not in (REWARD, RETURN):
         changes = {EpisodicLifeEnv: changes[EpisodicLifeEnv]}
-    try:
-        found = [change for wrapper, change in changes.items() if any(env.env_is_wrapped(wrapper))]
-    except (NotImplementedError, AttributeError):
-        return None
+    found = [change for wrapper, change in changes.items() if any(wrapped_in(env, wrapper))]
     return f"The rewards are {' and '.join(found)}." if found else None

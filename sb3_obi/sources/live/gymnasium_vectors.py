@@ -1,4 +1,4 @@
-"""Gymnasium's own vector envs, behind SB3's interface."""
+"""Adapt Gymnasium's vector envs to SB3's interface."""
 
 from typing import Any
 
@@ -18,14 +18,17 @@ NEEDS_SAME_STEP = (
 
 
 def resets_late(env: VecEnv) -> bool:
-    """Whether a dummy step follows each end. Such an env can play only one episode after each ``reset``."""
+    """Return whether an env spends a step on each reset, so that it can play only one episode after each ``reset``."""
     core = env.unwrapped
     return isinstance(core, GymnasiumVector) and core.mode is AutoresetMode.NEXT_STEP
 
 
 class GymnasiumVector(VecEnv):
+    """A VecEnv that steps a Gymnasium VectorEnv, in any of its autoreset modes."""
+
     def __init__(self, given: VectorEnv[Any, Any, Any]) -> None:
-        self.given, self.listed = given, DictInfoToList(given)
+        self.given = given
+        self.listed = DictInfoToList(given)
         self.mode = AutoresetMode(given.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         super().__init__(given.num_envs, given.single_observation_space, given.single_action_space)
 
@@ -57,7 +60,7 @@ class GymnasiumVector(VecEnv):
         self.given.close()
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        """An error in one of Gymnasium's worker processes would end it, so they are not asked."""
+        """Return an attribute of each env. Those in worker processes are not asked, since an error would end them."""
         core = self.given.unwrapped
         envs = getattr(core, "envs", None)
         if envs is None:
@@ -74,5 +77,5 @@ class GymnasiumVector(VecEnv):
         return [method(*arguments, **keywords) for method in self.get_attr(method_name, indices)]
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
-        """The rewards that count are the ones that the vector gives."""
+        """Return False for each env, since the rewards that count are the ones that the vector gives."""
         return [False for _ in self._get_indices(indices)]

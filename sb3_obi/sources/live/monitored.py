@@ -1,6 +1,7 @@
-"""Episodes as SB3's Monitor records them, which are those of ``ep_rew_mean``.
+"""Count episodes and their returns as SB3's Monitor does for ``ep_rew_mean``.
 
-Wrappers outside it may clip or scale the rewards, and end an episode at each lost life.
+These can differ from what the agent sees, because wrappers outside the Monitor may clip or scale the rewards, and may
+end an episode at each lost life.
 """
 
 from dataclasses import replace
@@ -10,43 +11,43 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped
 
-from sb3_obi.common.arrays import Array, compiled
+from sb3_obi.common.arrays import ROUNDING, Array, compiled
 from sb3_obi.core.transitions import Transitions
 from sb3_obi.sources.live import single_env
-from sb3_obi.sources.live.asking import ask, has_attribute
+from sb3_obi.sources.live.env_access import has_attribute, holds_for_all, wrapped_in
 from sb3_obi.sources.live.single_env import RECORD
 
 
 def is_monitored(env: VecEnv) -> bool:
-    try:
-        return is_vecenv_wrapped(env, VecMonitor) or all(env.env_is_wrapped(Monitor))
-    except (NotImplementedError, AttributeError):
-        return False
+    """Return whether a Monitor or VecMonitor records the episodes of every env."""
+    return is_vecenv_wrapped(env, VecMonitor) or all(wrapped_in(env, Monitor))
 
 
 def counts_each_life(env: VecEnv) -> bool:
-    """Whether ``ep_rew_mean`` is over the lives of a game. It is over whole games only with a Monitor inside."""
+    """Return whether ``ep_rew_mean`` counts each life as an episode. With only an inner Monitor, it counts games."""
     return has_attribute(env, single_env.GAME_OVER) and (
-        is_vecenv_wrapped(env, VecMonitor) or not all(env.env_is_wrapped(Monitor))
+        is_vecenv_wrapped(env, VecMonitor) or not all(wrapped_in(env, Monitor))
     )
 
 
 def records_what_is_seen(env: VecEnv) -> bool:
-    """Whether no wrapper can come between the Monitor, if there is one, and the agent's rewards."""
+    """Return whether the recorded returns are sure to be sums of the rewards that the agent sees."""
     if not is_monitored(env):
         return True
-    outermost = ask(env, single_env.is_monitor)
-    return len(outermost) == env.num_envs and all(outermost) and not is_vecenv_wrapped(env, VecMonitor)
+    return holds_for_all(env, single_env.is_monitor) and not is_vecenv_wrapped(env, VecMonitor)
 
 
 class EpisodeSums:
-    """``totals`` holds each env's sum so far, or NaN in an episode whose start was not seen."""
+    """Sums values over each env's episodes, across batches.
+
+    :param mid_episode: Whether the envs are already in episodes, whose sums are then NaN
+    """
 
     def __init__(self, n_envs: int, mid_episode: bool) -> None:
         self.totals: Array = np.full(n_envs, np.nan if mid_episode else 0.0)
 
     def __call__(self, values: Array, ends: Array, envs: Array) -> Array:
-        """The sum over the episode that ends at each of the rows ``ends``."""
+        """Add a batch, and return the sum of each episode that ends at one of the rows ``ends``."""
         is_end = np.zeros(len(values), bool)
         is_end[ends] = True
         return _sums_so_far(values.astype(np.float64), is_end, envs.astype(np.int64), self.totals)[ends]
@@ -62,14 +63,16 @@ def _sums_so_far(values: Array, is_end: Array, envs: Array, totals: Array) -> Ar
 
 
 class MonitorView:
+    """Changes recorded transitions so that their episodes and returns are those that the Monitor reports."""
+
     def __init__(self, env: VecEnv, mid_episode: bool = False) -> None:
         self.monitored = is_monitored(env)
         self.sums = EpisodeSums(env.num_envs, mid_episode)
 
     def __call__(self, batch: Transitions) -> Transitions:
-        """A recorder's batch, in which each episode's last reward makes up its recorded return."""
+        """Return the batch without the ends at lost lives, and with last rewards that make up the recorded returns."""
         infos: Any = batch.infos
-        # Of the rows that are marked truncated, some are only where the recording stopped.
+        # Some rows are marked truncated only because the recording stopped there, and not by a time limit.
         cut = np.flatnonzero(np.asarray(batch.truncated))
         timed_out = np.zeros(len(infos), bool)
         timed_out[cut] = [infos[row].get("TimeLimit.truncated", False) for row in cut]
@@ -83,6 +86,6 @@ class MonitorView:
         recorded = np.array([infos[row][RECORD]["r"] for row in ends], float)
         stops = np.union1d(ends, cut)
         missing = recorded - self.sums(rewards, stops, np.asarray(batch.env_indices))[np.searchsorted(stops, ends)]
-        # The record is rounded, and may have been summed in single precision.
-        rewards[ends] += np.where(np.abs(missing) > 1e-5 * (1 + np.abs(recorded)), missing, 0)
+        # The Monitor rounds its record, and may have summed it in single precision.
+        rewards[ends] += np.where(np.abs(missing) > ROUNDING * (1 + np.abs(recorded)), missing, 0)
         return replace(batch, rewards=rewards, terminated=terminated)

@@ -1,4 +1,4 @@
-"""Whole episodes from given seeds, so that every policy meets the same ones."""
+"""Play whole episodes from given seeds, so that every policy meets the same ones."""
 
 import math
 from collections.abc import Iterator
@@ -7,38 +7,38 @@ from functools import partial
 from typing import Self
 
 import numpy as np
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecCheckNan, VecEnv, VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import VecCheckNan, VecEnv, VecMonitor, VecNormalize
 
 from sb3_obi.common.arrays import Array
 from sb3_obi.common.sb3_internals import EnvStep
 from sb3_obi.common.spaces import Batch
-from sb3_obi.sources.live import environments, gate, single_env
-from sb3_obi.sources.live.asking import ask
+from sb3_obi.sources.live import environments, idling, single_env
+from sb3_obi.sources.live.env_access import holds_for_all, map_envs
 from sb3_obi.sources.live.monitored import counts_each_life, is_monitored
-from sb3_obi.sources.live.raw import has_stock_wrappers, is_stock
+from sb3_obi.sources.live.raw import is_all_stock
 from sb3_obi.sources.live.single_env import RECORD
 
 MOST_EPISODES = 10**8
+"""The most episodes that one job may play, which keeps every seed below 2³¹."""
 
 
 def first_seed(seed: int | None) -> int:
-    """Episode k is played from this plus k."""
+    """Return the seed of the first episode, given the user's seed. Episode k is played from this plus k."""
     return int(np.random.default_rng(None if seed is None else [seed, 3]).integers(2**30))
 
 
 def can_idle(env: VecEnv) -> bool:
-    """Whether its envs can be reached, and nothing around them reads what an idle one does not give."""
-    is_plain = has_stock_wrappers(env, (VecNormalize, VecMonitor, VecCheckNan))
-    return is_plain and is_stock(env.unwrapped, (DummyVecEnv, SubprocVecEnv)) and len(ask(env, id)) == env.num_envs
+    """Return whether finished envs can be made to idle: they can be reached, and no wrapper reads their infos."""
+    return is_all_stock(env, (VecNormalize, VecMonitor, VecCheckNan)) and holds_for_all(env, id)
 
 
 class Rounds(ExitStack):
-    """An env that is set up to play seeded episodes. Use it in a ``with``.
+    """A context in which an env plays seeded episodes, one *round* at a time.
 
-    A VecEnv takes seeds only for all its envs at once, so those that have finished wait for the rest. Where they can
-    idle, they take no steps meanwhile.
+    A VecEnv takes seeds only for all its envs at once, so those that have finished their episodes wait for the rest. If
+    they can idle, they take no steps meanwhile. Otherwise their further steps are ignored.
 
-    :param longest: The steps after which a round is over anyway
+    :param longest: The number of steps after which a round is cut short
     """
 
     def __init__(self, env: VecEnv, longest: float = math.inf) -> None:
@@ -52,17 +52,21 @@ class Rounds(ExitStack):
     def __enter__(self) -> Self:
         self.enter_context(environments.statistics_held(self.env))
         if self.can_idle:
-            ask(self.env, gate.install)
-            self.callback(ask, self.env, gate.remove)
+            map_envs(self.env, idling.install)
+            self.callback(map_envs, self.env, idling.remove)
         return self
 
     def over(self, seeds: range) -> Iterator["Round"]:
+        """Return the rounds that play one episode for each seed."""
         n_envs = self.env.num_envs
         return (Round(self, seeds[first : first + n_envs]) for first in range(0, len(seeds), n_envs))
 
 
 class Round:
-    """One episode, or one game of several lives, in each of the first envs. ``running`` holds those not yet done."""
+    """One seeded episode, or one game of several lives, in each of the first ``len(seeds)`` envs.
+
+    ``running`` holds the indices of the envs that have not finished yet.
+    """
 
     def __init__(self, rounds: Rounds, seeds: range) -> None:
         self.rounds = rounds
@@ -72,11 +76,15 @@ class Round:
         self.n_steps = 0
 
     def generator(self) -> np.random.Generator:
-        """For the actions."""
+        """Return the generator for this round's actions, which is the same for every policy."""
         return np.random.default_rng([self.seeds.start, 4])
 
     def reset(self) -> Batch:
-        ask(self.env, partial(gate.admit, self.seeds.stop) if self.rounds.can_idle else single_env.end_game)
+        """Start the episodes, and return their first observations."""
+        map_envs(
+            self.env,
+            partial(idling.allow_seeds_below, self.seeds.stop) if self.rounds.can_idle else single_env.end_game,
+        )
         environments.seed(self.env, self.seeds.start)
         return self.env.reset()
 
@@ -86,18 +94,11 @@ class Round:
 
     @property
     def acting(self) -> Array:
-        """The envs that need an action."""
+        """The indices of the envs that need an action."""
         return self.running if self.rounds.can_idle else np.arange(self.env.num_envs)
 
-    def for_every_env(self, actions: Array) -> Array:
-        if len(actions) == self.env.num_envs:
-            return actions
-        filled = np.repeat(actions[:1], self.env.num_envs, axis=0)
-        filled[self.running] = actions
-        return filled
-
     def follow(self, step: EnvStep) -> list[int]:
-        """The envs whose episodes this step has finished."""
+        """Count a step, and return the indices of the envs whose episodes it finished."""
         self.n_steps += 1
         if True not in step.dones.tolist():
             return []

@@ -1,4 +1,4 @@
-"""What can be read from, or set on, one Gymnasium env and its wrappers."""
+"""Inspect or adjust one Gymnasium env and its wrappers. Use ``map_envs`` to apply these functions to a VecEnv."""
 
 import copy
 import dataclasses
@@ -16,32 +16,34 @@ from stable_baselines3.common.monitor import Monitor
 Env = gym.Env[Any, Any]
 
 LIMIT = "_max_episode_steps"
-"""TimeLimit's. Its spec would say too, but an env made without an id has none."""
+"""The attribute of TimeLimit that holds the limit. An env's spec has it too, but only if it was made from an id."""
 GAME_OVER = "was_real_done"
-"""EpisodicLifeEnv's, and that of its many copies. Until it is set, ``reset`` only goes on with the game."""
+"""The attribute of EpisodicLifeEnv and its imitations that says the game is over. If false, ``reset`` plays on."""
 RECORD = "episode"
-"""Monitor's entry in the last step's info, with the return as "r" and the length as "l"."""
+"""The key of Monitor's entry in an episode's last info, which holds the return as "r" and the length as "l"."""
 _KNOWN_PACKAGES = ("gymnasium", "ale_py", "stable_baselines3", "sb3_contrib", "rl_zoo3", "sb3_obi")
 _PLAIN = (Monitor, wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker)
 
 
 def layers(env: Env) -> Iterator[Any]:
-    """From the outermost wrapper to the env itself."""
+    """Yield an env's wrappers from the outermost in, and then the env itself."""
     yield env
     if isinstance(env, gym.Wrapper):
         yield from layers(env.env)
 
 
 def is_plain(env: Env) -> bool:
+    """Return whether none of an env's wrappers changes its observations, actions or rewards."""
     return all(type(layer) in _PLAIN for layer in layers(env) if layer is not env.unwrapped)
 
 
 def module(env: Env) -> str:
+    """Return the name of the module that defines an env."""
     return type(env.unwrapped).__module__
 
 
 def is_known(env: Env) -> bool:
-    """Whether it is a simulator that obeys its seed, and that is wrapped only in ways that a copy can repeat."""
+    """Return whether an env and all its wrappers come from libraries whose simulators obey their seeds."""
     return all(
         type(layer).__module__.split(".")[0] in _KNOWN_PACKAGES and not vars(layer).keys() & {"step", "reset"}
         for layer in layers(env)
@@ -53,19 +55,19 @@ def is_monitor(env: Env) -> bool:
 
 
 def stated_limit(env: Env) -> int | None:
-    """A wrapper that skips or splits steps makes it wrong, which shows once episodes are seen."""
+    """Return an env's time limit, if it has one. Episodes may differ from it if a wrapper skips or splits steps."""
     return min(filter(None, (vars(layer).get(LIMIT) for layer in layers(env))), default=None)
 
 
 def end_game(env: Env) -> None:
-    """So that the next reset is a real one."""
+    """Make an env's next reset start a new game, and not just a new life."""
     for layer in layers(env):
         if GAME_OVER in vars(layer):
             setattr(layer, GAME_OVER, True)
 
 
 def trial(env: Env, actions: Any) -> list[Any]:
-    """What one episode from the seed 0 shows under these actions, for as long as they last."""
+    """Play these actions from the seed 0, for at most one episode, and return all that the env showed."""
     end_game(env)
     seen = [copy.deepcopy(env.reset(seed=0)[0])]
     for action in copy.deepcopy(actions):
@@ -82,13 +84,13 @@ def _generators(env: Env) -> Iterator[np.random.Generator | np.random.RandomStat
 
 
 def generator_states(env: Env) -> list[bytes]:
-    """Of those that ``reset`` does not seed."""
+    """Return the states of an env's own generators, which ``reset`` does not seed."""
     seeded = vars(env.unwrapped).get("_np_random")
     return [pickle.dumps(generator) for generator in _generators(env) if generator is not seeded]
 
 
-def scatter_generators(seed: int, env: Env) -> None:
-    """Those that the env made for itself ignore ``reset``'s seed, so every copy would draw the same numbers."""
+def reseed_generators(seed: int, env: Env) -> None:
+    """Reseed an env's generators. Any that it made for itself ignore ``reset``'s seed, so copies would draw alike."""
     for value in _generators(env):
         if isinstance(value, np.random.Generator):
             value.bit_generator.state = type(value.bit_generator)([seed, int(value.integers(2**31))]).state
@@ -101,16 +103,18 @@ def _normalizers(env: Env) -> list[Any]:
 
 
 def observation_moments(env: Env) -> list[RunningMeanStd]:
+    """Return the running statistics of an env's NormalizeObservation wrappers."""
     return [layer.obs_rms for layer in _normalizers(env)]
 
 
 def set_observation_moments(moments: list[RunningMeanStd], env: Env) -> None:
+    """Give an env's NormalizeObservation wrappers copies of these statistics."""
     for layer, given in zip(_normalizers(env), moments, strict=True):
         layer.obs_rms = copy.deepcopy(given)
 
 
 def hold_moments(env: Env) -> None:
-    """Stop its running statistics, if they have seen more than a first observation, until ``release_moments``."""
+    """Stop an env's running statistics until ``release_moments``, unless they have seen only a first observation."""
     for layer in layers(env):
         moments = vars(layer).get("obs_rms", vars(layer).get("return_rms"))
         if getattr(layer, "update_running_mean", False) and getattr(moments, "count", 0) >= 2:
@@ -124,7 +128,10 @@ def release_moments(env: Env) -> None:
 
 
 def description(env: Env) -> tuple[str, bool] | None:
-    """Its id, arguments and wrappers, and whether that is all: code among them has no text that outlasts a process."""
+    """Return an env's id, arguments and wrappers as text, and whether that text is complete; or None if it has no spec.
+
+    The text is not complete if an argument is a function or an object without a repr, since only its name is kept.
+    """
     spec, code = env.spec, []
     added = () if spec is None else [wrapper for wrapper in spec.additional_wrappers if wrapper.name != "Monitor"]
     if spec is None or any(wrapper.kwargs is None for wrapper in added):

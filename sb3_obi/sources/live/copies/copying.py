@@ -1,4 +1,7 @@
-"""Copy a VecEnv, for rollouts that leave it alone or run elsewhere."""
+"""Copy a VecEnv, so that policies can play without disturbing it, or in another process.
+
+A function's ``name`` is the user's argument that asked for the copy, which its errors quote.
+"""
 
 import pickle
 from collections.abc import Callable, Sequence
@@ -10,43 +13,49 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common import vec_env
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_obi.common import spaces
 from sb3_obi.common.frozen import Frozen
 from sb3_obi.policies.sb3.normalization import moments_of
-from sb3_obi.sources.live import freezing, single_env
-from sb3_obi.sources.live.asking import ask
+from sb3_obi.policies.sb3.zoo import wrapped
+from sb3_obi.sources.live import single_env
+from sb3_obi.sources.live.copies import freezing
+from sb3_obi.sources.live.env_access import holds_for_all, map_envs
 from sb3_obi.sources.live.environments import AnyEnv, statistics_held, vectorized
-from sb3_obi.sources.live.raw import WATCH_ONLY, has_stock_wrappers, is_stock, wrappers
-from sb3_obi.sources.live.single_env import scatter_generators
+from sb3_obi.sources.live.raw import PASS_THROUGH, STOCK_VECTORS, is_all_stock, is_stock, wrappers
+from sb3_obi.sources.live.single_env import reseed_generators
 
 EnvMaker = Callable[[], VecEnv]
+_Layers = list[Callable[[VecEnv], VecEnv]]
 _TRIAL_STEPS = 32
+"""The steps on which a worker's copy is compared with the original. They are few because the env may be slow."""
 _BACKGROUND = "background=True"
-_USUAL_ADVICE = "pass a function that makes one"
-_ADVICE = {_BACKGROUND: "leave that out"}
 
 
 class _OneOf(gym.Wrapper[Any, Any, Any, Any]):
-    """Each episode is in one of the envs, all equally likely. Each is thawed when it is first needed."""
+    """An env that plays each episode in one of several envs, chosen at random. Each is made when first needed."""
 
     def __init__(self, copies: list[Frozen]) -> None:
-        self.copies, self.envs = copies, {0: freezing.thawed(copies[0])}
-        self.rng, self.seeded = np.random.default_rng(0), set[int]()
+        self.copies = copies
+        self.envs = {0: freezing.thawed(copies[0])}
+        self.rng = np.random.default_rng(0)
+        self.seeded: set[int] = set()
         super().__init__(self.envs[0])
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
-            self.rng, self.seeded = np.random.default_rng(seed), set()
+            self.rng = np.random.default_rng(seed)
+            self.seeded = set()
         index = int(self.rng.integers(len(self.copies)))
         if index not in self.envs:
             self.envs[index] = freezing.thawed(self.copies[index])
         self.env = self.envs[index]
-        seed = None if index in self.seeded else int(self.rng.integers(2**31))
-        if seed is not None:
-            scatter_generators(seed, self.env)
-        self.seeded.add(index)
+        seed = None
+        if index not in self.seeded:
+            seed = int(self.rng.integers(2**31))
+            reseed_generators(seed, self.env)
+            self.seeded.add(index)
         return self.env.reset(seed=seed, options=options)
 
     def close(self) -> None:
@@ -56,31 +65,35 @@ class _OneOf(gym.Wrapper[Any, Any, Any, Any]):
 
 @dataclass(frozen=True)
 class Copies:
-    """Some envs of a vector as they were at one time, and the wrappers that shape its observations."""
+    """Some envs of a vector as they were at one time, and the wrappers that shape the vector's observations."""
 
-    layers: list[Callable[[VecEnv], VecEnv]]
+    layers: _Layers
     envs: list[Frozen]
 
     @classmethod
     def of(cls, name: str, env: VecEnv, indices: Sequence[int], tried: bool = False) -> "Copies":
-        """
-        :param name: The argument that asked for them
-        :param tried: Make one now, so that a failure shows at once
+        """Freeze the envs at these indices.
+
+        :param tried: Make one copy now, so that a failure shows at once
         """
         return cls(_layers(name, env), _frozen_envs(name, env, indices, tried))
 
     def in_one(self) -> VecEnv:
-        """A single env, each of whose episodes is in any of them."""
-        envs = self.envs
-        return _wrapped(self.layers, DummyVecEnv([lambda: _OneOf(envs) if envs[1:] else freezing.thawed(envs[0])]))
+        """Return a vector of one env, which plays each episode in a randomly chosen copy."""
+        make = partial(_OneOf, self.envs) if self.envs[1:] else partial(freezing.thawed, self.envs[0])
+        return wrapped(DummyVecEnv([make]), self.layers)
 
     def side_by_side(self, n_envs: int) -> VecEnv:
+        """Return a vector of ``n_envs`` copies, which takes the frozen envs in turn."""
         copies = islice(cycle(self.envs), n_envs)
-        return _wrapped(self.layers, DummyVecEnv([partial(_unrendered, each) for each in copies]))
+        return wrapped(DummyVecEnv([partial(_unrendered, each) for each in copies]), self.layers)
 
 
 def _unrendered(copy: Frozen) -> single_env.Env:
-    """While it may be rendered, LunarLander simulates its exhaust too, which can take seven times as long."""
+    """Return a copy with no render mode, unless its observations need one.
+
+    With a render mode, LunarLander simulates its exhaust too, which can take seven times as long.
+    """
     env = freezing.thawed(copy)
     if not any(isinstance(layer, gym.wrappers.AddRenderObservation) for layer in single_env.layers(env)):
         env.unwrapped.render_mode = None
@@ -89,41 +102,44 @@ def _unrendered(copy: Frozen) -> single_env.Env:
 
 def _frozen_envs(name: str, env: VecEnv, indices: Sequence[int], tried: bool) -> list[Frozen]:
     try:
-        if not is_stock(env.unwrapped, (DummyVecEnv, SubprocVecEnv)):
+        if not is_stock(env.unwrapped, STOCK_VECTORS):
             raise TypeError(f"it is a {type(env.unwrapped).__name__}")
-        copies = ask(env, freezing.frozen, indices)
+        copies = map_envs(env, freezing.frozen, indices)
         if len(copies) < len(indices):
             raise TypeError("it runs in other processes, and cannot be reached there without a Monitor around it")
         if tried:
             freezing.thawed(copies[0]).close()
     except Exception as error:
-        raise ValueError(f"{name} cannot copy the env ({error}); {_ADVICE.get(name, _USUAL_ADVICE)}") from error
+        advice = "leave that out" if name == _BACKGROUND else "pass a function that makes one"
+        raise ValueError(f"{name} cannot copy the env ({error}); {advice}") from error
     return copies
 
 
 def copy_of(name: str, env: VecEnv, tried: bool = True) -> EnvMaker:
-    """Something that can be pickled, and that makes a single env like these, as they are now."""
+    """Return a function that makes a single env like those of this vector, as they are now. It can be pickled."""
     return Copies.of(name, env, range(env.num_envs), tried).in_one
 
 
 def is_safe_to_copy(env: VecEnv) -> bool:
-    """Whether stepping copies of it is certain to touch nothing else. An env of the user's own may drive anything."""
-    is_plain = is_stock(env.unwrapped, (DummyVecEnv, SubprocVecEnv)) and has_stock_wrappers(env, WATCH_ONLY)
-    return is_plain and sum(ask(env, single_env.is_known)) == env.num_envs
+    """Return whether stepping a copy is sure to affect nothing else. A user's own env might drive real hardware."""
+    return is_all_stock(env, PASS_THROUGH) and holds_for_all(env, single_env.is_known)
 
 
 def gains_by_copies(env: VecEnv) -> bool:
-    """Whether copies could play in its place unnoticed: it is safe to copy, runs here, and writes and shows nothing."""
+    """Return whether copies could replace an env unnoticed: it is safe to copy, runs here, and has no output."""
     writers = (
         getattr(each, "results_writer", None) or isinstance(each, vec_env.VecVideoRecorder) for each in wrappers(env)
     )
     is_here = isinstance(env.unwrapped, DummyVecEnv)
-    return is_here and is_safe_to_copy(env) and not any(writers) and not any(ask(env, freezing.has_output))
+    return is_here and is_safe_to_copy(env) and not any(writers) and not any(map_envs(env, freezing.has_output))
 
 
 def widened_copy(env: VecEnv, n_envs: int) -> EnvMaker:
-    """Each of its envs equally often, and about so many in all. The agent sees in them just what it would in these."""
-    copies = Copies(_layers("eval_env", env, as_seen=True), _frozen_envs("eval_env", env, range(env.num_envs), False))
+    """Return a function that makes a vector of about ``n_envs`` copies, equally many of each env.
+
+    The agent sees in it just what it would see in the original, VecNormalize included.
+    """
+    copies = Copies(_layers("eval_env", env, whole=True), _frozen_envs("eval_env", env, range(env.num_envs), False))
     return partial(copies.side_by_side, max(n_envs // env.num_envs, 1) * env.num_envs)
 
 
@@ -134,18 +150,14 @@ def _normalized(pickled: bytes, env: VecEnv) -> VecEnv:
 
 
 def whole_copy(env: VecEnv) -> EnvMaker:
-    """As many envs, inside the same wrappers with all their state, but for those that write files."""
+    """Return a function that makes a copy of the whole vector, with all its wrappers but those that write files."""
     envs = _frozen_envs(_BACKGROUND, env, range(env.num_envs), tried=False)
     kept = [wrapper for wrapper in wrappers(env) if not isinstance(wrapper, vec_env.VecVideoRecorder)]
     try:
-        states = Frozen([(type(each), vars(each) | {"venv": None, "results_writer": None}) for each in kept], _as_usual)
+        states = Frozen([(type(each), vars(each) | {"venv": None, "results_writer": None}) for each in kept])
     except (TypeError, ValueError, RuntimeError, pickle.PicklingError) as error:
-        raise ValueError(f"{_BACKGROUND} cannot copy the env's wrappers ({error}); {_ADVICE[_BACKGROUND]}") from error
+        raise ValueError(f"{_BACKGROUND} cannot copy the env's wrappers ({error}); leave that out") from error
     return partial(_made_whole, envs, states)
-
-
-def _as_usual(item: object) -> None:
-    return None
 
 
 def _made_whole(envs: list[Frozen], states: Frozen) -> VecEnv:
@@ -158,14 +170,17 @@ def _made_whole(envs: list[Frozen], states: Frozen) -> VecEnv:
 
 
 def made_apart(make: EnvMaker, rng: np.random.Generator) -> VecEnv:
-    """An env that shares no draws with the others from ``make``."""
+    """Make an env, and reseed its generators so that it shares no draws with the others from ``make``."""
     env = make()
-    ask(env, partial(scatter_generators, int(rng.spawn(1)[0].integers(2**31))))
+    map_envs(env, partial(reseed_generators, int(rng.spawn(1)[0].integers(2**31))))
     return env
 
 
 def maker_of(given: AnyEnv, made: VecEnv) -> EnvMaker:
-    """For other processes. ``made`` is what ``given`` gave in this one; it may be stepped."""
+    """Return a function that makes the user's env in another process, or raise if a copy would differ.
+
+    :param made: The env that ``given`` gave in this process. It may be reset and stepped
+    """
     if isinstance(given, str):
         # The id may be registered in this process alone.
         spec = gym.spec(made.get_attr("spec")[0].id)
@@ -175,7 +190,7 @@ def maker_of(given: AnyEnv, made: VecEnv) -> EnvMaker:
     maker = copy_of("n_jobs or executor", made)
     actions = spaces.examples(made.action_space, _TRIAL_STEPS).astype(made.action_space.dtype)
     with statistics_held(made):
-        if not all(ask(made, partial(freezing.steps_like_its_copy, actions))):
+        if not all(map_envs(made, partial(freezing.steps_like_its_copy, actions))):
             raise ValueError(
                 "n_jobs or executor cannot copy the env: from one seed, a copy steps otherwise than the original, "
                 "so some of its settings are lost; pass a function that makes one"
@@ -184,21 +199,16 @@ def maker_of(given: AnyEnv, made: VecEnv) -> EnvMaker:
 
 
 def wrapped_like(training_env: VecEnv, env: VecEnv) -> VecEnv:
-    return _wrapped(_layers("eval_env", training_env), env)
+    """Return ``env`` inside the wrappers that shape the training env's observations."""
+    return wrapped(env, _layers("eval_env", training_env))
 
 
-def _wrapped(layers: list[Callable[[VecEnv], VecEnv]], env: VecEnv) -> VecEnv:
-    for layer in layers:
-        env = layer(env)
-    return env
+def _layers(name: str, env: VecEnv, whole: bool = False) -> _Layers:
+    """Return a function that adds each of the wrappers that shape a VecEnv's observations, from the innermost out.
 
-
-def _layers(name: str, env: VecEnv, as_seen: bool = False) -> list[Callable[[VecEnv], VecEnv]]:
-    """The VecEnv wrappers that shape observations.
-
-    :param as_seen: Also VecNormalize and VecMonitor. Otherwise policies do their own normalising
+    :param whole: Include VecNormalize and VecMonitor. Otherwise policies do their own normalising
     """
-    layers: list[Callable[[VecEnv], VecEnv]] = []
+    layers: _Layers = []
     normalizer = vec_env.unwrap_vec_normalize(env)
     for wrapper in reversed(list(wrappers(env))):
         if is_stock(wrapper, (vec_env.VecFrameStack,)):
@@ -208,11 +218,11 @@ def _layers(name: str, env: VecEnv, as_seen: bool = False) -> list[Callable[[Vec
             layers.append(partial(vec_env.VecTransposeImage, skip=wrapper.skip))
         elif is_stock(wrapper, (vec_env.VecExtractDictObs,)):
             layers.append(partial(vec_env.VecExtractDictObs, key=wrapper.key))
-        elif as_seen and isinstance(wrapper, vec_env.VecNormalize):
+        elif whole and isinstance(wrapper, vec_env.VecNormalize):
             layers.append(partial(_normalized, pickle.dumps(wrapper)))
-        elif as_seen and isinstance(wrapper, vec_env.VecMonitor):
+        elif whole and isinstance(wrapper, vec_env.VecMonitor):
             layers.append(vec_env.VecMonitor)
-        elif not is_stock(wrapper, WATCH_ONLY) or (
+        elif not is_stock(wrapper, PASS_THROUGH) or (
             isinstance(wrapper, vec_env.VecNormalize) and wrapper is not normalizer and moments_of(wrapper)
         ):
             raise ValueError(f"{name} cannot add a {type(wrapper).__name__} to an env; give it a VecEnv that has one")
@@ -220,6 +230,7 @@ def _layers(name: str, env: VecEnv, as_seen: bool = False) -> list[Callable[[Vec
 
 
 def _stacking_order(stack: Any) -> Any:
+    """Return the ``channels_order`` that a VecFrameStack was made with."""
     if hasattr(stack, "sub_stacked_observations"):
         return {key: _stacking_order(part) for key, part in stack.sub_stacked_observations.items()}
     return "first" if stack.channels_first else "last"

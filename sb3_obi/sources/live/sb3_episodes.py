@@ -1,4 +1,4 @@
-"""Episodes as SB3's ``evaluate_policy`` counts them: on whatever the env returns, through any wrappers."""
+"""Play episodes and count their returns as SB3's ``evaluate_policy`` does: through whatever wrappers the env has."""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -14,7 +14,7 @@ from sb3_obi.policies.base import Policy
 from sb3_obi.sources.live import environments
 from sb3_obi.sources.live.gymnasium_vectors import resets_late
 from sb3_obi.sources.live.monitored import counts_each_life
-from sb3_obi.sources.live.player import Player, needs_masks, steady
+from sb3_obi.sources.live.rollout import Player, fixed_layers, needs_masks
 from sb3_obi.sources.live.rounds import Rounds, can_idle
 from sb3_obi.sources.live.single_env import RECORD
 
@@ -22,35 +22,41 @@ Hook = Callable[[dict[str, Any], dict[str, Any]], None]
 
 
 class Played(NamedTuple):
-    """The returns and lengths are Monitor's, if there is one."""
+    """The results of some episodes. If the env has a Monitor, the returns and lengths are those that it recorded."""
 
     returns: Array
     lengths: Array
     successes: list[bool]
 
 
-def play_as_seen(
+def play_like_sb3(
     policy: Policy, env: VecEnv, seeds: range, deterministic: bool, hook: Hook | None, render: bool
 ) -> Played:
-    """Each episode has its own seed, unless something might notice that the envs are run otherwise than by SB3.
+    """Play one episode for each seed.
 
-    :param policy: A model's, on the observations that its ``predict`` takes
+    Where a hook, a wrapper or rendering could notice idle envs, SB3's own loop plays instead, and then only each env's
+    first episode is seeded.
+
+    :param policy: A model's policy, on the observations that its ``predict`` takes
     :param hook: The ``callback`` of ``evaluate_policy``
     """
     with global_generators_kept(seeds.start):
         if resets_late(env) or (hook is None and not render and can_idle(env) and not counts_each_life(env)):
             return _in_rounds(policy, env, seeds)
-        return _as_sb3_does(policy, env, seeds, deterministic, hook, render)
+        return _with_sb3s_loop(policy, env, seeds, deterministic, hook, render)
 
 
 def _in_rounds(policy: Policy, env: VecEnv, seeds: range) -> Played:
-    results, successes, masked = np.zeros((2, len(seeds))), [], needs_masks(env, [policy])
-    with Rounds(env) as rounds, steady(policy):
+    results = np.zeros((2, len(seeds)))
+    successes = []
+    masked = needs_masks(env, [policy])
+    with Rounds(env) as rounds, fixed_layers(policy):
         for round_ in rounds.over(seeds):
-            seen, rng, player = round_.reset(), round_.generator(), Player(policy, env, masked)
+            seen = round_.reset()
+            player = Player(policy, env, round_.generator(), masked)
             sums = np.zeros(env.num_envs)
             while not round_.is_over:
-                step = player.step(seen, rng, round_)
+                step = player.step(seen, round_.acting)
                 seen = step.new_observations
                 sums += step.rewards
                 for i in round_.follow(step):
@@ -60,7 +66,7 @@ def _in_rounds(policy: Policy, env: VecEnv, seeds: range) -> Played:
     return Played(results[0], results[1], successes)
 
 
-def _as_sb3_does(
+def _with_sb3s_loop(
     policy: Policy, env: VecEnv, seeds: range, deterministic: bool, hook: Hook | None, render: bool
 ) -> Played:
     places: dict[int, tuple[int, int]] = {}
@@ -73,7 +79,7 @@ def _as_sb3_does(
         if hook is not None:
             hook(names, global_names)
 
-    # Only a model from sb3-contrib takes masks, so that package is installed then.
+    # Only sb3-contrib's models take masks, so that package is installed if it is needed.
     package = "sb3_contrib.common.maskable" if needs_masks(env, [policy]) else "stable_baselines3.common"
     evaluate_policy = import_module(f"{package}.evaluation").evaluate_policy
     environments.seed(env, seeds.start)
@@ -81,7 +87,7 @@ def _as_sb3_does(
         results = evaluate_policy(
             policy.model, env, len(seeds), deterministic, render, follow, return_episode_rewards=True, warn=False
         )
-    # SB3 lists the short episodes first, which would make two evaluations look more alike than they are.
+    # SB3 lists episodes as they end. Pairing two such lists would match short with short, and understate the noise.
     order = sorted(range(len(seeds)), key=places.__getitem__)
     returns, lengths = np.array(results, float)[:, order]
     return Played(returns, lengths, successes)

@@ -21,14 +21,16 @@ _RECORDERS = (wrappers.RecordVideo, wrappers.HumanRendering, wrappers.RenderColl
 
 
 class _UntrustedError(Exception):
-    pass
+    """A copy would still depend on the original."""
 
 
 def frozen(env: Env) -> Frozen:
-    return Frozen(env, _Rules(env.unwrapped))
+    """Return a pickled env, from which ``thawed`` makes copies."""
+    return Frozen(env, _Reducer(env.unwrapped))
 
 
 def thawed(copy: Frozen) -> Env:
+    """Return a new copy of a frozen env. It opens no window, and its running statistics stay as they are."""
     env: Env = copy.thawed()
     if env.unwrapped.render_mode == "human":
         env.unwrapped.render_mode = None
@@ -38,19 +40,24 @@ def thawed(copy: Frozen) -> Env:
 
 
 def has_output(env: Env) -> bool:
-    """Whether it writes a file or shows a window, which a copy would not."""
+    """Return whether an env writes a file or shows a window, which a copy would not."""
     writes = (isinstance(layer, _RECORDERS) or vars(layer).get("results_writer") for layer in layers(env))
     return any(writes) or env.unwrapped.render_mode == "human"
 
 
 def steps_like_its_copy(actions: Any, env: Env) -> bool:
-    """It resets and steps the env. One that does not repeat itself under a seed gets the benefit of the doubt."""
+    """Return whether an env and its copy respond alike to these actions. This resets and steps the env.
+
+    An env that does not even repeat itself from one seed cannot be checked, and passes.
+    """
     with closing(thawed(frozen(env))) as copy:
         first = trial(env, actions)
         return data_equivalence(first, trial(copy, actions)) or not data_equivalence(first, trial(env, actions))
 
 
-class _Rules:
+class _Reducer:
+    """Says how to pickle the parts of an env for which plain pickling would fail or give a wrong copy."""
+
     def __init__(self, core: Env) -> None:
         self.core = core
 
@@ -62,7 +69,7 @@ class _Rules:
             # Gymnasium's envs make their screens and clocks again when they next render.
             return _itself, (None,)
         if isinstance(item, Monitor):
-            return _blank, (type(item),), vars(item) | {"results_writer": None, "allow_early_resets": True}
+            return object.__new__, (type(item),), vars(item) | {"results_writer": None, "allow_early_resets": True}
         if isinstance(item, EzPickle):
             return _constructed, (type(item), item.__getstate__()), self._settings(item), None, None, _set_attributes
         if package == "mujoco" and type(item).__name__.endswith("Views"):
@@ -70,7 +77,11 @@ class _Rules:
         return self._view(item) if type(item) is np.ndarray and item.base is not None and item.size else None
 
     def _settings(self, env: Any) -> dict[str, Any]:
-        """EzPickle calls the constructor again, which loses whatever was set since. A simulator's handles stay new."""
+        """Return the attributes of an EzPickle env that can be copied.
+
+        EzPickle only calls the constructor again, which loses whatever was set since. The attributes that cannot be
+        copied, such as a simulator's handles, keep the values that the constructor gives them.
+        """
 
         def can_be_copied(value: Any) -> bool:
             try:
@@ -82,7 +93,13 @@ class _Rules:
         return {name: value for name, value in vars(env).items() if can_be_copied(value)}
 
     def _view(self, array: Any) -> Any:
-        """A view of a simulator's memory, or of one of the env's arrays, must be a view of the copy's."""
+        """Say how to rebuild a view of MuJoCo's memory, or of one of the env's arrays, as the same view in the copy.
+
+        Pickle would turn the view into an array of its own, so a wrapper that keeps ``data.qpos[1:2]`` would silently
+        stop following the simulator. Comparing addresses is a trick, kept because NumPy has no other way to tell which
+        array a view looks into, or where. The addresses are only compared, and NumPy checks the new view against its
+        buffer.
+        """
         first, last = byte_bounds(array)
         for owner, name, (start, end) in self._arrays:
             if start <= first and last <= end and array is not owner:
@@ -92,6 +109,7 @@ class _Rules:
 
     @cached_property
     def _arrays(self) -> list[tuple[Any, str, tuple[int, int]]]:
+        """The arrays that a view may look into: each one's owner, its attribute name there, and its addresses."""
         found = []
         for value in vars(self.core).values():
             if type(value) is np.ndarray and value.flags.owndata and value.flags.c_contiguous:
@@ -102,6 +120,7 @@ class _Rules:
 
 
 def _fields(struct: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the name and value of each array in a MuJoCo struct."""
     for name in dir(struct):
         value = getattr(struct, name) if isinstance(getattr(type(struct), name, None), property) else None
         if isinstance(value, np.ndarray) and value.flags.c_contiguous:
@@ -114,18 +133,16 @@ def _itself(value: Any) -> Any:
     return value
 
 
-def _blank(kind: type) -> Any:
-    return object.__new__(kind)
-
-
 def _constructed(kind: type, arguments: Any) -> Any:
-    env = _blank(kind)
-    # ALE would open its window before the mode could be changed.
+    env: Any = object.__new__(kind)
+    # ALE opens its window in its constructor, so the render mode must be changed before that.
     env.__setstate__(_without_a_window(arguments))
     return env
 
 
 def _without_a_window(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return EzPickle's saved arguments with the render mode "human" replaced by None."""
+
     def quiet(value: Any) -> Any:
         return None if isinstance(value, str) and value == "human" else value
 
