@@ -119,7 +119,8 @@ def test_every_env_is_an_equally_likely_start(space):
     estimates = [*callback.history, here, in_workers]
     assert_all_hold(0.75 * 11, estimates)
     assert max(estimate.width for estimate in estimates) < 4
-    assert 0 in compare(callback.history[0], in_workers)
+    difference = compare(callback.history[0], in_workers)
+    assert (0 in difference, difference.bounded) == (True, True)
     assert all("changed" not in (estimate.caveat or "") for estimate in estimates)
 
 

@@ -42,7 +42,7 @@ def load_model(path: AnyPath) -> BaseAlgorithm:
         raise ValueError(f"{file} holds a policy from {module}; load it with its own class and pass the model")
     algorithm = getattr(importlib.import_module(module.split(".")[0]), name)
     # Only the policy is wanted, so leave out the seed and whatever would build or size a buffer.
-    unused = {
+    unused: dict[str, object] = {
         "seed": None,
         "buffer_size": 1,
         "n_steps": 1,

@@ -88,7 +88,8 @@ class Player:
             actions = np.asarray(actions)[places]
             masks = None if masks is None else masks[places]
         # An env may change its action in place, so the step holds a copy.
-        step = EnvStep(np.array(actions), *self.env.step(actions), masks)
+        kept = np.array(actions).reshape(n_envs, *(self.env.action_space.shape or ()))
+        step = EnvStep(kept, *self.env.step(actions), masks)
         self.ages = np.where(step.dones, 0, self.ages + 1)
         return step
 

@@ -47,7 +47,16 @@ def is_known(env: Env) -> bool:
     return all(
         type(layer).__module__.split(".")[0] in _KNOWN_PACKAGES and not vars(layer).keys() & {"step", "reset"}
         for layer in layers(env)
-    )
+    ) and not _calls_the_users_code(env)
+
+
+def _calls_the_users_code(env: Env) -> bool:
+    """Return whether a wrapper such as TransformReward holds a function of the user's, which may do anything."""
+    # RecordVideo's triggers do not count, as copies leave that wrapper out.
+    kept = (layer for layer in layers(env) if not isinstance(layer, wrappers.RecordVideo))
+    functions = (value for layer in kept for value in vars(layer).values() if callable(value))
+    packages = {str(getattr(function, "__module__", None)).split(".")[0] for function in functions}
+    return not packages <= {*_KNOWN_PACKAGES, "numpy", "builtins"}
 
 
 def is_monitor(env: Env) -> bool:

@@ -3,6 +3,7 @@
 A function's ``name`` is the user's argument that asked for the copy, which its errors quote.
 """
 
+import inspect
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from sb3_obi.common.frozen import Frozen
 from sb3_obi.policies.sb3.normalization import moments_of
 from sb3_obi.policies.sb3.zoo import wrapped
 from sb3_obi.sources.live import single_env
-from sb3_obi.sources.live.copies import freezing
+from sb3_obi.sources.live.copies import freezing, repeats
 from sb3_obi.sources.live.env_access import holds_for_all, map_envs
 from sb3_obi.sources.live.environments import AnyEnv, statistics_held, vectorized
 from sb3_obi.sources.live.raw import PASS_THROUGH, STOCK_VECTORS, is_all_stock, is_stock, wrappers
@@ -86,15 +87,16 @@ class Copies:
     def side_by_side(self, n_envs: int) -> VecEnv:
         """Return a vector of ``n_envs`` copies, which takes the frozen envs in turn."""
         copies = islice(cycle(self.envs), n_envs)
-        return wrapped(DummyVecEnv([partial(_unrendered, each) for each in copies]), self.layers)
+        return wrapped(DummyVecEnv([partial(_playing_copy, *each) for each in enumerate(copies)]), self.layers)
 
 
-def _unrendered(copy: Frozen) -> single_env.Env:
-    """Return a copy with no render mode, unless its observations need one.
-
-    With a render mode, LunarLander simulates its exhaust too, which can take seven times as long.
-    """
+def _playing_copy(index: int, copy: Frozen) -> single_env.Env:
+    """Return the copy at this index of a vector. It has no render mode, unless its observations need one."""
     env = freezing.thawed(copy)
+    # Some envs draw from their spaces, whose generators ``reset`` does not seed.
+    env.unwrapped.action_space.seed(2 * index)
+    env.unwrapped.observation_space.seed(2 * index + 1)
+    # With a render mode, LunarLander simulates its exhaust too, which can take seven times as long.
     if not any(isinstance(layer, gym.wrappers.AddRenderObservation) for layer in single_env.layers(env)):
         env.unwrapped.render_mode = None
     return env
@@ -130,7 +132,8 @@ def gains_by_copies(env: VecEnv) -> bool:
     writers = (
         getattr(each, "results_writer", None) or isinstance(each, vec_env.VecVideoRecorder) for each in wrappers(env)
     )
-    is_here = isinstance(env.unwrapped, DummyVecEnv)
+    # Options that are set for the next reset would not reach the copies.
+    is_here = isinstance(env.unwrapped, DummyVecEnv) and not any(vars(env.unwrapped)["_options"])
     return is_here and is_safe_to_copy(env) and not any(writers) and not any(map_envs(env, freezing.has_output))
 
 
@@ -153,18 +156,30 @@ def whole_copy(env: VecEnv) -> EnvMaker:
     """Return a function that makes a copy of the whole vector, with all its wrappers but those that write files."""
     envs = _frozen_envs(_BACKGROUND, env, range(env.num_envs), tried=False)
     kept = [wrapper for wrapper in wrappers(env) if not isinstance(wrapper, vec_env.VecVideoRecorder)]
+    left_out = {"venv": None, "results_writer": None, "class_attributes": None}
     try:
-        states = Frozen([(type(each), vars(each) | {"venv": None, "results_writer": None}) for each in kept])
+        states = Frozen([(type(each), vars(each) | left_out) for each in kept])
     except (TypeError, ValueError, RuntimeError, pickle.PicklingError) as error:
         raise ValueError(f"{_BACKGROUND} cannot copy the env's wrappers ({error}); leave that out") from error
     return partial(_made_whole, envs, states)
+
+
+def check_background_copy(env: VecEnv) -> None:
+    """Raise unless a new copy of this env for each job would play as the env itself does."""
+    make = whole_copy(env)
+    make().close()
+    if repeats.copies_repeat(env, make):
+        raise ValueError(
+            f"{_BACKGROUND} plays in a new copy of eval_env each time, and this env ignores its seed, "
+            "so every copy would play the same episodes; leave that out"
+        )
 
 
 def _made_whole(envs: list[Frozen], states: Frozen) -> VecEnv:
     env: VecEnv = DummyVecEnv([partial(freezing.thawed, each) for each in envs])
     for kind, state in reversed(states.thawed()):
         wrapper = object.__new__(kind)
-        vars(wrapper).update(state, venv=env)
+        vars(wrapper).update(state, venv=env, class_attributes=dict(inspect.getmembers(kind)))
         env = wrapper
     return env
 

@@ -1,7 +1,8 @@
 """Copy one env as it is now, with all that was set on it, but without the wrappers that write files."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import cached_property
 from operator import attrgetter
 from pickle import PicklingError
@@ -136,8 +137,23 @@ def _itself(value: Any) -> Any:
 def _constructed(kind: type, arguments: Any) -> Any:
     env: Any = object.__new__(kind)
     # ALE opens its window in its constructor, so the render mode must be changed before that.
-    env.__setstate__(_without_a_window(arguments))
+    with _mujoco_silenced():
+        env.__setstate__(_without_a_window(arguments))
     return env
+
+
+@contextmanager
+def _mujoco_silenced() -> Iterator[None]:
+    """Drop MuJoCo's warnings within the block. It would repeat them for each copy, and write them to a file too."""
+    if (mujoco := sys.modules.get("mujoco")) is None:
+        yield
+        return
+    handler = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(lambda message: None)
+    try:
+        yield
+    finally:
+        mujoco.set_mju_user_warning(handler)
 
 
 def _without_a_window(arguments: dict[str, Any]) -> dict[str, Any]:
