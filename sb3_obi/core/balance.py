@@ -1,15 +1,21 @@
-"""Each env of a vector is an equally likely start, though one with short episodes begins more of them."""
+"""Weights that make each env of a vector an equally likely start, and a test of whether they are needed.
+
+An env with short episodes begins more of them in the same number of steps, so it would otherwise count for too much.
+"""
 
 import numpy as np
 from scipy import special
 
-from sb3_obi.common.arrays import Array, compiled, read_only
+from sb3_obi.common.arrays import Array
 from sb3_obi.core.transitions import Steps
 from sb3_obi.inference.testing import SIGNIFICANT
 
 
 class LengthsByEnv:
-    """``sums`` is (envs, 3): the count, sum and sum of squares of the log lengths of finished episodes."""
+    """Statistics of the lengths of each env's finished episodes.
+
+    ``sums`` is (envs, 3): the count, sum and sum of squares of the logarithms of the lengths.
+    """
 
     def __init__(self) -> None:
         self.sums = np.zeros((0, 3))
@@ -17,11 +23,12 @@ class LengthsByEnv:
     def add(self, envs: Array, lengths: Array) -> None:
         if (missing := int(envs.max(initial=-1)) + 1 - len(self.sums)) > 0:
             self.sums = np.pad(self.sums, ((0, missing), (0, 0)))
-        _add(self.sums, read_only(envs), np.log(lengths))
+        for power, sums in enumerate(self.sums.T):
+            sums += np.bincount(envs, np.log(lengths) ** power, len(sums))
 
     @property
     def differ(self) -> bool:
-        """By analysis of variance. Where they do not, the episodes are a fair sample as they come."""
+        """Whether the envs' episodes clearly differ in length, by an analysis of variance."""
         counts, totals, squares = self.sums[self.sums[:, 0] > 0].T
         n_between, n_within = len(counts) - 1, counts.sum() - len(counts)
         if min(n_between, n_within) < 1:
@@ -32,15 +39,7 @@ class LengthsByEnv:
         return bool(special.fdtrc(n_between, n_within, max(ratio, 0)) < special.ndtr(-SIGNIFICANT))
 
 
-@compiled
-def _add(sums: Array, envs: Array, logs: Array) -> None:
-    for i, env in enumerate(envs):
-        sums[env, 0] += 1
-        sums[env, 1] += logs[i]
-        sums[env, 2] += logs[i] ** 2
-
-
 def equal_shares(steps: Steps) -> Array:
-    """For each step, the weight that gives its env's starts the same total as any other env's. Starts average 1."""
+    """Returns a weight for each step, such that every env's starts have the same total and the mean start has 1."""
     n_starts = np.bincount(steps.envs, steps.times == 0)
     return np.asarray((n_starts.sum() / max(np.count_nonzero(n_starts), 1) / np.maximum(n_starts, 1))[steps.envs])

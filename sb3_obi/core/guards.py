@@ -1,7 +1,7 @@
-"""A fit, and the guards that widen its interval for what the bootstrap cannot see.
+"""An estimator's result (``Fit``), and the guards that widen its interval for errors that the bootstrap cannot see.
 
-Guards are of two kinds, and combine by one rule whatever their order. A *reach* names values that the data cannot rule
-out, and a *pad* bounds a bias:
+A guard widens in one of two ways. A *reach* is a range of values that the data cannot rule out, which the interval must
+hold. A *pad* is a bound on a bias, which is added to the ends. The order of the guards does not matter:
 
     interval = hull(bootstrap interval, every reach) + Σ pads
 """
@@ -37,7 +37,7 @@ SELECTION = (
     "Widened because the policy was trained on the data that judge it; data held out of training would not need this."
 )
 HOLD_OUT = (
-    "This policy was fitted to these very data, so they cannot tell its skill from its luck. "
+    "This policy was fitted to these very data, so they make it look better than it is. "
     "Hold some episodes out of its training, and evaluate it on those."
 )
 UNENDED = (
@@ -45,29 +45,32 @@ UNENDED = (
     "Pass horizon= for the return within that many steps."
 )
 MOST_UNENDED = 1e-3
-"""The chance that an episode outlasts the sums, where there is no limit."""
+"""With no time limit, there is no interval if an episode has more than this chance of outlasting the summed steps."""
 MOSTLY_UNSEEN = 0.9
-"""The share of a target's behaviour that the data must lack for there to be no interval."""
-CLEARLY = 1.1
-"""An estimate that assumes more is used only if the other is this many times as wide."""
+"""There is no interval if the data lack more than this share of the target's behaviour, as it would be a guess."""
+_CLEARLY_WIDER = 1.1
+"""One fit replaces another only if that is this many times as wide, so that noise in the widths does not choose."""
 _WORTH_A_NOTE = 1.02
+"""A guard's note is shown only if the guard widens the interval by this factor. Most guards add a little."""
 
 
 @dataclass(frozen=True)
 class Unbounded:
+    """Withholds the interval, for the reason in ``note``."""
+
     note: str
 
 
 @dataclass(frozen=True)
 class Remark:
-    """Says how the fit was changed, though it widens nothing."""
+    """Adds a note to the estimate without widening its interval."""
 
     note: str
 
 
 @dataclass(frozen=True)
 class Within:
-    """No other value is possible, so the interval is cut off there."""
+    """Clips the interval to ``values``, outside which the truth cannot lie."""
 
     values: Interval
     note: str = ""
@@ -75,10 +78,10 @@ class Within:
 
 @dataclass(frozen=True)
 class Pad:
-    """Allow for a bias of up to ``below`` or ``above``. A negative one counts as none.
+    """Moves the lower end down by ``below`` and the upper end up by ``above``. A negative amount counts as zero.
 
-    :param for_unseen: It is the worst case for what the target does and the data lack
-    :param is_measured: The bias was measured with its sign, so two like pads cancel in a difference
+    :param for_unseen: Whether the pad is a worst case for behaviour of the target's that the data lack
+    :param is_measured: Whether the bias was measured with its sign, so that two such pads cancel in a difference
     """
 
     below: float
@@ -89,7 +92,7 @@ class Pad:
 
     @classmethod
     def towards(cls, shift: float, note: str) -> "Pad":
-        """The truth may lie up to this far from the estimate, on that side alone."""
+        """Returns a one-sided pad, for a truth that may lie between the estimate and the estimate plus ``shift``."""
         return cls(-shift, shift, note, is_measured=True)
 
     def added_to(self, interval: Interval) -> Interval:
@@ -98,7 +101,7 @@ class Pad:
 
 @dataclass(frozen=True)
 class Include:
-    """Reach at least to these values."""
+    """Widens the interval to hold ``values``. ``for_unseen`` is as in ``Pad``."""
 
     values: Interval
     note: str
@@ -110,7 +113,7 @@ class Include:
 
 @dataclass(frozen=True)
 class Cover:
-    """Hold the whole interval of another fit."""
+    """Widens the interval to hold the whole interval of another fit."""
 
     other: "Fit"
     note: str
@@ -121,9 +124,9 @@ class Cover:
 
 @dataclass(frozen=True)
 class Difference:
-    """For ``first`` less ``second``: go as far as their own reaches do from the values themselves.
+    """Widens the interval for ``first`` minus ``second`` by as far as each fit's own reaches go from its value.
 
-    Those often lie within one fit's own interval, but not within the narrower one of a paired difference.
+    A reach often lies inside its own fit's interval, yet outside the narrower interval of a paired difference.
     """
 
     first: "Fit"
@@ -137,9 +140,10 @@ class Difference:
 
 @dataclass(frozen=True)
 class RareOutcome:
-    """Allow for one outcome too rare to have shown up: the rule of three, at the interval's own level.
+    """Widens the interval for an outcome too rare to have been seen, by the rule of three at the interval's level.
 
-    It has had ``n_chances`` to show, gets ``exposure`` more in an episode, and could lose ``loss`` or gain ``gain``:
+    The outcome has failed to occur in ``n_chances`` trials, and one episode makes ``exposure`` more trials. If it did
+    occur, it could lower the return by ``loss`` or raise it by ``gain``:
 
         reach = min(1, exposure · (1 − tail^(1 / n_chances))) · (loss, gain)
     """
@@ -158,19 +162,21 @@ class RareOutcome:
 
 @dataclass(frozen=True, eq=False)
 class Mixture:
-    """Reach to the quantiles of a mixture of normal distributions, which have these chances."""
+    """Widens the interval to the quantiles of a mixture of normal distributions, whose weights are ``chances``.
+
+    Its note is empty by default, because nearly every estimate in training has this guard.
+    """
 
     chances: Array
     means: Array
     std_errors: Array
     note: str = ""
-    """It is on nearly every estimate in training, so to speak of it would tell nothing."""
 
     def reach(self, rule: IntervalRule) -> Interval:
         return Interval(self._lower_end(1, rule.tail), -self._lower_end(-1, rule.tail))
 
     def _lower_end(self, sign: int, tail: float) -> float:
-        """It lies among the components' own quantiles, and is found on a grid between those."""
+        """Returns the ``tail`` quantile of ``sign`` times the mixture, by interpolating between the components' own."""
         ends = sign * self.means + special.ndtri(tail) * self.std_errors
         grid = np.union1d(np.linspace(ends.min(), ends.max(), 64), ends)
         below = special.ndtr((grid[:, None] - sign * self.means) / self.std_errors) @ self.chances
@@ -179,7 +185,7 @@ class Mixture:
 
 @dataclass(frozen=True)
 class Binomial:
-    """Each episode gives 0 or 1, so Clopper and Pearson's exact interval (1934) takes the place of the bootstrap's."""
+    """Replaces the bootstrap's interval with the exact one for outcomes of 0 or 1 (Clopper and Pearson, 1934)."""
 
     value: float
     n_episodes: float
@@ -199,13 +205,14 @@ Guard = Unbounded | Remark | Within | Pad | Binomial | Reach
 
 @dataclass(frozen=True)
 class Fit:
-    """
-    :param deviations: Each bootstrap replicate less the value
-    :param n_effective: How many independent samples of like size they are worth; one more than the degrees of freedom
-    :param origin: A checksum of the data, and the seed of the weights
-    :param estimator: The name of what made it
-    :param assumption: What that estimator has taken on trust, where the user should know
-    :param runner_up: Another estimator's fit, which the data bore out too
+    """An estimated value with all that is needed to make its interval at any level.
+
+    :param deviations: Each bootstrap replicate minus the value
+    :param n_effective: The effective number of independent samples, which is one more than the degrees of freedom
+    :param origin: A checksum of the data, and the seed of the bootstrap weights
+    :param estimator: The name of the estimator that made the fit
+    :param assumption: A sentence for the user on what that estimator assumes, if they should know
+    :param runner_up: Another estimator's fit that agrees with this one, and may give a narrower difference
     """
 
     value: float
@@ -226,12 +233,12 @@ class Fit:
         return replace(self, guards=self.guards + guards)
 
     def refusing(self, note: str) -> "Fit":
-        """With no interval, for this reason alone."""
+        """Returns this fit with no interval, and with ``note`` as the only reason given."""
         return replace(self, guards=(Unbounded(note),))
 
     @property
     def refusal(self) -> str | None:
-        """Why there is no interval at any level, if so."""
+        """The reason why there is no interval at any level, or None if there is one."""
         for guard in self.guards:
             if isinstance(guard, Unbounded):
                 return guard.note
@@ -241,15 +248,19 @@ class Fit:
 
     @property
     def possible(self) -> Interval | None:
+        """The range that the truth is known to lie in, if any."""
         return next((guard.values for guard in self.guards if isinstance(guard, Within)), None)
 
     @cached_property
     def width(self) -> float:
-        """At the usual level, so that no choice of estimator depends on the level or kind of interval asked for."""
+        """The width of the 95% interval. Estimators are chosen by it, whatever level the user asks for."""
         return self.interval(IntervalRule("se"))[0].width
 
     def revised(self, value: float, deviations: Array, worth: float) -> "Fit":
-        """The same fit around another value, from data that are worth this share of the episodes."""
+        """Returns this fit moved to another value, with its guards moved too.
+
+        :param worth: The share of the effective episodes that the new value rests on
+        """
         shift, guards = value - self.value, list[Guard]()
         for guard in self.guards:
             if isinstance(guard, RareOutcome):
@@ -262,7 +273,7 @@ class Fit:
         return replace(self, value=value, deviations=deviations, guards=tuple(guards))
 
     def only(self, share: float) -> "Fit":
-        """With this share of its worst cases for the unseen."""
+        """Returns this fit with each guard that is marked ``for_unseen`` scaled down by ``share``."""
         guards: list[Guard] = []
         for guard in self.guards:
             if isinstance(guard, Pad) and guard.for_unseen:
@@ -274,9 +285,9 @@ class Fit:
         return replace(self, guards=tuple(guards))
 
     def less(self, other: "Fit", pads_named: tuple[str, str] = ("", "")) -> "Fit":
-        """Replicate by replicate. Bounds on a bias are added, since pairing cannot be trusted to cancel it.
+        """Returns this fit minus the other, replicate by replicate. Pads add up, unless their signs were measured.
 
-        :param pads_named: What to put before the notes of each fit's guards
+        :param pads_named: The prefixes for the notes of this fit's guards and of the other's
         """
         guards: list[Guard] = [Difference(self, other)]
         shifts: dict[str, float] = {}
@@ -296,17 +307,18 @@ class Fit:
         return Fit(self.value - other.value, self.deviations - other.deviations, n_effective, tuple(guards))
 
     def reached(self, interval: Interval, rule: IntervalRule) -> Interval:
-        """The interval, widened to what the replicates do not show. They do show a mixture's spread."""
+        """Returns the interval widened to hold every reach but a ``Mixture``, whose spread the replicates have."""
         reaches = (each.reach(rule) for each in self.guards if isinstance(each, Reach) and type(each) is not Mixture)
         return reduce(operator.or_, reaches, interval)
 
     def padded(self, interval: Interval) -> Interval:
+        """Returns the interval with every pad added."""
         for guard in self.guards:
             interval = guard.added_to(interval) if isinstance(guard, Pad) else interval
         return interval
 
     def interval(self, rule: IntervalRule) -> tuple[Interval, str | None]:
-        """The guarded interval, and the notes of the guards that would each widen it noticeably."""
+        """Returns the guarded interval, and the notes of those guards that would widen it noticeably on their own."""
         if refusal := self.refusal:
             return UNBOUNDED, refusal
         exact = next((guard for guard in self.guards if isinstance(guard, Binomial)), None)
@@ -328,4 +340,5 @@ class Fit:
 
 
 def clearly_narrower(fit: Fit, other: Fit, margin: float = 1.0) -> bool:
-    return CLEARLY * margin * fit.width < other.width
+    """Returns whether ``fit`` is narrower than ``other`` by enough to prefer it, and by a further ``margin``."""
+    return _CLEARLY_WIDER * margin * fit.width < other.width

@@ -1,4 +1,4 @@
-"""What the returns of whole episodes say, where the policy itself has played them."""
+"""Intervals from the returns of whole episodes that the policy itself has played."""
 
 import math
 import zlib
@@ -20,17 +20,17 @@ NEVER_HAPPENED = (
 )
 _TOO_FEW = "Fewer than two episodes have ended; play more."
 _PARTING = 0.3
-"""Of the rule of three. At 95% it allows for about one more episode, in which two policies part ways."""
-
+"""The share of the rule of three that a difference gets. At 95%, that is one more episode in which policies part."""
 _UNSEEN_PART = 1 / 3
-"""A CVaR waits until any outcome that makes up this much of its tail would have shown in the episodes."""
+"""A CVaR has no interval until an outcome that makes up this share of its tail would have been seen."""
 
 
 @dataclass(frozen=True, eq=False)
 class Returns:
-    """
-    :param seed: Episode k was played from this seed plus k, if they were seeded
-    :param is_rate: Each is known to lie between 0 and 1, whether or not any has been above 0
+    """The returns of whole episodes.
+
+    :param seed: Episode k was played from this seed plus k. None if the episodes were not seeded
+    :param is_rate: Whether each return is known to lie between 0 and 1, even if none has been above 0
     """
 
     values: Array
@@ -45,11 +45,11 @@ class Returns:
 
     @property
     def is_binary(self) -> bool:
-        """Whether each is 0 or 1. A run of zeros shows that only for a known rate."""
+        """Whether every return is 0 or 1. Returns that are all zero count only if they are known to be a rate."""
         return bool(np.isin(self.values, (0, 1)).all() and (self.is_rate or self.values.any()))
 
     def mean(self, weights: Weights) -> Fit:
-        """The t interval with the rule of three; or for zeros and ones, the exact binomial interval."""
+        """Returns the mean, with a t interval and the rule of three, or the exact interval if returns are 0 or 1."""
         fit = _mean(self.values, weights)
         if fit.refusal:
             return fit
@@ -58,9 +58,9 @@ class Returns:
         return fit.guarded(self._early_end()) if self.values.any() else fit.refusing(NO_VARIATION)
 
     def _early_end(self) -> RareOutcome:
-        """Where most episodes tie at the highest or lowest return, as at a time limit, one could end at any step.
+        """Returns a guard for an episode that ends early, if most returns tie at an extreme, as at a time limit.
 
-        Fewer ties than that are to be expected of whole numbers, and the other episodes then show the spread.
+        Whole numbers often have fewer ties than that by chance, and the other episodes then show the spread.
         """
         value, n = float(self.values.mean()), len(self)
         if self.is_binary:
@@ -69,9 +69,10 @@ class Returns:
         return RareOutcome(value, n, value, -value, (2 * n_tied > n) * n_tied / n)
 
     def less(self, other: "Returns", weights: Weights) -> Fit:
-        """Episode by episode, on the seeds that both have played: the paired t interval, and the rule of three.
+        """Returns the mean difference on the seeds that both have played, with a paired t interval.
 
-        Near policies act alike in most episodes. In a rare one they part, by about the spread of their returns.
+        Similar policies act alike in most episodes. A guard allows for a rare episode in which they do not, and their
+        returns differ by about a standard deviation.
         """
         n = min(len(self), len(other))
         both = self.first(n), other.first(n)
@@ -85,7 +86,9 @@ class Returns:
         return fit.guarded(RareOutcome(fit.value, n, spread, spread, _PARTING), Difference(first, second))
 
     def quantile(self, share: float, tail: float, weights: Weights) -> Fit:
-        """Between two order statistics. It is exact for any distribution, as the count below a quantile is binomial.
+        """Returns a quantile, with an interval between two order statistics.
+
+        The interval is valid for any distribution, because the number of returns below a quantile is binomial.
 
         :param tail: The chance of a miss on each side
         """
@@ -99,7 +102,7 @@ class Returns:
         return fit.guarded(Include(Interval(float(ordered[lower]), float(ordered[upper])), ""))
 
     def cvar(self, share: float, tail: float, weights: Weights) -> Fit:
-        """The mean of the worst ``share`` of episodes, with q their quantile (Rockafellar and Uryasev, 2000):
+        """Returns the mean of the worst ``share`` of returns G, whose quantile is q (Rockafellar and Uryasev, 2000):
 
             CVaR = mean(q − max(q − G, 0) / share)
 
@@ -123,7 +126,10 @@ def _too_few_for(share: float, tail: float) -> str:
 
 
 def _mean(values: Array, weights: Weights) -> Fit:
-    """The replicates are scaled to the exact standard error. Episode k has the same weights for every policy."""
+    """Returns the mean of the values, with replicates that are scaled to the exact standard error.
+
+    Episode k has the same bootstrap weights for every policy, so that differences between policies are paired.
+    """
     n, value = len(values), float(values.mean()) if len(values) else math.nan
     guards: tuple[Guard, ...] = (Unbounded(_TOO_FEW),)
     deviations = np.full(weights.n_columns, np.nan)

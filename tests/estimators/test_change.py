@@ -43,7 +43,8 @@ def value(edge):
 @pytest.mark.parametrize("care", [0.6, 1])
 def test_a_behaviour_that_leaves_the_target_behind_is_no_change(care):
     stages = (600, 0, 5), (100, care, 5), (100, care, 5)
-    assert [followed(*stages, seed=seed).caveat for seed in range(30)] == [None] * 30
+    estimates = [followed(*stages, seed=seed) for seed in range(30)]
+    assert [(estimate.bounded, estimate.caveat) for estimate in estimates] == [(True, None)] * 30
 
 
 @pytest.mark.slow
