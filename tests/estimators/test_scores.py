@@ -1,14 +1,17 @@
-"""Episode scores: the life table by hand, then each guard on data that need it."""
+"""Episode scores: cases worked by hand, their equality with TD, then each guard on data that need it."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from scipy import stats
 
 from benchmarks.estimators import box_coverage
 from sb3_obi import Evaluator, Policy, Transitions, merge
+from sb3_obi.estimators.scores.by_age import ValuesByAge
+from sb3_obi.estimators.scores.life_table import N_SIGNED, REWARD
 from tests.helpers import RUNS, Coin, Drift, assert_covers, drift_data, drift_evaluator, episodes, fed
 
 
@@ -48,6 +51,37 @@ def test_ratios_worked_by_hand():
     assert estimate(data, Coin(0.8)).value == pytest.approx((1.6 + 4 + 6.4) / 3.6)
 
 
+def test_the_scores_and_their_replicates_are_td_with_a_feature_for_each_age():
+    """The reference forms each step's A and b in full, and solves the dense system."""
+    data, n_ages, gamma = drift_data(12, 0.5, seed=0, ending=0.1, limit=11), 11, 0.9
+    data = replace(data, terminated=data.terminated | data.truncated, truncated=np.zeros(len(data), bool))
+    evaluator = fed(drift_evaluator(Coin(0.6), gamma=gamma), data)
+    steps = evaluator.storage.window.last(len(data))
+    ratios = np.split(np.where(data.actions, 1.2, 0.8), np.flatnonzero(steps.times == 0)[1:])
+    weights = np.concatenate([np.cumprod(each) for each in ratios])
+    phi, next_phi = np.eye(n_ages)[steps.times], np.eye(n_ages, k=1)[steps.times]
+    difference = phi - gamma * ~data.terminated[:, None] * next_phi
+    matrix = (weights * phi.T) @ difference
+    theta = np.linalg.solve(matrix, (weights * phi.T) @ data.rewards)
+    signs = evaluator.targets["target"].weights.signs(steps.blocks)
+    deviations = np.linalg.solve(matrix, (weights * (data.rewards - difference @ theta) * phi.T) @ signs)
+
+    found = evaluator.estimate()
+    n = found.diagnostics["effective_episodes"]
+    replicates = theta + np.sqrt(n / (n - 1)) * deviations.T
+    assert found.value == pytest.approx(theta[0])
+    np.testing.assert_allclose(found.replicates, replicates[:, 0])
+    np.testing.assert_allclose(evaluator.ensemble()[:, :n_ages], replicates)
+
+
+def test_the_replicates_are_solved_on_the_device_of_their_sums():
+    """A tensor on torch's meta device has no values, so it cannot be turned into an array or mixed with the CPU's."""
+    system = ValuesByAge(np.tile([4.0, 2, 0, 1], (5, 1)), drift_evaluator().settings)
+    signed = torch.empty(5, N_SIGNED, 3, dtype=torch.float64, device="meta")
+    deviations = system.solve(system.signed_errors(signed, system.values, REWARD))
+    assert (deviations.device, deviations.shape) == (signed.device, (6, 3))
+
+
 def test_on_whole_episodes_of_its_own_it_is_the_plain_interval():
     data = drift_data(40, 0.5, seed=0)
     first = np.flatnonzero(np.append(True, data.terminated[:-1]))
@@ -67,6 +101,7 @@ def test_a_constant_added_to_every_reward_leaves_the_width_alone(chance, gamma, 
         fed(Evaluator(space, spaces.Discrete(2), Coin(chance), gamma=gamma, horizon=4, seed=0), episodes(actions, r))
         for r in (rewards, rewards + 1000)
     )
+    assert plain.estimate().bounded
     assert moved.estimate().width == pytest.approx(plain.estimate().width, rel=1e-3)
 
 
@@ -141,6 +176,15 @@ def test_guard_a_rare_outcome_reaches_by_the_rule_of_three():
     assert "too rare" in found.note
 
 
+def test_guard_one_heavy_episode_stands_for_two_more_that_were_not_seen():
+    # One of 1,000 episodes has a ratio of 50, which is a twentieth of the weight. The returns lie between -1 and 1.
+    actions, rewards = np.eye(1000, 1, dtype=int), np.append(0, np.tile([-1.0, 0, 1], 333))[:, None]
+    found = estimate(episodes(actions, rewards, Coin(0.001)), Coin(0.05), features=np.zeros_like)
+    reach = (1 - 0.025 ** (1 / 20)) / 2
+    assert (found.lower, found.upper) == pytest.approx((-reach, reach), rel=0.01)
+    assert "leans on a few episodes" in found.note
+
+
 def test_guard_returns_that_never_vary_may_yet_be_cut_short():
     found = estimate(episodes(np.zeros((30, 10), int), np.ones((30, 10))))
     assert (found.lower, found.upper) == pytest.approx((10 * 0.025 ** (1 / 30), 10))
@@ -150,13 +194,21 @@ def test_guard_episodes_that_nearly_all_survive_may_yet_fall_early():
     data = episodes(np.zeros((5, 300), int), np.ones((5, 300)))
     fell = np.arange(1500) == 1489
     data = replace(data, terminated=fell, truncated=data.terminated)[:1490]
-    assert estimate(data).lower < 200
+    assert 0 < estimate(data).lower < 200
 
 
 def test_guard_an_action_never_tried_may_be_the_best_or_the_worst():
     found = estimate(episodes(np.ones((5000, 1), int), np.linspace(0, 1, 5000)[:, None], Coin(1)), Coin(0.7))
     assert (found.lower, found.upper) == pytest.approx((0.35, 0.65), abs=0.02)
     assert found.diagnostics["unseen_mass"] == pytest.approx(0.3)
+
+
+def test_guard_a_shortfall_within_the_weights_own_noise_is_mostly_waived():
+    # The target always takes action 1, which came up 2,450 times where 2,500 were expected.
+    actions = (np.random.default_rng(0).permutation(5000) < 2450).astype(int)[:, None]
+    found = estimate(episodes(actions, np.random.default_rng(1).normal(size=(5000, 1))), Coin(1))
+    assert found.diagnostics["unseen_mass"] == pytest.approx(0.02)
+    assert found.width < 1.1 * found.unguarded().width < 0.1
 
 
 def test_guard_weight_lost_late_matters_as_much_as_the_rewards_to_come():
@@ -184,7 +236,7 @@ def test_guard_a_target_that_outlasts_the_behaviour():
 
 
 def test_guard_large_weights_that_have_not_come_up_count_against_the_effective_size():
-    # Each episode takes the rare action, whose ratio is 5, exactly once. So all the weights are equal by luck.
+    # Each episode takes the rare action, whose ratio is 5, exactly once. So all the weights are equal by chance.
     actions = np.tile(np.eye(5, dtype=int), (20, 1))
     rewards = np.pad(np.random.default_rng(0).normal(size=(100, 1)), ((0, 0), (4, 0)))
     found = estimate(episodes(actions, rewards, Coin(0.1)), Coin(0.5))
@@ -220,7 +272,8 @@ def test_guard_a_tail_whose_pace_still_drifts():
     assert_covers(Drift.value(0.9, 0.99, ending=0), map(run, range(RUNS)), widest=2500)
     rising = np.arange(200) / 100 + np.random.default_rng(0).normal(size=(50, 200)) / 10
     data = episodes(np.zeros((50, 200), int), rising)
-    assert 99 in estimate(replace(data, terminated=data.truncated, truncated=data.terminated), gamma=0.99)
+    found = estimate(replace(data, terminated=data.truncated, truncated=data.terminated), gamma=0.99)
+    assert 50 < found.lower < 99 < found.upper < 150
 
 
 def test_guard_episodes_that_have_all_just_begun_say_nothing():
@@ -235,8 +288,8 @@ def test_guard_a_policy_fitted_to_the_rewards():
 
     class Memoriser(Coin):
         def log_prob(self, observations, actions, context=None):
-            lucky = (observations[:, 0] > 0) == (actions == 1)
-            return np.log(np.where(lucky, self.chance, 1 - self.chance))
+            paid = (observations[:, 0] > 0) == (actions == 1)
+            return np.log(np.where(paid, self.chance, 1 - self.chance))
 
     def run(seed, chance):
         rng = np.random.default_rng(seed)

@@ -1,4 +1,4 @@
-"""A guess at how much better or worse than usual for its age a state is. It is the scores' control variate."""
+"""The baseline of the scores' control variate: an estimate of how much better a state is than the mean for its age."""
 
 from dataclasses import dataclass, replace
 
@@ -11,23 +11,25 @@ from sb3_obi.core.methods import Sample, td
 from sb3_obi.core.target import Target
 from sb3_obi.core.transitions import Steps
 from sb3_obi.estimators.features import FeatureMap
-from sb3_obi.estimators.scores.by_age import backward_sums
+from sb3_obi.estimators.scores.by_age import solve_bidiagonal
 from sb3_obi.estimators.scores.life_table import n_ages_kept
 from sb3_obi.lsa.observations import Rows
 from sb3_obi.lsa.systems import DenseSystem, SparseSystem
 
-RIDGE = 3.0
-"""In steps: a feature needs a few to be believed."""
+_RIDGE = 3.0
+"""The ridge penalty, in steps. A feature must be seen a few times before its coefficient moves far from zero."""
 N_FITTED_STEPS = 16_384
+"""The number of latest steps that a baseline is fitted to. It bounds the cost, and a poor baseline costs only width."""
 _AGE_RATES = np.array([0, 1 / 3, 1, 3])
+"""The rates of the exponentials of the age that serve as features: a constant, and three scales around the mean age."""
 
 
 @dataclass(frozen=True)
 class Baseline:
-    """``v(s) = θᵀφ(s)``, by off-policy TD on what the age leaves of the reward, ``r + γ (1 − d) U_{t+1} − U_t``.
+    """The function ``v(s) = θᵀφ(s)``, fitted by off-policy TD with ``r + γ (1 − d) U_{t+1} − U_t`` as the reward.
 
-    On finite spaces φ is one-hot over the ``states`` that were met. Otherwise it is the ``feature_map``'s, after a few
-    decaying functions of the age over ``age_scale``.
+    On finite spaces, φ is one-hot over the ``states`` that were seen. Otherwise it is a few decaying exponentials of
+    the age divided by ``age_scale``, followed by the ``feature_map``'s features.
     """
 
     theta: Array
@@ -37,19 +39,21 @@ class Baseline:
 
     @classmethod
     def fitted(cls, target: Target, parts: list[Steps]) -> "Baseline | None":
-        """None if these steps say nothing about the target. Each part is summarised before they are joined."""
+        """Returns the baseline for these consecutive batches of steps, or None if no step has a positive ratio."""
         if not parts:
             return None
-        ratios, steps = target.ratios_of_parts(parts), Steps.join([_summarized(target, part) for part in parts])
+        ratios = target.ratios_of_parts(parts)
+        steps = Steps.join([_summarized(target, part) for part in parts])
         usable = np.isfinite(ratios) & (ratios > 0) & (steps.times >= 0) & (steps.times < n_ages_kept(target))
         if not usable.any():
             return None
         rows = rows_where(usable)
-        steps, ratios, times = steps[rows], ratios[rows], steps.times[rows]
+        steps, ratios = steps[rows], ratios[rows]
+        times = steps.times
         discounts = target.discounts(steps)
         n_by_age = np.maximum(np.bincount(times), 1)
-        by_age = backward_sums(
-            np.bincount(times, steps.rewards) / n_by_age, np.bincount(times, discounts) / n_by_age, 0.0
+        by_age = solve_bidiagonal(
+            np.bincount(times, discounts) / n_by_age, np.bincount(times, steps.rewards) / n_by_age
         )
         residuals = steps.rewards + discounts * by_age[times + 1] - by_age[times]
         weights = ratios * (float(target.settings.gamma) ** np.arange(len(n_by_age)))[times - times.min()]
@@ -66,10 +70,10 @@ class Baseline:
         observations = td(Sample(phi, next_phi, residuals, discounts, weights))
         matrix = observations.matrix(target.settings.device)
         if sparse.issparse(matrix):
-            theta = SparseSystem(matrix + RIDGE * sparse.eye_array(phi.dim)).solve(observations.vector())
+            system: SparseSystem | DenseSystem = SparseSystem(matrix + _RIDGE * sparse.eye_array(phi.dim))
         else:
-            theta = DenseSystem(matrix + RIDGE * np.eye(phi.dim), target.settings.device).solve(observations.vector())
-        return cls(np.nan_to_num(theta, posinf=0, neginf=0), unfitted.states, unfitted.feature_map, unfitted.age_scale)
+            system = DenseSystem(matrix + _RIDGE * np.eye(phi.dim), target.settings.device)
+        return replace(unfitted, theta=np.nan_to_num(system.solve(observations.vector()), posinf=0, neginf=0))
 
     def __call__(self, target: Target, observations: Array, times: Array) -> Array:
         if self.states is not None:
@@ -77,7 +81,7 @@ class Baseline:
         return (self._features(target, FeatureMap.inputs(target, observations), times) @ self.theta).astype(np.float64)
 
     def _places(self, target: Target, observations: Array) -> Array:
-        """Among ``states``, or −1."""
+        """Returns each observation's index in ``states``, or −1 if it is not there."""
         assert self.states is not None
         states = spaces.to_indices(target.observation_space, observations)
         places = np.full(max(self.states[-1], states.max()) + 1, -1)
@@ -96,6 +100,7 @@ class Baseline:
 
 
 def _summarized(target: Target, steps: Steps) -> Steps:
+    """Returns the steps with their observations reduced to the features' inputs, so that images are never joined."""
     if target.countable:
         return steps
     here, there = (FeatureMap.inputs(target, each) for each in (steps.observations, steps.next_observations))

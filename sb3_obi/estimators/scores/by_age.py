@@ -1,46 +1,48 @@
-"""TD with an episode's age as its only feature.
+"""TD with one feature for each age of an episode, which is per-decision importance sampling.
 
-With ``r̄_t`` and ``d̄_t`` the mean reward and the share that end among the episodes seen at age t:
+A step at age t has the features ``φ = e_t`` and ``φ′ = e_{t+1}``. With w the product of its episode's ratios so far,
+and d the flag for a real end, its TD observation is ``A = w φ (φ − γ (1 − d) φ′)ᵀ`` and ``b = w r φ``. These touch only
+row t, so the summed system ``A U = b`` is bidiagonal. With each Σ over the steps at age t, row t reads
 
-    U_t = r̄_t + γ (1 − d̄_t) U_{t+1}
+    U_t · Σ w − U_{t+1} · γ Σ w (1 − d) = Σ w r
 
-``U_0`` is the mean return. An episode that was cut short counts at the ages that it was seen at, and the others stand
-in for the rest of it, as in a life table (Kaplan and Meier, 1958). If none was cut, it is the plain mean.
+``U_t`` is the value of an episode at age t, so ``U_0`` is the mean return. A last row sets U beyond the oldest age to
+the value of a ``Tail``. The bootstrap replicates solve the same system, with the signed TD errors on the right:
+
+    A (Uʲ − U) = Σ (Wʲ − 1) w (r + γ (1 − d) U_{t+1} − U_t)
+
+An episode that was cut short counts at the ages at which it was seen, as in a life table (Kaplan and Meier, 1958).
 """
 
 import math
 
 import numpy as np
+import torch
+from scipy import linalg
 
-from sb3_obi.common.arrays import Array, compiled
+from sb3_obi.common.arrays import Array
 from sb3_obi.core.settings import Settings
-from sb3_obi.estimators.scores.life_table import CONTROL, ENDED, N_SIGNED, REWARD, WEIGHT
+from sb3_obi.estimators.scores.life_table import ENDED, N_SIGNED, REWARD, WEIGHT
 
 _TAIL_PARTS = 4
-"""The tail is read from the last quarter of the ages, and checked against the quarter before."""
+"""The tail's rates come from the last quarter of the ages, which leaves the quarter before to show their drift."""
 
 
-def backward_sums(terms: Array, discounts: Array, last: Array | float) -> Array:
-    """``U_t = terms_t + discounts_t · U_{t+1}`` from ``U_T = last``: (T + 1, ...)."""
-    sums = np.empty((len(terms) + 1, *terms.shape[1:]))
-    sums[:-1], sums[-1] = terms, last
-    _add_later_rows(sums.reshape(len(sums), -1), np.array(discounts, np.float64))
-    return sums
-
-
-@compiled
-def _add_later_rows(sums: Array, discounts: Array) -> None:
-    for t in range(len(discounts) - 1, -1, -1):
-        for j in range(sums.shape[1]):
-            sums[t, j] += discounts[t] * sums[t + 1, j]
+def solve_bidiagonal(discounts: Array, right: Array, last: float = 0.0) -> Array:
+    """Solves ``x_t − discounts_t · x_{t+1} = right_t`` with ``x_T = last``, and returns x as (T + 1,)."""
+    bands = np.ones((2, len(right) + 1))
+    bands[0, 1:] = -discounts
+    return np.asarray(linalg.solve_banded((0, 1), bands, np.append(right, last), check_finite=False))
 
 
 class Tail:
-    """The value of going on for ``n_left`` more steps, at a steady reward ``r̄`` and chance of ending ``d̄``:
+    """The value R of going on for ``n_left`` more steps, at a steady reward ``r̄`` and chance of ending ``d̄``:
 
         R = r̄ · length,    length = Σ_{k < n_left} g^k,    g = γ (1 − d̄)
 
-    :param sums: (N_SIGNED,), over the ages that set the pace
+    ``gradient`` holds the derivative of R by each of the sums, and ``outlasting`` is ``g^n_left``.
+
+    :param sums: (N_SIGNED,), over the ages that give ``r̄`` and ``d̄``
     """
 
     def __init__(self, sums: Array, gamma: float, n_left: float) -> None:
@@ -55,16 +57,17 @@ class Tail:
             slope = np.arange(1, n_left) @ powers[:-1]
         self.value = float(reward * self.length)
         self.outlasting = float(going_on**n_left)
-        # The derivatives of R by each of the sums.
+        by_ending = -gamma * reward * slope
         self.gradient = np.zeros(N_SIGNED)
-        self.gradient[REWARD] = self.length / sums[WEIGHT]
-        self.gradient[ENDED] = -gamma * reward * slope / sums[WEIGHT]
-        self.gradient[WEIGHT] = -reward * self.gradient[REWARD] - ending * self.gradient[ENDED]
+        self.gradient[[REWARD, ENDED, WEIGHT]] = self.length, by_ending, -self.value - ending * by_ending
+        self.gradient /= sums[WEIGHT]
 
 
 class ValuesByAge:
-    """
-    ``values`` is U, ``alive`` the chance of reaching each age, and ``occupancy`` that times ``γ^t``. Each is (T + 1,).
+    """The TD system, with each row divided by its ``Σ w``, and its solution.
+
+    ``values`` is U. ``alive`` is the chance of reaching each age. ``occupancy`` is that times ``γ^t``, which is also
+    the first row of ``A⁻¹``, so ``occupancy @ right`` is the solution at age 0 for any right side. Each is (T + 1,).
 
     :param sums: (T, N_SIGNED), with a positive weight at every age
     """
@@ -72,26 +75,26 @@ class ValuesByAge:
     def __init__(self, sums: Array, settings: Settings) -> None:
         self.sums = sums
         self.gamma = float(settings.gamma)
-        n_ages = len(sums)
         self.means = sums / sums[:, [WEIGHT]]
-        self.discounts = self.gamma * (1 - self.means[:, ENDED])
-        self.alive = np.cumprod(np.append(1, 1 - self.means[:, ENDED]))
+        going_on = 1 - self.means[:, ENDED]
+        self.discounts = self.gamma * going_on
+        self.alive = np.cumprod(np.append(1, going_on))
         self.occupancy = np.cumprod(np.append(1, self.discounts))
 
-        self.n_last = max(n_ages // _TAIL_PARTS, 1)
-        self.n_left = max((settings.return_horizon or math.inf) - n_ages, 0)
+        self.n_last = max(len(sums) // _TAIL_PARTS, 1)
+        self.n_left = max((settings.return_horizon or math.inf) - len(sums), 0)
         self.tail = Tail(sums[-self.n_last :].sum(axis=0), self.gamma, self.n_left)
-        self.values = backward_sums(self.means[:, REWARD], self.discounts, self.tail.value)
+        self.values = solve_bidiagonal(self.discounts, self.means[:, REWARD], self.tail.value)
 
     @property
     def tail_share(self) -> float:
-        """Of an episode's discounted length."""
+        """The tail's share of an episode's discounted length."""
         beyond = self.occupancy[-1] * self.tail.length
         return float(beyond / (self.occupancy[:-1].sum() + beyond))
 
     @property
-    def tail_doubt(self) -> float:
-        """How far the tail is off if its pace goes on drifting as it did from as many ages before, whose value is R′:
+    def tail_drift(self) -> float:
+        """The error in ``U_0`` if the tail's rates go on drifting. With R′ the tail's value from the ages before:
 
         γ^T alive_T · |R − R′| · (½ + length / n_last)
         """
@@ -99,18 +102,32 @@ class ValuesByAge:
         drift = abs(self.tail.value - Tail(before, self.gamma, self.n_left).value)
         return float(self.occupancy[-1] * drift * (0.5 + self.tail.length / self.n_last))
 
-    def controls(self) -> Array:
-        """U with the control variate in the place of the reward."""
-        return backward_sums(self.means[:, CONTROL], self.discounts, 0.0)
+    def signed_errors(self, signed: torch.Tensor, values: Array, kind: int) -> torch.Tensor:
+        """Returns the right side of the replicates' system as (T + 1, columns), on the device of ``signed``.
 
-    def noise(self, signed: Array, values: Array, kind: int) -> Array:
-        """``Σ (W − 1) w (r + γ (1 − d) U_{t+1} − U_t) / Σ w`` at each age, and last the tail's: (T + 1, columns).
-
-        :param kind: REWARD, or CONTROL with its own ``values``
+        :param signed: (T, N_SIGNED, columns), the sums under the weights ``Wʲ − 1``
+        :param values: The solution at which to take the TD errors
+        :param kind: The sum that serves as the reward, REWARD or CONTROL. Only the real reward has a tail
         """
         factors = np.zeros_like(self.sums)
         factors[:, kind] = 1
         factors[:, WEIGHT] = self.gamma * values[1:] - values[:-1]
         factors[:, ENDED] = -self.gamma * values[1:]
-        by_age = (factors[:, None] @ signed)[:, 0] / self.sums[:, [WEIGHT]]
-        return np.vstack([by_age, (kind == REWARD) * self.tail.gradient @ signed[-self.n_last :].sum(axis=0)])
+        by_age = signed.new_tensor(factors / self.sums[:, [WEIGHT]])[:, None] @ signed
+        of_tail = signed.new_tensor((kind == REWARD) * self.tail.gradient) @ signed[-self.n_last :].sum(dim=0)
+        return torch.vstack([by_age[:, 0], of_tail])
+
+    def solve(self, right: torch.Tensor) -> torch.Tensor:
+        """Returns ``A⁻¹ right`` for a right side of (T + 1, columns), on the device of that tensor.
+
+        Torch has no banded solver. Each pass here doubles the number of later rows that a row has taken in, so it needs
+        only log T passes (recursive doubling).
+        """
+        solution = right.clone()
+        discounts = right.new_tensor(self.discounts)[:, None]
+        span = 1
+        while len(discounts):
+            solution[:-span] += discounts * solution[span:]
+            discounts = discounts[:-span] * discounts[span:]
+            span *= 2
+        return solution

@@ -1,4 +1,4 @@
-"""Episode scores for any target, and what to say where there are none."""
+"""Wraps the episode scores as a ``Solution``, and says why there is none where the data give no usable episode."""
 
 import math
 from dataclasses import replace
@@ -12,11 +12,11 @@ from sb3_obi.core.target import Target
 from sb3_obi.core.window import Window
 from sb3_obi.estimators.base import Data, Solution, Start
 from sb3_obi.estimators.scores.baseline import N_FITTED_STEPS, Baseline
+from sb3_obi.estimators.scores.distance import SAME_POLICY, divergences
+from sb3_obi.estimators.scores.guards import TOO_FEW, guarded_fit, selection_pad
 from sb3_obi.estimators.scores.influence import influence
-from sb3_obi.estimators.scores.life_table import LifeTable, n_ages_kept
-from sb3_obi.estimators.scores.products import RunningEpisodes
-from sb3_obi.estimators.scores.recent import latest_ratios, recent_scores
-from sb3_obi.estimators.scores.solution import SCORES, TOO_FEW, Scored, ScoreSolution
+from sb3_obi.estimators.scores.recent import best_stretch, latest_ratios, latest_table
+from sb3_obi.estimators.scores.solution import SCORES, TINY, ScoreSolution
 
 _CHOSEN_STATE = (
     "A chosen state's value has an interval only on finite spaces, or with estimator='model'. "
@@ -25,51 +25,60 @@ _CHOSEN_STATE = (
 
 
 def recent_solution(target: Target, data: Data) -> Solution:
-    """For a target that has changed since any sums began."""
+    """Returns the scores of the latest steps, for a target that has changed since its running sums began."""
     if not len(data.window):
-        return as_solution(None, target, data)
-    scored, ratios = recent_scores(data.window, target, data.episodes.endings.longest, data.unlike_envs)
-    return as_solution(scored, target, data, ratios)
+        return no_solution(target, data.window)
+    n_used, ratios = best_stretch(data.window, target, data.episodes.endings.longest)
+    if not n_used:
+        return no_solution(target, data.window)
+    steps = data.window.outline(len(ratios))
+    solution = ScoreSolution(latest_table(steps, ratios, n_used, target, data.unlike_envs), target.settings)
+    fit = guarded_fit(solution, float(divergences(ratios[-n_used:]).mean()))
+    if fit.diagnostics["mismatch"] > SAME_POLICY:
+        as_played = np.append(ratios[:-n_used], np.ones(n_used))
+        unweighted = ScoreSolution(latest_table(steps, as_played, n_used, target, data.unlike_envs), target.settings)
+        fit = fit.guarded(selection_pad(solution.value - unweighted.value))
+    return as_solution(solution, fit, n_used, target, data, ratios)
 
 
-def as_solution(scored: Scored | None, target: Target, data: Data, ratios: Array | None = None) -> Solution:
-    """:param ratios: Of the latest steps, at least as many as were scored"""
+def as_solution(
+    solution: ScoreSolution, fit: Fit, n_steps: int, target: Target, data: Data, ratios: Array | None = None
+) -> Solution:
+    """Returns the fit as a ``Solution``, widened in training for an env that may have changed.
+
+    :param n_steps: How far back in the stream the scored steps reach
+    :param ratios: The ratios of at least those steps, if they have been worked out already
+    """
     window = data.window
-    if scored is None:
-        return Solution.unbounded(*_excuse(window, target), estimator=SCORES)
-
-    n_stored = min(scored.n_steps, len(window))
-    periods = data.periods(target, lambda: window.outline(n_stored).times == 0, scored.n_steps)
-    present = scored.fit
+    periods = data.periods(target, lambda: window.outline(min(n_steps, len(window))).times == 0, n_steps)
     if periods is not None:
-        present = data.for_the_present(present, periods, partial(influence, scored.solution, data, target, ratios))
+        fit = data.for_the_present(fit, periods, partial(influence, solution, data, target, ratios))
 
-    def fit(start: Start | None) -> Fit:
+    def from_start(start: Start | None) -> Fit:
         if start is None:
-            return present
-        return replace(present, value=present.value + _advantage(start, window, target)).refusing(_CHOSEN_STATE)
+            return fit
+        return replace(fit, value=fit.value + _advantage(start, window, target)).refusing(_CHOSEN_STATE)
 
-    return Solution(fit, scored.solution.ensemble, n_steps=scored.n_steps, is_played=scored.is_played)
+    return Solution(from_start, solution.ensemble, n_steps=n_steps)
 
 
-def _excuse(window: Window, target: Target) -> tuple[str, int, float]:
-    """With no usable episode, the best guess left is the value of whatever acted last."""
-    n_columns, gamma = target.weights.n_columns, target.settings.gamma
+def no_solution(target: Target, window: Window) -> Solution:
+    """Returns an unbounded solution for data with no usable episode. Its value is that of whatever acted last."""
     if not len(window):
-        return NO_RATIO, n_columns, math.nan
+        return Solution.unbounded(NO_RATIO, target.weights.n_columns, math.nan, SCORES)
     steps = window.outline(window.chunk_length)
     note = NO_RATIO if np.isnan(latest_ratios(window, target, len(steps))[-1]) else TOO_FEW
-    if not (steps.times == 0).any():
-        length = min(1 / (1 - gamma * (1 - steps.terminated.mean()) + 1e-300), target.settings.time_scale)
-        return note, n_columns, float(steps.rewards.mean() * length)
-    ones, table = np.ones(len(steps)), LifeTable(target.weights)
-    carried = RunningEpisodes().follow(steps, ones, gamma)
-    table.add(steps, carried, ones, 0 * ones, ~np.isnan(carried.weights) & (steps.times < n_ages_kept(target)))
-    return note, n_columns, ScoreSolution(table, target.settings).value
+    if (steps.times == 0).any():
+        table = latest_table(steps, np.ones(len(steps)), len(steps), target, unlike_envs=False)
+        value = ScoreSolution(table, target.settings).value
+    else:
+        stopping = 1 - target.settings.gamma * (1 - steps.terminated.mean())
+        value = float(steps.rewards.mean() * min(1 / (stopping + TINY), target.settings.time_scale))
+    return Solution.unbounded(note, target.weights.n_columns, value, SCORES)
 
 
 def _advantage(start: Start, window: Window, target: Target) -> float:
-    """A guess at how much better these starts are than the data's."""
+    """Returns the baseline's estimate of how much better these starts are than the data's own."""
     baseline = Baseline.fitted(target, window.parts(N_FITTED_STEPS))
     ages = np.zeros(len(start.observations), np.int64)
     return float(start.probabilities @ baseline(target, start.observations, ages)) if baseline else 0.0

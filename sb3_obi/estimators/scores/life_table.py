@@ -1,4 +1,4 @@
-"""Sums over episodes, by the age ``t`` of each step. They add up over chunks and over sites."""
+"""The sums of the TD observations by the age of each step, with the statistics that the guards read."""
 
 import math
 
@@ -7,36 +7,49 @@ import numpy as np
 from sb3_obi.common.arrays import Array, Arrays, compiled, read_only
 from sb3_obi.core.target import Target
 from sb3_obi.core.transitions import Steps
-from sb3_obi.estimators.scores.products import Carried
+from sb3_obi.estimators.scores.products import EpisodeSoFar
 from sb3_obi.lsa.weights import Weights
 
-# The sums, with w the product of the episode's ratios up to and including the step, w₋ that before it, d the flag for a
-# real end, and v the baseline. These four are also summed under each replicate's weights.
+# The columns of the sums. Here w is the product of the episode's ratios up to and including the step, w₋ is that
+# product before the step, d is the flag for a real end, and v is the baseline.
+# The first four make up the TD system, and are also summed under each replicate's weights.
 WEIGHT, REWARD, CONTROL, ENDED = range(4)  # Σ w, Σ w r, Σ (w − w₋) v(s), Σ w d
 EARLIER_WEIGHT, SQUARED_WEIGHT, CHI_SQUARED = range(4, 7)  # Σ w₋, Σ w², Σ (ρ − 1)²
-# Without weights, these describe the behaviour.
+# The rest have no importance weights, so they describe the behaviour.
 N_STEPS, N_ENDED, N_TRUNCATED = range(7, 10)
 REWARDS, SQUARED_REWARDS, LAST_REWARDS = range(10, 13)  # Σ r, Σ r², Σ d r
 N_SIGNED, N_SUMS = 4, 13
 
-MAX_BYTES = 2**30
-_NEGLIGIBLE = 1e-9
+_MAX_BYTES = 2**30
+"""The memory that the replicates' sums of all targets may take together."""
+_LEAST_DISCOUNT = 1e-9
+"""Ages at which ``γ^t`` is below this are not stored, since they cannot move the estimate."""
 
 
 def n_ages_kept(target: Target) -> int:
-    """Later steps count for nothing, or would not fit; the tail stands in for them."""
+    """Returns the number of ages to store. Later ones count for nothing or would not fit, and the tail covers them."""
     settings = target.settings
-    fitting = MAX_BYTES // (8 * N_SIGNED * target.weights.n_columns * target.n_targets)
-    counted = settings.last_counted_step if settings.gamma == 1 else 1 - math.log(_NEGLIGIBLE) * settings.time_scale
+    fitting = _MAX_BYTES // (8 * N_SIGNED * target.weights.n_columns * target.n_targets)
+    counted = settings.last_counted_step if settings.gamma == 1 else 1 - math.log(_LEAST_DISCOUNT) * settings.time_scale
     return int(min(counted, fitting))
 
 
+def usable_steps(target: Target, steps: Steps, so_far: EpisodeSoFar) -> Array:
+    """Returns whether each step can enter a life table, which needs its product of ratios and an age that is kept."""
+    return np.asarray(~np.isnan(so_far.weights) & (steps.times < n_ages_kept(target)))
+
+
 class LifeTable:
-    """
-    ``sums`` is (ages, N_SUMS), and ``signed`` is (ages, N_SIGNED, columns). ``extremes`` is (ages, 2, 2): the least and
-    the greatest return of the episodes that were truncated at each age, and of those that ended there.
-    ``heaviest`` is the greatest w at each age.
-    ``known_bias`` bounds the bias of ``Σ w r`` below and above, for sums that came from a file of format 1.
+    """Sums over steps, with a row for each age. The tables of different batches or sites add up.
+
+    - ``sums`` is (ages, N_SUMS).
+    - ``signed`` is (ages, N_SIGNED, columns): the first sums again, under each replicate's weights ``Wʲ − 1``. A
+      solve moves it to the device. It is filled on the CPU, by a compiled loop that is from 2 to 70 times as fast as
+      torch is there, for episodes of 200 to 2 steps.
+    - ``extremes`` is (ages, 2, 2): the lowest and highest return of the episodes that were truncated at each age, and
+      then of those that ended there.
+    - ``heaviest`` is the largest w at each age.
+    - ``known_bias`` bounds the bias of ``Σ w r`` below and above, for sums that came from a file of format 1.
     """
 
     def __init__(self, weights: Weights) -> None:
@@ -54,13 +67,13 @@ class LifeTable:
             self.extremes = np.concatenate([self.extremes, np.tile([np.inf, -np.inf], (missing, 2, 1))])
             self.heaviest = np.append(self.heaviest, np.zeros(missing))
 
-    def add(self, steps: Steps, carried: Carried, ratios: Array, baselines: Array, wanted: Array) -> None:
-        """Only the rows where ``wanted`` is true."""
-        times, wanted = read_only(steps.times), read_only(wanted)
-        self._grow(_n_ages(times, wanted))
-        flags = (wanted, read_only(steps.terminated), read_only(steps.truncated))
-        numbers = tuple(map(read_only, (steps.rewards, ratios, baselines, carried.weights, carried.returns)))
-        terms = _add((self.sums, self.extremes, self.heaviest), flags, numbers, times, read_only(carried.blocks))
+    def add(self, steps: Steps, so_far: EpisodeSoFar, ratios: Array, baselines: Array, wanted: Array) -> None:
+        """Adds the steps for which ``wanted`` is true."""
+        self._grow(int(steps.times.max(where=wanted, initial=-1)) + 1)
+        flags = tuple(map(read_only, (wanted, steps.terminated, steps.truncated)))
+        numbers = tuple(map(read_only, (steps.rewards, ratios, baselines, so_far.weights, so_far.returns)))
+        tables = self.sums, self.extremes, self.heaviest
+        terms = _add(tables, flags, numbers, read_only(steps.times), read_only(so_far.blocks))
         signed = self.signed.reshape(-1, self.weights.n_columns)
         self.weights.add_signed(signed, *terms)
         self.signed = signed.reshape(self.signed.shape)
@@ -79,20 +92,13 @@ class LifeTable:
 
 
 @compiled
-def _n_ages(times: Array, wanted: Array) -> int:
-    n_ages = 0
-    for i in range(len(times)):
-        n_ages = max(n_ages, (times[i] + 1) * wanted[i])
-    return n_ages
-
-
-@compiled
 def _add(tables: Arrays, flags: Arrays, numbers: Arrays, times: Array, blocks: Array) -> Arrays:
-    """Returns the terms of the signed sums that are not zero: the row, value and block of each."""
+    """Adds the steps to the tables, and returns the row, value and block of each nonzero term of the signed sums."""
     sums, extremes, heaviest = tables
     wanted, terminated, truncated = flags
     rewards, ratios, baselines, earlier_weights, returns = numbers
-    room, n = N_SIGNED * len(times), np.uint64(0)
+    room = N_SIGNED * len(times)
+    n = np.uint64(0)
     rows, terms, term_blocks = np.empty(room, np.int64), np.empty(room), np.empty(room, np.int64)
     for i in range(len(times)):
         if not wanted[i]:

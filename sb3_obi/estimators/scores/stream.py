@@ -1,13 +1,14 @@
-"""Scores for a target that stays the same: each step is scored once, as it comes."""
+"""Scores for a target that stays the same, for which each step is added to running sums as it arrives."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 
 from sb3_obi.common.arrays import Array, rows_where
-from sb3_obi.core.guards import clearly_narrower
+from sb3_obi.core.guards import HOLD_OUT, Fit, clearly_narrower
+from sb3_obi.core.settings import Settings
 from sb3_obi.core.target import Target
 from sb3_obi.core.transitions import Steps
 from sb3_obi.core.window import Window
@@ -15,19 +16,20 @@ from sb3_obi.estimators.base import Data, Estimator, Solution
 from sb3_obi.estimators.features import summarize
 from sb3_obi.estimators.scores import distance
 from sb3_obi.estimators.scores.baseline import N_FITTED_STEPS, Baseline
-from sb3_obi.estimators.scores.distance import SAME_POLICY
-from sb3_obi.estimators.scores.estimator import as_solution
-from sb3_obi.estimators.scores.life_table import LifeTable, n_ages_kept
+from sb3_obi.estimators.scores.distance import FAR, SAME_POLICY
+from sb3_obi.estimators.scores.estimator import as_solution, no_solution
+from sb3_obi.estimators.scores.guards import guarded_fit, left_out_pad, selection_pad
+from sb3_obi.estimators.scores.life_table import LifeTable, usable_steps
 from sb3_obi.estimators.scores.order import Order
 from sb3_obi.estimators.scores.products import RunningEpisodes
-from sb3_obi.estimators.scores.recent import stored_scores
-from sb3_obi.estimators.scores.selection import fitted_to_the_data
-from sb3_obi.estimators.scores.solution import Scored, ScoreSolution
+from sb3_obi.estimators.scores.recent import latest_ratios, latest_table
+from sb3_obi.estimators.scores.solution import ScoreSolution
 from sb3_obi.policies.base import Memory
 
 _REFITS = 4 ** np.arange(4, 31)
-"""The places in the stream at which the baseline is fitted again, to the steps before."""
+"""The stream's lengths at which the baseline is fitted again. They grow fourfold, so fitting is a small cost."""
 _SAMPLED_STARTS = 64
+"""The most first observations that are summarised from one batch, since they may be images."""
 _OTHER_STARTS = (
     "Some episodes lack the chances of their actions, and they start in other states than the rest. "
     "Give those chances (action_prob, in a log), or leave these episodes out."
@@ -36,10 +38,10 @@ _OTHER_STARTS = (
 
 @dataclass
 class Stratum:
-    """The episodes that the target itself is known to have played, or the others.
+    """The sums for one kind of episode: those that the target itself is known to have played, or all the others.
 
     :param divergence: The ``moments`` of their steps' divergences
-    :param starts: Those of a sample of their first observations
+    :param starts: The ``moments`` of a sample of their first observations
     """
 
     table: LifeTable
@@ -47,9 +49,9 @@ class Stratum:
     starts: Array
     is_played: bool
 
-    @property
-    def mean_divergence(self) -> float:
-        return float(self.divergence[1] / self.divergence[0])
+    def solved(self, settings: Settings, with_control: bool) -> tuple[ScoreSolution, Fit]:
+        solution = ScoreSolution(self.table, settings, with_control)
+        return solution, guarded_fit(solution, float(self.divergence[1] / self.divergence[0]))
 
     def absorb(self, other: "Stratum") -> None:
         self.table.absorb(other.table)
@@ -58,7 +60,10 @@ class Stratum:
 
 
 class ScoreStream(Estimator):
-    """``n_left_out`` counts the episodes that began with no ratio. ``left_out`` holds their starts' moments."""
+    """The running sums of the episode scores.
+
+    ``n_left_out`` counts the episodes that began with no ratio, and ``left_out`` holds the ``moments`` of their starts.
+    """
 
     def __init__(self, target: Target) -> None:
         self.stamp = target.stamp()
@@ -72,7 +77,7 @@ class ScoreStream(Estimator):
         self.policy_state: Memory = {}
 
     def add(self, target: Target, steps: Steps, window: Window) -> None:
-        """:param window: It ends with these steps"""
+        """Adds the steps, which must be the window's latest. They are split wherever the baseline is fitted again."""
         refits = _REFITS - self.n_steps
         for first, last in pairwise([0, *refits[(refits > 0) & (refits < len(steps))].tolist(), len(steps)]):
             self._add_part(target, steps[first:last], window, len(steps) - first)
@@ -80,26 +85,27 @@ class ScoreStream(Estimator):
     def _add_part(self, target: Target, steps: Steps, window: Window, steps_ago: int) -> None:
         ratios = target.ratios(steps, self.stamp, self.policy_state)
         known = ~np.isnan(ratios)
-        carried = self.running.follow(steps, ratios, target.settings.gamma, self._labels(target, steps, ratios, known))
-        wanted = ~np.isnan(carried.weights) & (steps.times < n_ages_kept(target))
+        so_far = self.running.follow(steps, ratios, target.settings.gamma, self._labels(target, steps, ratios, known))
+        wanted = usable_steps(target, steps, so_far)
         finished = wanted & (steps.terminated | steps.truncated)
-        self.order.add(ratios[rows_where(known)], carried.returns[rows_where(finished)])
+        self.order.add(ratios[rows_where(known)], so_far.returns[rows_where(finished)])
         baselines = np.zeros(len(steps))
-        if (controlled := wanted & (carried.weights > 0) & (np.abs(ratios - 1) > SAME_POLICY)).any():
+        if (controlled := wanted & (so_far.weights > 0) & (np.abs(ratios - 1) > SAME_POLICY)).any():
             if self.n_steps in _REFITS:
-                # It sees only earlier steps, so it cannot know the action that it is set against.
+                # The baseline must be fitted to earlier steps only, or the control variate would not have mean zero.
                 self.baseline = Baseline.fitted(target, window.parts(N_FITTED_STEPS + steps_ago, steps_ago))
             if self.baseline is not None:
                 rows = rows_where(controlled)
                 baselines[rows] = self.baseline(target, steps.observations[rows], steps.times[rows])
         for label, stratum in enumerate(self.strata):
-            if (labelled := wanted & (carried.labels == label)).any():
-                stratum.table.add(steps, carried, ratios, baselines, labelled)
+            if (labelled := wanted & (so_far.labels == label)).any():
+                stratum.table.add(steps, so_far, ratios, baselines, labelled)
         self.n_steps += len(steps)
 
     def _labels(self, target: Target, steps: Steps, ratios: Array, known: Array) -> Array:
-        """Place the steps in strata. Only the label of an episode's first step counts, so the rest are −1."""
-        starts, labels = (steps.times == 0).nonzero()[0], np.full(len(steps), -1)
+        """Adds the steps' moments to their strata, and returns the stratum of each first step, with −1 for the rest."""
+        starts = np.flatnonzero(steps.times == 0)
+        labels = np.full(len(steps), -1)
         if not known.all():
             self.n_left_out += int(np.count_nonzero(~known[starts]))
             self.left_out = self.left_out + _start_moments(target, steps.observations[starts[~known[starts]]])
@@ -114,7 +120,7 @@ class ScoreStream(Estimator):
         return labels
 
     def _place(self, new: Stratum) -> int:
-        """Add it to the stratum of its kind, and return that one's label."""
+        """Adds the new sums to the stratum of their kind, and returns the index of that stratum."""
         for label, stratum in enumerate(self.strata):
             if stratum.is_played == new.is_played:
                 stratum.absorb(new)
@@ -123,10 +129,10 @@ class ScoreStream(Estimator):
         return len(self.strata) - 1
 
     def begins_apart(self, target: Target, steps: Steps) -> bool:
-        """Whether these of its steps start in other states than it does as a whole."""
+        """Returns whether the episodes among these steps start in other states than those of the whole stream."""
         starts = steps.observations[steps.times == 0]
         sample = _start_moments(target, starts[:: len(starts) // _SAMPLED_STARTS + 1])
-        return distance.begin_apart(sum((each.starts for each in self.strata), self.left_out), sample)
+        return distance.starts_differ(sum((each.starts for each in self.strata), self.left_out), sample)
 
     def detach(self) -> None:
         self.running = RunningEpisodes()
@@ -145,34 +151,48 @@ class ScoreStream(Estimator):
         return self
 
     def solve(self, target: Target, data: Data) -> Solution:
-        scored = stored_scores(data.window, target) if data.unlike_envs else self._scored(target, data)
-        if scored and data.trained(target):
-            scored = scored._replace(fit=fitted_to_the_data(scored.fit, scored.solution.shift))
-        return as_solution(scored, target, data)
-
-    def _scored(self, target: Target, data: Data) -> Scored | None:
-        """From every episode; or from those that the target itself played, if that is clearly narrower."""
-        strata = [each for each in self.strata if len(each.table.sums)]
+        strata = [_from_window(target, data.window)] if data.unlike_envs else self.strata
+        strata = [each for each in strata if len(each.table.sums)]
         if not strata:
-            return None
+            return no_solution(target, data.window)
+        solution, fit, is_played = self._scored(strata, target.settings, data)
+        if data.trained(target):
+            # Far from the behaviour, a policy that was fitted to the data may even be worse than the behaviour.
+            is_far = fit.diagnostics["mismatch"] > FAR
+            fit = fit.refusing(HOLD_OUT) if is_far else fit.guarded(selection_pad(solution.shift))
+        n_steps = len(data.window) if data.unlike_envs else self.n_steps
+        return replace(as_solution(solution, fit, n_steps, target, data), is_played=is_played)
+
+    def _scored(self, strata: list[Stratum], settings: Settings, data: Data) -> tuple[ScoreSolution, Fit, bool]:
+        """Scores every episode, or only those that the target itself played if that is clearly narrower.
+
+        The last result says whether the target played enough of the episodes for those to stand on their own.
+        """
         pooled = copy.deepcopy(strata[0]) if strata[1:] else strata[0]
         for stratum in strata[1:]:
             pooled.absorb(stratum)
-        scored = self._solved(pooled, target)
+        # In a sorted log, an episode's place, and so its baseline, depends on its actions.
+        with_control = not self.order.is_sorted
+        solution, fit = pooled.solved(settings, with_control)
+        if pooled.is_played and len(strata) == 1:
+            return solution, fit, True
         if played := next((each for each in strata if each.is_played), None):
-            own = scored if played is pooled else self._solved(played, target)
-            scored = own if clearly_narrower(own.fit, scored.fit) else scored
-            return scored._replace(is_played=not own.fit.refusal or own is scored)
-        if distance.begin_apart(pooled.starts, self.left_out):
-            return scored._replace(fit=scored.fit.refusing(_OTHER_STARTS))
-        if self.n_left_out and not (target.settings.stationary or data.reports):
-            return scored._replace(fit=scored.fit.guarded(scored.solution.left_out(self.n_left_out)))
-        return scored
+            own, own_fit = played.solved(settings, with_control)
+            return (own, own_fit, True) if clearly_narrower(own_fit, fit) else (solution, fit, not own_fit.refusal)
+        if distance.starts_differ(pooled.starts, self.left_out):
+            fit = fit.refusing(_OTHER_STARTS)
+        elif self.n_left_out and not (settings.stationary or data.reports):
+            fit = fit.guarded(left_out_pad(solution, self.n_left_out))
+        return solution, fit, False
 
-    def _solved(self, stratum: Stratum, target: Target) -> Scored:
-        """In a sorted log an episode's baseline depends on its actions through its place, so none is used there."""
-        solution = ScoreSolution(stratum.table, target.settings, with_control=self.order.is_blind)
-        return Scored(solution, solution.fit(stratum.mean_divergence), self.n_steps)
+
+def _from_window(target: Target, window: Window) -> Stratum:
+    """Sums the stored steps again with an equal share for each env, which running sums cannot give."""
+    n_steps = len(window)
+    ratios = latest_ratios(window, target, n_steps)
+    table = latest_table(window.outline(n_steps), ratios, n_steps, target, unlike_envs=True)
+    divergence = distance.moments(distance.divergences(ratios[~np.isnan(ratios)]))
+    return Stratum(table, divergence, np.zeros((3, 1)), is_played=False)
 
 
 def _start_moments(target: Target, observations: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Keep the return of each finished episode, for pairing and for quantiles."""
+"""Keeps the return of each finished episode, for paired differences and for quantiles."""
 
 import numpy as np
 
@@ -7,12 +7,15 @@ from sb3_obi.core.settings import Settings
 from sb3_obi.core.transitions import GROUPED, Steps
 from sb3_obi.estimators.scores.products import RunningEpisodes
 
-_NEGLIGIBLE_TAIL = 3e-3
+_DISCOUNT_WHEN_WHOLE = 3e-3
+"""A truncated episode counts as whole once ``γ^t`` is below this, as the rest would add little to its return."""
 _MOST_CUT = 0.01
-"""The share of episodes that may be cut short. Those are the long ones, so the rest are no fair sample."""
+"""The share of episodes that may be cut short and left out. They are the long ones, so more would bias the rest."""
 
 
 class Tally:
+    """Records each finished episode's return, with the policy that acted and the env. One that was cut has NaN."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.running = RunningEpisodes()
@@ -20,29 +23,32 @@ class Tally:
         self.is_grouped = False
 
     def add(self, steps: Steps) -> None:
-        gamma, horizon = self.settings.gamma, self.settings.horizon or np.inf
+        gamma = float(self.settings.gamma)
+        horizon = self.settings.horizon or np.inf
         returns = self.running.follow(steps, np.ones(len(steps)), gamma).returns
         at_horizon = (gamma == 1) & (steps.times + 1 == horizon)
         counted = (steps.times >= 0) & ((gamma < 1) | (steps.times < horizon))
         ends = np.flatnonzero(counted & (steps.terminated | steps.truncated | at_horizon))
-        whole = (steps.terminated | at_horizon)[ends] | (float(gamma) ** (steps.times[ends] + 1) < _NEGLIGIBLE_TAIL)
+        whole = (steps.terminated | at_horizon)[ends] | (gamma ** (steps.times[ends] + 1) < _DISCOUNT_WHEN_WHOLE)
         self.parts.append((steps.actors[ends], steps.envs[ends], np.where(whole, returns[ends], np.nan)))
         self.is_grouped |= bool(steps.blocks[0] >= GROUPED)
 
     def returns(self, actor: int | None, n_seeded: int | None) -> Array | None:
-        """Each env's first episode, then each one's second, and so on. None if they are no fair sample.
+        """Returns each env's first return, then each one's second, and so on, or None if they are not a fair sample.
 
-        :param actor: The stamp of the target that played them; None for any
-        :param n_seeded: How many were played in whole rounds. Otherwise every env gives as many as the slowest
+        :param actor: The stamp of the target whose episodes are wanted, or None for every episode
+        :param n_seeded: The number of seeded episodes that were played. If None, each env gives as many as the slowest
         """
         if not self.parts or self.is_grouped:
             return None
         actors, envs, values = map(np.concatenate, zip(*self.parts, strict=True))
-        envs, values = (envs, values) if actor is None else (envs[actors == actor], values[actors == actor])
-        counts, by_env = np.bincount(envs), np.argsort(envs, kind="stable")
+        if actor is not None:
+            envs, values = envs[actors == actor], values[actors == actor]
+        counts = np.bincount(envs)
+        counts = counts[counts > 0]
+        n_kept = len(counts) * counts.min(initial=len(envs)) if n_seeded is None else n_seeded
         ranks = np.arange(len(envs)) - np.repeat(np.cumsum(counts) - counts, counts)
-        n_kept = np.count_nonzero(counts) * counts[counts > 0].min(initial=len(envs)) if n_seeded is None else n_seeded
-        values = values[by_env][np.argsort(ranks, kind="stable")][:n_kept]
+        values = values[np.argsort(envs, kind="stable")][np.argsort(ranks, kind="stable")][:n_kept]
         cut = np.isnan(values)
         if cut.all() or cut.sum() > (n_seeded is None) * (1 + _MOST_CUT * len(values)):
             return None
