@@ -24,7 +24,7 @@ class Order:
         excess = ratios - 1
         self.by_actions |= bool(excess.sum() > SIGNIFICANT * math.sqrt(excess @ excess) + 1e-4 * len(ratios))
         sequence = np.append(self.last_return, returns)
-        self.sums += len(returns), returns.sum(), returns @ returns, np.nansum(np.diff(sequence) ** 2)
+        self.sums += np.array([len(returns), returns.sum(), returns @ returns, np.nansum(np.diff(sequence) ** 2)])
         self.last_return = float(sequence[-1])
 
     def absorb(self, other: "Order") -> None:
