@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3_obi.common.arrays import Array
+from sb3_obi.common.arrays import Array, compiled, read_only
 from sb3_obi.inference.testing import SIGNIFICANT
 
 SAME_POLICY = 1e-6
@@ -17,6 +17,12 @@ def divergences(ratios: Array) -> Array:
     The mean times the discounted length of an episode is the *mismatch* D. A product of ratios has a variance of about
     ``e^D − 1``.
     """
+    return _divergences(read_only(ratios))
+
+
+@compiled
+def _divergences(ratios: Array) -> Array:
+    """Returns the divergences in one pass. Every step of a stream comes through here, and NumPy would make four."""
     return np.asarray(4 * (np.sqrt(ratios) - 1) ** 2)
 
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from sb3_obi.common.arrays import Array
+from sb3_obi.common.arrays import Array, compiled, read_only
 from sb3_obi.inference.testing import SIGNIFICANT
 
 
@@ -23,9 +23,7 @@ class Order:
     def add(self, ratios: Array, returns: Array) -> None:
         excess = ratios - 1
         self.by_actions |= bool(excess.sum() > SIGNIFICANT * math.sqrt(excess @ excess) + 1e-4 * len(ratios))
-        sequence = np.append(self.last_return, returns)
-        self.sums += np.array([len(returns), returns.sum(), returns @ returns, np.nansum(np.diff(sequence) ** 2)])
-        self.last_return = float(sequence[-1])
+        self.last_return = _add_returns(self.sums, read_only(returns), float(self.last_return))
 
     def absorb(self, other: "Order") -> None:
         self.by_actions |= other.by_actions
@@ -38,3 +36,15 @@ class Order:
         spread = squares - total**2 / max(n, 1)
         correlation = 1 - gaps / (2 * spread) if spread > 1e-12 * squares else 0.0
         return bool(self.by_actions or correlation * math.sqrt(n) > SIGNIFICANT)
+
+
+@compiled
+def _add_returns(sums: Array, returns: Array, last: float) -> float:
+    """Adds the returns to an ``Order``'s sums, and returns the last of them."""
+    for value in returns:
+        sums[0] += 1
+        sums[1] += value
+        sums[2] += value**2
+        sums[3] += 0.0 if np.isnan(value - last) else (value - last) ** 2
+        last = value
+    return last
