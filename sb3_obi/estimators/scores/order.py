@@ -1,4 +1,4 @@
-"""Whether a stream's order owes something to what happened in its episodes, as that of a sorted log does."""
+"""Detects a stream that is sorted by what happened in its episodes, as some logs are."""
 
 import math
 
@@ -9,9 +9,10 @@ from sb3_obi.inference.testing import SIGNIFICANT
 
 
 class Order:
-    """
-    ``by_actions``: some stretch's ratios average clearly over 1, which no behaviour can bring about.
-    ``sums`` holds the count, sum and sum of squares of the returns, and the squared differences between neighbours.
+    """Statistics that show whether a stream is sorted by its actions or by its returns.
+
+    ``by_actions`` is true if the ratios of some batch clearly average over 1, which only sorting can bring about.
+    ``sums`` holds the count, sum and sum of squares of the returns, and the sum of squared gaps between neighbours.
     """
 
     def __init__(self) -> None:
@@ -29,16 +30,17 @@ class Order:
         self.sums += other.sums
 
     @property
-    def is_blind(self) -> bool:
-        """Whether neither the actions nor, by von Neumann's ratio (1941), the returns show in it."""
-        n, total, squares, steps = self.sums
+    def is_sorted(self) -> bool:
+        """Whether the order depends on the actions, or by von Neumann's ratio (1941), on the returns."""
+        n, total, squares, gaps = self.sums
         spread = squares - total**2 / max(n, 1)
-        correlation = 1 - steps / (2 * spread) if spread > 1e-12 * squares else 0.0
-        return not (self.by_actions or correlation * math.sqrt(n) > SIGNIFICANT)
+        correlation = 1 - gaps / (2 * spread) if spread > 1e-12 * squares else 0.0
+        return bool(self.by_actions or correlation * math.sqrt(n) > SIGNIFICANT)
 
 
 @compiled
 def _add_returns(sums: Array, returns: Array, last: float) -> float:
+    """Adds the returns to an ``Order``'s sums, and returns the last of them."""
     for value in returns:
         sums[0] += 1
         sums[1] += value
