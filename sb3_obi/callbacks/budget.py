@@ -14,7 +14,7 @@ from sb3_obi.common import sb3_internals, spaces
 from sb3_obi.policies.base import Policy
 from sb3_obi.policies.sb3.plain_mlp import plain_layers
 from sb3_obi.sources.live import single_env
-from sb3_obi.sources.live.asking import ask
+from sb3_obi.sources.live.env_access import map_envs
 
 FEWEST_EPISODES = 16
 """With fewer, a t interval on LunarLander's skewed returns covers under 90%."""
@@ -88,7 +88,7 @@ class Budget:
 
     def begin(self, model: Any, env: VecEnv) -> None:
         """Start counting from where the model is now."""
-        module = ask(env, single_env.module, [0])[0]
+        module = map_envs(env, single_env.module, [0])[0]
         self.env_step, self.copy = next(work for name, work in _ENV_STEPS_AND_COPIES.items() if name in module)
         n_cores = min(env.num_envs, _MOST_CORES) if isinstance(env.unwrapped, SubprocVecEnv) else 1
         self.timestep_work = _TRAINING_STEP / env.num_envs + self.env_step / n_cores + _row_work(model)

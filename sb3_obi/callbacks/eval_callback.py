@@ -33,11 +33,12 @@ from sb3_obi.evaluator.saving.archive import replaced_atomically
 from sb3_obi.policies.sb3.predicting import as_predicted
 from sb3_obi.reporting.sb3_logger import boards_of, pending_held
 from sb3_obi.reporting.tensorboard import EVAL, EVAL_TAGS
-from sb3_obi.sources.live import copying, environments, repeats
-from sb3_obi.sources.live.as_seen import Played
-from sb3_obi.sources.live.copying import EnvMaker
+from sb3_obi.sources.live import environments
+from sb3_obi.sources.live.copies import copying, repeats
+from sb3_obi.sources.live.copies.copying import EnvMaker
 from sb3_obi.sources.live.monitored import is_monitored
 from sb3_obi.sources.live.rounds import first_seed
+from sb3_obi.sources.live.sb3_episodes import Played
 
 _MOST_COPIES = 10
 """With this many copies the network takes little time beside the envs. More would cost 7 ms each in MuJoCo."""

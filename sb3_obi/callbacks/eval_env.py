@@ -20,9 +20,10 @@ from sb3_obi.core.target import Target
 from sb3_obi.estimators.scores.distance import FAR
 from sb3_obi.policies import conversion
 from sb3_obi.policies.stand_ins import StandIn
-from sb3_obi.sources.live import copying, environments, raw, single_env
-from sb3_obi.sources.live.asking import ask
-from sb3_obi.sources.live.copying import EnvMaker
+from sb3_obi.sources.live import environments, raw, single_env
+from sb3_obi.sources.live.copies import copying
+from sb3_obi.sources.live.copies.copying import EnvMaker
+from sb3_obi.sources.live.env_access import map_envs
 from sb3_obi.sources.live.environments import AnyEnv
 from sb3_obi.sources.live.gymnasium_vectors import resets_late
 from sb3_obi.sources.live.rollout import longest_useful_episode
@@ -147,7 +148,9 @@ class NamedEnv(EvalEnv):
             self.env = copying.wrapped_like(training_env, self.env)
         if environments.shares_envs(self.env, training_env):
             raise ValueError("eval_env must not be the training env, whose episodes it would break; try 'auto'")
-        if self.moments and {len(own) for own in ask(self.env, single_env.observation_moments)} != {len(self.moments)}:
+        if self.moments and {len(own) for own in map_envs(self.env, single_env.observation_moments)} != {
+            len(self.moments)
+        }:
             raise ValueError(
                 "the training env is wrapped in NormalizeObservation, and eval_env is not; pass 'auto', or an env "
                 "with that wrapper, which then gets the training env's statistics"
@@ -166,14 +169,14 @@ class NamedEnv(EvalEnv):
     def job(self, situation: Situation) -> Playing:
         if self.moments:
             self.moments = self.moments if self.open_env is None else _moments(self.open_env)
-            ask(self.env, partial(single_env.set_observation_moments, self.moments))
+            map_envs(self.env, partial(single_env.set_observation_moments, self.moments))
         env = copying.whole_copy(self.env) if self.is_sent else self.env
         return self._job([target for target, _ in situation.found], situation, env, resets_late(self.env))
 
 
 def _moments(env: VecEnv) -> list[RunningMeanStd]:
     """Give the statistics of Gymnasium's NormalizeObservation wrappers, which are really part of the policy."""
-    return next(iter(ask(env, single_env.observation_moments)), [])
+    return next(iter(map_envs(env, single_env.observation_moments)), [])
 
 
 class OneCopy(EvalEnv):

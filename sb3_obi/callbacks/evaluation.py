@@ -11,9 +11,9 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from sb3_obi.common.arrays import Array
 from sb3_obi.policies.base import Policy
 from sb3_obi.runs.contest import Contestant, is_better
-from sb3_obi.sources.live.as_seen import Hook, Played, play_as_seen
-from sb3_obi.sources.live.copying import EnvMaker
+from sb3_obi.sources.live.copies.copying import EnvMaker
 from sb3_obi.sources.live.raw import wrappers
+from sb3_obi.sources.live.sb3_episodes import Hook, Played, play_like_sb3
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Evaluation:
     def _play(self, candidate: Candidate, env: VecEnv, episodes: range, hook: Hook | None) -> Played:
         seeds = range(self.first_seed + episodes.start, self.first_seed + episodes.stop)
         with _moments_set(env, candidate.moments):
-            return play_as_seen(candidate.policy, env, seeds, self.deterministic, hook, self.render)
+            return play_like_sb3(candidate.policy, env, seeds, self.deterministic, hook, self.render)
 
 
 def candidate_in(env: VecEnv, policy: Policy) -> Candidate:

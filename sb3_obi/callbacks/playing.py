@@ -13,15 +13,14 @@ from sb3_obi.common.generators import global_generators_kept
 from sb3_obi.core.estimate import PLAYED, Estimate
 from sb3_obi.core.settings import Settings
 from sb3_obi.core.transitions import Transitions
-from sb3_obi.estimators.scores.tally import Tally
+from sb3_obi.estimators.scores.return_recorder import ReturnRecorder
 from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.policies.base import Policy
 from sb3_obi.runs.feeds import seeded_returns, with_returns
 from sb3_obi.sources.live import environments, raw
-from sb3_obi.sources.live.copying import EnvMaker
+from sb3_obi.sources.live.copies.copying import EnvMaker
 from sb3_obi.sources.live.monitored import MonitorView
-from sb3_obi.sources.live.player import needs_masks
-from sb3_obi.sources.live.rollout import longest_episode, play_round, roll_out
+from sb3_obi.sources.live.rollout import longest_episode, needs_masks, play_round, roll_out
 from sb3_obi.sources.live.rounds import MOST_EPISODES, Rounds, first_seed
 
 _OF_OWN_EPISODES = {"trained_on_data": False, "estimator": "scores", "markov": False, "history_bytes": 2**22}
@@ -80,7 +79,7 @@ class Playing:
         changes: dict[str, Any] = _OF_OWN_EPISODES | {"seed": self.seed}
         evaluators = [Evaluator(*problem, **vars(settings) | changes) for settings in self.measures[name]]
         for evaluator in evaluators:
-            evaluator.tally = Tally(evaluator.settings)
+            evaluator.return_recorder = ReturnRecorder(evaluator.settings)
         first = evaluators[0]
         longest = min(max(longest_episode(env, each.settings) for each in evaluators), self.longest)
         most_steps = n_rounds = 0

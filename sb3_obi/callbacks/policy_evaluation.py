@@ -37,7 +37,7 @@ from sb3_obi.policies.conversion import OWN_POLICIES, Targets
 from sb3_obi.policies.sb3.loading import AnyPath
 from sb3_obi.policies.stand_ins import Optimal
 from sb3_obi.reporting.sb3_logger import LoggerReport
-from sb3_obi.sources.live import freezing
+from sb3_obi.sources.live.copies import freezing
 from sb3_obi.sources.live.environments import AnyEnv
 
 _MISSED_STEPS = (

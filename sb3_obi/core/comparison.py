@@ -11,8 +11,8 @@ import numpy as np
 
 from sb3_obi.core.display import html_table, sentences
 from sb3_obi.core.estimate import MEAN, QUANTILE, Estimate, table_of
-from sb3_obi.core.footprint import COUNTS
 from sb3_obi.core.guards import Fit, Remark, clearly_narrower
+from sb3_obi.core.policy_on_data import COUNTS
 from sb3_obi.inference.spread import SCHEME_OF_KIND
 
 
@@ -65,7 +65,7 @@ def compare(
         missing_pairs=(),
         is_difference=True,
         returns=None,
-        footprint=None,
+        policy_on_data=None,
     )
     return difference.restated(confidence_level, alternative, fit=fit)
 
@@ -105,7 +105,7 @@ def _best_difference(a: Estimate, b: Estimate) -> Fit:
         knows_more = more > 2 * fewer or any(each.fit.runner_up or each.fit.assumption for each in (a, b))
         if not (knows_more and clearly_narrower(fit, paired)):
             fit = paired
-    if a.footprint and b.footprint and a.footprint.is_copy_of(b.footprint) and a.value == b.value:
+    if a.policy_on_data and b.policy_on_data and a.policy_on_data.is_copy_of(b.policy_on_data) and a.value == b.value:
         remark = Remark("The two are the same policy.")
         return Fit(0.0, np.zeros_like(fit.deviations), math.inf, (remark,), estimator=fit.estimator)
     return fit
@@ -116,7 +116,7 @@ def _difference(of_a: Estimate, of_b: Estimate, estimator: str | None = None) ->
     a, b = (
         fit.runner_up if fit.runner_up and fit.runner_up.estimator == estimator else fit for fit in (of_a.fit, of_b.fit)
     )
-    if (ours := of_a.footprint) and (theirs := of_b.footprint):
+    if (ours := of_a.policy_on_data) and (theirs := of_b.policy_on_data):
         counted = a.estimator == b.estimator == COUNTS
         a = a.only(ours.unshared(theirs, a.diagnostics.get("unseen_mass", 0), counted))
         b = b.only(theirs.unshared(ours, b.diagnostics.get("unseen_mass", 0), counted))

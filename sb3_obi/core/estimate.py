@@ -9,9 +9,9 @@ import torch
 
 from sb3_obi.common.arrays import check_real
 from sb3_obi.core.display import digits_for, html_table, sentences
-from sb3_obi.core.footprint import PolicyOnData
 from sb3_obi.core.guards import Fit
 from sb3_obi.core.metrics import REWARD, name_of
+from sb3_obi.core.policy_on_data import PolicyOnData
 from sb3_obi.core.returns import EPISODES, Returns
 from sb3_obi.core.settings import Settings
 from sb3_obi.inference.intervals import IntervalRule
@@ -66,7 +66,7 @@ class Estimate:
     :param statistic: "mean", or what else is taken over the episodes or runs
     :param share: The share of episodes that defines a quantile or CVaR
     :param returns: The returns of the whole episodes that the policy itself played, where they are a fair sample
-    :param footprint: What ``compare`` needs for worst cases to cancel. Reports in training have none
+    :param policy_on_data: What ``compare`` needs for worst cases to cancel. Reports in training have none
     """
 
     value: float
@@ -96,7 +96,7 @@ class Estimate:
     statistic: str = MEAN
     share: float | None = None
     returns: Returns | None = field(default=None, repr=False)
-    footprint: PolicyOnData | None = field(default=None, repr=False)
+    policy_on_data: PolicyOnData | None = field(default=None, repr=False)
 
     @classmethod
     def of(

@@ -29,10 +29,10 @@ from sb3_obi.estimators.counts.optimal import check_plannable
 from sb3_obi.estimators.features import user_features
 from sb3_obi.estimators.fixed_point.learner import check_sizes
 from sb3_obi.estimators.model.sample import MOST_INPUTS
-from sb3_obi.estimators.scores.tally import Tally
+from sb3_obi.estimators.scores.return_recorder import ReturnRecorder
 from sb3_obi.evaluator.choice import chosen_fit, reason_for_no_fit, within_range
-from sb3_obi.evaluator.footprints import footprint
 from sb3_obi.evaluator.kinds import Kind, may_use_model
+from sb3_obi.evaluator.policy_on_data import policy_on_data
 from sb3_obi.evaluator.saving import files
 from sb3_obi.evaluator.saving.missing_sums import make_missing_sums
 from sb3_obi.evaluator.snapshot import Snapshot
@@ -109,7 +109,7 @@ class Evaluator:
         if any(isinstance(policy, Optimal) for policy in policies.values()):
             check_plannable(self.settings, counts is not None)
         self.storage = Storage(list(self.targets.values()), counts)
-        self.tally: Tally | None = None
+        self.return_recorder: ReturnRecorder | None = None
 
     @property
     def n_transitions(self) -> int:
@@ -147,7 +147,7 @@ class Evaluator:
         with np.errstate(all="ignore"):
             if self.settings.time_limit is None and not transitions.from_a_file:
                 look_for_reset_rows(steps, self.storage.window, self.storage.episodes)
-            self.storage.add(steps, list(self.targets.values()), self.tally)
+            self.storage.add(steps, list(self.targets.values()), self.return_recorder)
         self.storage.episodes.endings.note(transitions.from_a_file, transitions.remarks)
 
     def restart(self, mid_episode: bool = False) -> None:
@@ -192,7 +192,7 @@ class Evaluator:
                 estimates[target.name] = replace(
                     estimates[target.name].remarking(str(gaps)),
                     missing_pairs=gaps.missing_pairs,
-                    footprint=footprint(snapshot, target),
+                    policy_on_data=policy_on_data(snapshot, target),
                 )
         return estimates
 

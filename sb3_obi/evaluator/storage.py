@@ -15,7 +15,7 @@ from sb3_obi.estimators.base import Sums
 from sb3_obi.estimators.counts.estimator import CountsEstimator
 from sb3_obi.estimators.counts.evidence import Evidence
 from sb3_obi.estimators.model.estimator import LearnedModel
-from sb3_obi.estimators.scores.tally import Tally
+from sb3_obi.estimators.scores.return_recorder import ReturnRecorder
 from sb3_obi.evaluator.kinds import Kind, kinds_for, new_sums, sums_for
 from sb3_obi.evaluator.probe import Probe
 
@@ -67,9 +67,9 @@ class Storage:
         """Make empty running sums for the target."""
         return {kind.value: new_sums(kind, target) for kind in self.needed_sums(target)}
 
-    def add(self, steps: Steps, targets: list[Target], tally: Tally | None) -> None:
+    def add(self, steps: Steps, targets: list[Target], return_recorder: ReturnRecorder | None) -> None:
         """Continue the stream with these steps."""
-        self._store(self._followed(steps, targets[0], tally), targets)
+        self._store(self._followed(steps, targets[0], return_recorder), targets)
 
     def note_report(self) -> None:
         """Record that a report is made now. Reports from before the window are dropped, except for the last of them."""
@@ -88,13 +88,13 @@ class Storage:
         self.estimators |= {target.name: self.new_estimators(target) for target in targets if self.running_sums(target)}
         self._store([steps], targets)
 
-    def _followed(self, steps: Steps, target: Target, tally: Tally | None) -> Iterator[Steps]:
+    def _followed(self, steps: Steps, target: Target, return_recorder: ReturnRecorder | None) -> Iterator[Steps]:
         """Place the steps in their episodes, a part at a time. A part ends where a chunk does, which spares a copy."""
         cuts = range(_PART - self.window.n_pending, len(steps), _PART)
         for first, last in pairwise([0, *cuts, len(steps)]):
             part = self.episodes.follow(steps[first:last] if cuts else steps, target.settings)
-            if len(part) and tally is not None:
-                tally.add(part)
+            if len(part) and return_recorder is not None:
+                return_recorder.add(part)
             if len(part):
                 yield part
 

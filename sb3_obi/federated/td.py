@@ -27,7 +27,8 @@ from sb3_obi.policies import conversion
 from sb3_obi.policies.conversion import PolicyLike
 from sb3_obi.policies.stand_ins import StandIn
 from sb3_obi.runs.workers import Workers
-from sb3_obi.sources.live import copying, environments, raw, repeats
+from sb3_obi.sources.live import environments, raw
+from sb3_obi.sources.live.copies import copying, repeats
 from sb3_obi.sources.live.environments import AnyEnv
 from sb3_obi.sources.logs.opening import AnyLog, is_log, is_path
 

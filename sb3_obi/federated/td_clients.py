@@ -19,9 +19,8 @@ from sb3_obi.federated.rounds import STEP_SHARES, Round
 from sb3_obi.lsa.observations import Observations
 from sb3_obi.lsa.scalar_gain import take_steps
 from sb3_obi.policies.base import Policy
-from sb3_obi.sources.live.copying import EnvMaker, made_apart
-from sb3_obi.sources.live.player import needs_masks
-from sb3_obi.sources.live.rollout import roll_out
+from sb3_obi.sources.live.copies.copying import EnvMaker, made_apart
+from sb3_obi.sources.live.rollout import needs_masks, roll_out
 from sb3_obi.sources.logs.base import Layout
 from sb3_obi.sources.logs.opening import open_part, with_vocabulary
 

@@ -20,13 +20,13 @@ from sb3_obi.policies.base import Policy
 from sb3_obi.policies.conversion import PolicyLike, Targets
 from sb3_obi.policies.sb3.zoo import ZooRun
 from sb3_obi.runs.workers import Workers
-from sb3_obi.sources.live import copying, environments, repeats
-from sb3_obi.sources.live.copying import EnvMaker
+from sb3_obi.sources.live import environments
+from sb3_obi.sources.live.copies import copying, repeats
+from sb3_obi.sources.live.copies.copying import EnvMaker
 from sb3_obi.sources.live.environments import AnyEnv
 from sb3_obi.sources.live.known_tables import table_checksum
-from sb3_obi.sources.live.player import needs_masks
 from sb3_obi.sources.live.raw import observation_space
-from sb3_obi.sources.live.rollout import longest_episode, play_round
+from sb3_obi.sources.live.rollout import longest_episode, needs_masks, play_round
 from sb3_obi.sources.live.rounds import Rounds, first_seed
 
 PlaySeeds = Callable[[VecEnv, range], Iterator[Any]]

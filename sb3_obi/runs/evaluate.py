@@ -25,12 +25,12 @@ from sb3_obi.policies.advice import Column, ReadsRows
 from sb3_obi.policies.conversion import PolicyLike, Targets
 from sb3_obi.policies.sb3.loading import AnyPath
 from sb3_obi.reporting.tensorboard import TensorBoardFolder
-from sb3_obi.runs.advice import followed, for_first_parts
 from sb3_obi.runs.contest import episodes_to_show
-from sb3_obi.runs.cross_fitting import estimated_log_probs
 from sb3_obi.runs.env_runner import EnvRunner
 from sb3_obi.runs.feeds import REFIT_GROWTH, EnvFeed, keep_returns, with_returns
-from sb3_obi.runs.log_feed import GivenSpaces, LogFeed, layout_for
+from sb3_obi.runs.logs.advice import followed, for_first_parts
+from sb3_obi.runs.logs.cross_fitting import estimated_log_probs
+from sb3_obi.runs.logs.feed import GivenSpaces, LogFeed, layout_for
 from sb3_obi.runs.tasks import EpisodeTasks, LogTasks, StepTasks
 from sb3_obi.runs.workers import Workers
 from sb3_obi.sources.live.environments import AnyEnv

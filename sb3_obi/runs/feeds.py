@@ -12,8 +12,8 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_obi.core.estimate import Estimate
 from sb3_obi.core.metrics import RETURN
 from sb3_obi.core.returns import Returns
+from sb3_obi.estimators.scores.return_recorder import ReturnRecorder
 from sb3_obi.estimators.scores.solution import SCORES
-from sb3_obi.estimators.scores.tally import Tally
 from sb3_obi.evaluator.choice import within_range
 from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.policies import conversion
@@ -21,11 +21,10 @@ from sb3_obi.policies.base import Policy
 from sb3_obi.policies.stand_ins import LoggedBehavior
 from sb3_obi.runs.env_runner import EnvRunner
 from sb3_obi.sources.live import single_env
-from sb3_obi.sources.live.asking import has_attribute
+from sb3_obi.sources.live.env_access import has_attribute
 from sb3_obi.sources.live.gymnasium_vectors import resets_late
 from sb3_obi.sources.live.monitored import counts_each_life
-from sb3_obi.sources.live.player import needs_masks
-from sb3_obi.sources.live.rollout import longest_episode, longest_useful_episode, play_round, roll_out
+from sb3_obi.sources.live.rollout import longest_episode, longest_useful_episode, needs_masks, play_round, roll_out
 from sb3_obi.sources.live.rounds import Round, Rounds
 
 Actor = tuple[str, Policy]
@@ -90,17 +89,17 @@ def play_seeds(
 def keep_returns(evaluator: Evaluator, targets_act: bool) -> None:
     """Make the evaluator keep each episode's return, if the data will hold episodes that a target played itself."""
     if targets_act or any(isinstance(target.policy, LoggedBehavior) for target in evaluator.targets.values()):
-        evaluator.tally = Tally(evaluator.settings)
+        evaluator.return_recorder = ReturnRecorder(evaluator.settings)
 
 
-def tallied(evaluator: Evaluator, name: str, n_seeded: int | None, seed: int | None) -> Returns | None:
+def recorded_returns(evaluator: Evaluator, name: str, n_seeded: int | None, seed: int | None) -> Returns | None:
     """Return the returns of the episodes that a target played itself, or None if they are no fair sample.
 
     :param n_seeded: How many were played from ``seed`` and the seeds after it, if they were seeded
     """
     target = evaluator.targets[name]
     actor = None if isinstance(target.policy, LoggedBehavior) else target.stamp()
-    values = evaluator.tally.returns(actor, n_seeded) if evaluator.tally else None
+    values = evaluator.return_recorder.returns(actor, n_seeded) if evaluator.return_recorder else None
     if values is None:
         return None
     return Returns(values, seed, evaluator.storage.episodes.endings.as_seen(target.settings).is_rate)
@@ -114,8 +113,8 @@ def seeded_returns(evaluator: Evaluator, name: str, env: VecEnv, n_seeded: int |
     has_lives = has_attribute(env, single_env.GAME_OVER)
     in_lives = counts_each_life(env) if evaluator.settings.metric == RETURN else has_lives
     if in_lives or n_seeded is None:
-        return tallied(evaluator, name, None, None)
-    return tallied(evaluator, name, n_seeded, seed)
+        return recorded_returns(evaluator, name, None, None)
+    return recorded_returns(evaluator, name, n_seeded, seed)
 
 
 def with_returns(estimate: Estimate, returns: Returns | None, n_episodes: int | None, evaluator: Evaluator) -> Estimate:

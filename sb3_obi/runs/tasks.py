@@ -34,9 +34,9 @@ from sb3_obi.runs.feeds import (
     seeded_returns,
     turns,
 )
-from sb3_obi.runs.log_feed import GivenSpaces, LogFeed
+from sb3_obi.runs.logs.feed import GivenSpaces, LogFeed
 from sb3_obi.runs.workers import AMPLE_TASKS, Workers, packed
-from sb3_obi.sources.live.copying import EnvMaker, made_apart
+from sb3_obi.sources.live.copies.copying import EnvMaker, made_apart
 from sb3_obi.sources.logs.base import Layout
 from sb3_obi.sources.logs.opening import is_path, open_part
 

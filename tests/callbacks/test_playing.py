@@ -17,7 +17,7 @@ from benchmarks.tasks.monte_carlo import monte_carlo_values, parallel_envs
 from sb3_obi import PolicyEvaluationCallback, compare
 from sb3_obi.callbacks.playing import Playing
 from sb3_obi.core.estimate import PLAYED
-from sb3_obi.sources.live import freezing
+from sb3_obi.sources.live.copies import freezing
 from tests.helpers import RUNS, Coin, Hook, assert_all_hold, assert_covers, assert_same, quick_ppo, small
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no band")

@@ -37,7 +37,7 @@ def test_a_q_table_in_an_env(run):
     code, output, _ = run(f"evaluate best.npy --env {LAKE} --epsilon 0.3 --gamma 0.9 --seed 3 --steps 3000 --json")
     expected = evaluate(Q, LAKE, EpsilonGreedy(Q, 0.3), 3000, seed=3, gamma=0.9)
     assert (code, parsed(output)["lower"], parsed(output)["target"]) == (0, expected.lower, "best.npy")
-    assert set(parsed(output)) == set(vars(expected)) - {"fit", "returns", "footprint"}
+    assert set(parsed(output)) == set(vars(expected)) - {"fit", "returns", "policy_on_data"}
 
 
 def test_a_model_in_an_env(run):

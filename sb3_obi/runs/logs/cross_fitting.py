@@ -15,7 +15,7 @@ from sb3_obi.core.episodes import Episodes, episode_numbers
 from sb3_obi.core.settings import Settings
 from sb3_obi.core.transitions import Steps, Transitions
 from sb3_obi.inference.testing import SIGNIFICANT
-from sb3_obi.runs.log_feed import LogFeed
+from sb3_obi.runs.logs.feed import LogFeed
 
 N_FOLDS = 5
 """The usual number in cross-validation: each fit sees most of the log, and there are few fits to make."""

@@ -15,7 +15,7 @@ from sb3_obi.inference.testing import SIGNIFICANT
 from sb3_obi.policies.advice import Advised, Column
 from sb3_obi.policies.base import Policy
 from sb3_obi.policies.tabular import TabularPolicy
-from sb3_obi.runs.log_feed import LogFeed
+from sb3_obi.runs.logs.feed import LogFeed
 
 _MOST_CELLS = 2**24
 """The most entries in a table of advice by state and action, which keeps it within 128 MiB."""

@@ -51,7 +51,7 @@ class Occupancy:
         shares = [own * doubt / ((own * doubt).sum() + _TINY) for doubt in (untried, (self.tries + 1) ** -2)]
         u = max((share * excess).sum() for share in shares)
         typical = max(share.sum(axis=1) @ gaps for share in shares) + _mean(elsewhere)
-        distances = parting(self.probabilities * untried, other.probabilities * untried)
+        distances = total_variation(self.probabilities * untried, other.probabilities * untried)
         greatest = max((gaps + distances).max(), *elsewhere, typical)
         missed = (1 - self.probabilities) ** self.tries.sum(axis=1, keepdims=True)
         by_chance = (own * missed).sum() + 2 * np.sqrt((own**2 * missed * (1 - missed)).sum())
@@ -91,7 +91,7 @@ class PolicyOnData:
         ours, theirs = ((each.data, each.seen.shape, each.unseen.shape) for each in (self, other))
         if ours != theirs or not self.seen.shape[1]:
             return 1.0
-        elsewhere = parting(self.unseen, other.unseen)
+        elsewhere = total_variation(self.unseen, other.unseen)
         if (
             counted
             and self.occupancy
@@ -102,13 +102,13 @@ class PolicyOnData:
         else:
             # An episode in which the policies act alike adds nothing to their difference, whether it was seen or not.
             # The count of steps at which they differ is raised by two standard errors and by the rule of three.
-            n_differing = parting(self.seen, other.seen).sum()
+            n_differing = total_variation(self.seen, other.seen).sum()
             rate = (n_differing + 2 * np.sqrt(n_differing) + 3) / max(len(self.seen), 1)
             share = self.length * max(rate, _mean(elsewhere)) / (missing + _TINY)
         return share if share < 1 else 1.0
 
 
-def parting(first: Array, second: Array) -> Array:
+def total_variation(first: Array, second: Array) -> Array:
     """Return the total variation distance between each row of two tables of probabilities."""
     return np.asarray(np.abs(first - second).sum(axis=1) / 2)
 

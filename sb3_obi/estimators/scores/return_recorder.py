@@ -13,7 +13,7 @@ _MOST_CUT = 0.01
 """The share of episodes that may be cut short and left out. They are the long ones, so more would bias the rest."""
 
 
-class Tally:
+class ReturnRecorder:
     """Records each finished episode's return, with the policy that acted and the env. One that was cut has NaN."""
 
     def __init__(self, settings: Settings) -> None:

@@ -25,10 +25,10 @@ from sb3_obi.policies.base import Context, Policy
 from sb3_obi.policies.conversion import PolicyLike
 from sb3_obi.policies.functions import checksum
 from sb3_obi.policies.stand_ins import StandIn
-from sb3_obi.runs.advice import for_first_parts
-from sb3_obi.runs.cross_fitting import N_FOLDS, estimated_log_probs, folds_of, whole_log
 from sb3_obi.runs.evaluate import EvaluateKeywords, Source, evaluate
-from sb3_obi.runs.log_feed import LogFeed, layout_for
+from sb3_obi.runs.logs.advice import for_first_parts
+from sb3_obi.runs.logs.cross_fitting import N_FOLDS, estimated_log_probs, folds_of, whole_log
+from sb3_obi.runs.logs.feed import LogFeed, layout_for
 from sb3_obi.sources.logs.base import ROW, Layout
 from sb3_obi.sources.logs.opening import as_one_table, is_log, is_table
 
@@ -102,7 +102,7 @@ def evaluate_learner(
         given.setdefault("gamma", getattr(policies[0].model, "gamma", None))
     estimate = evaluate({"learner": ByFold(policies)}, held_out, None, None, seed, **for_first_parts(given) | joint)
     fitted = _allowing_for_overlap(estimate.fit, _instability(policies, _sample(steps), *both))
-    return replace(estimate.restated(fit=fitted), footprint=None).remarking(
+    return replace(estimate.restated(fit=fitted), policy_on_data=None).remarking(
         f"This is the mean value of the {n_folds} policies that were each learnt from {1 - 1 / n_folds:.0%} of the "
         "log, not that of one learnt from all of it."
     )

@@ -20,7 +20,7 @@ from sb3_obi.policies import conversion
 from sb3_obi.policies.base import Policy
 from sb3_obi.policies.conversion import PolicyLike
 from sb3_obi.policies.tabular import ActionTable
-from sb3_obi.runs.feeds import tallied
+from sb3_obi.runs.feeds import recorded_returns
 from sb3_obi.sources.logs.base import Layout
 from sb3_obi.sources.logs.opening import is_table, open_log, with_vocabulary
 
@@ -121,10 +121,7 @@ class LogFeed:
         return " ".join(filter(None, (self.caveat, _CONTINUOUS * matters))) or None
 
     def returns(self, evaluator: Evaluator, name: str) -> Returns | None:
-        return tallied(evaluator, name, None, None)
-
-    def close(self) -> None:
-        """Does nothing, as a log keeps no file open between readings."""
+        return recorded_returns(evaluator, name, None, None)
 
     def batches(self, observation_space: Space, action_space: Space) -> Iterator[Transitions]:
         """Yields the log's batches up to the limit on steps, with any estimated probabilities filled in."""

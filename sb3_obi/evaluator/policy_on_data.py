@@ -8,7 +8,7 @@ import numpy as np
 
 from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array
-from sb3_obi.core.footprint import Occupancy, PolicyOnData
+from sb3_obi.core.policy_on_data import Occupancy, PolicyOnData
 from sb3_obi.core.successors import expanded
 from sb3_obi.core.target import MAX_ACTIONS, Target
 from sb3_obi.core.transitions import Steps
@@ -28,7 +28,7 @@ _MOST_BYTES = 2**24
 """The memory that a sample or an occupancy's two tables may take. It keeps this work small beside the estimate's."""
 
 
-def footprint(snapshot: Snapshot, target: Target) -> PolicyOnData | None:
+def policy_on_data(snapshot: Snapshot, target: Target) -> PolicyOnData | None:
     """Return what ``compare`` needs to know of a target, or None if it has no probabilities of its own or no data."""
     episodes = snapshot.data.episodes
     window = snapshot.data.window
@@ -47,14 +47,16 @@ def footprint(snapshot: Snapshot, target: Target) -> PolicyOnData | None:
     elif episodes.endings.oldest == 1 and len(window) == episodes.n_steps:
         # In a bandit, no action can lead to an observation that the data lack.
         made_up = made_up[:0]
-    unseen = chances_at(target, made_up)
+    unseen = probabilities_at(target, made_up)
     identity = _identity(target.policy, episodes.checksum)
     if not len(window):
         return PolicyOnData(episodes.checksum, identity, unseen[:0], unseen, math.inf, occupancy)
     steps = _sample(window, n_rows)
     data = zlib.crc32(steps.actions.tobytes() + steps.rewards.tobytes() + steps.times.tobytes(), episodes.n_steps)
     length = min(target.settings.time_scale, episodes.endings.oldest)
-    return PolicyOnData(data, identity, chances_at(target, steps.observations, steps.masks), unseen, length, occupancy)
+    return PolicyOnData(
+        data, identity, probabilities_at(target, steps.observations, steps.masks), unseen, length, occupancy
+    )
 
 
 def _sample(window: Window, n_rows: int) -> Steps:
@@ -81,18 +83,18 @@ def _identity(policy: Policy, of_data: int) -> int | None:
     return zlib.crc32(contents, of_data)
 
 
-def has_chances(target: Target) -> bool:
+def has_probabilities(target: Target) -> bool:
     """Return whether the probability of each of the target's actions can be listed for an observation."""
     return target.policy.markov and spaces.size(target.action_space) <= MAX_ACTIONS
 
 
 def _n_actions(target: Target) -> int:
-    return int(spaces.size(target.action_space)) if has_chances(target) else 0
+    return int(spaces.size(target.action_space)) if has_probabilities(target) else 0
 
 
-def chances_at(target: Target, observations: Array, masks: Array | None = None) -> Array:
+def probabilities_at(target: Target, observations: Array, masks: Array | None = None) -> Array:
     """Return the probability of each action, as (observations, actions), with no columns if they cannot be listed."""
-    if len(observations) and has_chances(target):
+    if len(observations) and has_probabilities(target):
         return target.probabilities(observations, masks)
     return np.zeros((len(observations), _n_actions(target)))
 

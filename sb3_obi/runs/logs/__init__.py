@@ -1,0 +1,1 @@
+"""The parts of the one-call jobs that apply only to logs."""
