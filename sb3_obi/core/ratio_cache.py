@@ -41,4 +41,4 @@ def _checksums(steps: Steps, with_ages: bool) -> list[int]:
     """Take a checksum of each column that a ratio depends on."""
     columns = [steps.observations, steps.actions, steps.log_probs, steps.actors, steps.envs, steps.masks]
     columns += [steps.times] if with_ages else []
-    return [zlib.crc32(np.ascontiguousarray(column).view(np.uint8)) for column in columns if column is not None]
+    return [zlib.crc32(np.ascontiguousarray(column).view(np.uint8).data) for column in columns if column is not None]

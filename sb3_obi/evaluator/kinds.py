@@ -49,7 +49,7 @@ def kinds_for(target: Target, countable: bool) -> list[Kind]:
 
 def sums_for(target: Target, kinds: list[Kind]) -> list[Kind]:
     """List the running sums that a target needs for these estimators. All targets share the counts themselves."""
-    needed = [kind for kind in kinds if kind not in (Kind.COUNTS, Kind.OPTIMAL)]
+    needed: list[Kind] = [kind for kind in kinds if kind not in (Kind.COUNTS, Kind.OPTIMAL)]
     if Kind.COUNTS in kinds and target.settings.estimand == "value":
         needed.append(Kind.SCORES)
         if not (target.settings.markov and target.settings.stationary):

@@ -80,7 +80,7 @@ def _disagreements(merged: Evaluator, site: Evaluator) -> Iterable[str]:
         own = site.targets[name]
         # With transitions to read again, a target may have changed since the sums began.
         changed = own.stamp() != site.storage.first_stamps[name]
-        differences = site.storage.probes[name].differences(target)
+        differences = site.storage.sample_outputs[name].differences(target)
         if "features" in differences:
             yield "features"
         if own.stamp() != target.stamp() or (not len(site.storage.window) if changed else "target" in differences):

@@ -17,7 +17,7 @@ from sb3_obi.estimators.counts.evidence import Evidence
 from sb3_obi.estimators.model.estimator import LearnedModel
 from sb3_obi.estimators.scores.return_recorder import ReturnRecorder
 from sb3_obi.evaluator.kinds import Kind, kinds_for, new_sums, sums_for
-from sb3_obi.evaluator.probe import Probe
+from sb3_obi.evaluator.sample_outputs import SampleOutputs
 
 _PART = 2**15
 """The steps that are handled at once. So many stay in the processor's cache, and fill a whole number of chunks."""
@@ -42,7 +42,7 @@ class Storage:
         # In training: the stream's length at each report, and the steps that were dropped after a change in the env.
         self.reports: list[int] = []
         self.n_forgotten = 0
-        self.probes = {target.name: Probe.of(target) for target in targets}
+        self.sample_outputs = {target.name: SampleOutputs.of(target) for target in targets}
         # For a summary: the digests of its streams, what they said of hidden state, and who had learnt from them.
         self.merged: list[int] = []
         self.evidence: dict[str, Evidence] = {}

@@ -10,7 +10,7 @@ from sb3_obi.core.window import Window
 from sb3_obi.estimators.counts.evidence import Evidence
 from sb3_obi.estimators.model.estimator import LearnedModel
 from sb3_obi.evaluator.kinds import new_sums
-from sb3_obi.evaluator.probe import Probe
+from sb3_obi.evaluator.sample_outputs import SampleOutputs
 from sb3_obi.evaluator.snapshot import Snapshot
 from sb3_obi.evaluator.storage import Storage
 
@@ -47,7 +47,7 @@ def summarize(storage: Storage, targets: list[Target], keep_groups: bool = False
     summary.model = LearnedModel()
     summary.trained_names = [target.name for target in targets if storage.trained(target)]
     summary.first_stamps = {target.name: target.stamp() for target in targets}
-    summary.probes = {target.name: Probe.of(target) for target in targets}
+    summary.sample_outputs = {target.name: SampleOutputs.of(target) for target in targets}
     summary.estimators = {}
     with Snapshot.of(storage) as snapshot:
         if summary.counts is not None and storage.episodes.has_data:

@@ -242,3 +242,17 @@ def test_the_file_names_no_class(tmp_path):
     fed(lake_evaluator(), lake_data(100)).save(tmp_path / "file")
     with np.load(tmp_path / "file") as archive:
         assert json.dumps(json.loads(archive["header"].tobytes(), parse_constant=str.lower)["state"]).islower()
+
+
+def test_a_saved_history_keeps_which_guards_cancel_in_a_difference(tmp_path):
+    targets = {"left": np.zeros(16, int), "nearly": np.eye(16, dtype=int)[14]}
+    callback = PolicyEvaluationCallback(targets, seed=0, eval_env=False)
+    quick_ppo(LAKE, n_steps=2048).learn(2048, callback=callback)
+    callback.save(tmp_path / "saved")
+    loaded = PolicyEvaluationCallback.load(tmp_path / "saved")
+
+    def flags(history):
+        return [getattr(guard, "for_unseen", False) for estimate in history for guard in estimate.fit.guards]
+
+    assert any(flags(callback.history))
+    assert flags(loaded.history) == flags(callback.history)

@@ -18,6 +18,8 @@ _INTERVAL = record(Interval, lower=float, upper=float)
 _VECTOR = custom(
     lambda values, _, handler: handler(values), lambda data, _, handler: np.array(handler(data)), list[float]
 )
+_FLAG = Annotated[bool, Field(default=False)]
+"""Older formats lack these flags."""
 _GUARDS: dict[str, Type] = {}
 _GUARD = one_of(_GUARDS)
 _FIT = record(
@@ -36,8 +38,8 @@ _GUARDS |= {
     "unbounded": record(guards.Unbounded, note=str),
     "within": record(guards.Within, values=_INTERVAL, note=str),
     "remark": record(guards.Remark, note=str),
-    "pad": record(guards.Pad, below=float, above=float, note=str),
-    "include": record(guards.Include, values=_INTERVAL, note=str),
+    "pad": record(guards.Pad, below=float, above=float, note=str, for_unseen=_FLAG, is_measured=_FLAG),
+    "include": record(guards.Include, values=_INTERVAL, note=str, for_unseen=_FLAG),
     "cover": record(guards.Cover, other=_FIT, note=str),
     "difference": record(guards.Difference, first=_FIT, second=_FIT, note=str),
     "binomial": record(guards.Binomial, value=float, n_episodes=float),

@@ -22,7 +22,7 @@ from sb3_obi.core.settings import MAX_HORIZON, Settings
 from sb3_obi.core.transitions import MAX_ENVS, Steps
 from sb3_obi.core.window import Window
 from sb3_obi.estimators.features import MAX_FEATURES
-from sb3_obi.evaluator.probe import Probe
+from sb3_obi.evaluator.sample_outputs import SampleOutputs
 from sb3_obi.evaluator.saving.estimates_3 import ESTIMATE
 from sb3_obi.evaluator.saving.schema import (
     MOST_OTHER_BYTES,
@@ -247,8 +247,8 @@ _EPISODES = attributes(
     groups=array("groups", dtype=np.int64, budget=OTHER),
     group_sizes=array("groups"),
 )
-_PROBE = record(
-    Probe,
+_SAMPLE_OUTPUTS = record(
+    SampleOutputs,
     observations=_rows_of("observation_space", most=64),
     actions=_rows_of("action_space"),
     log_probs=array("rows"),
@@ -265,7 +265,7 @@ _STORAGE = attributes(
     lacks_probabilities=bool,
     n_forgotten=Count,
     reports=list[Count],
-    probes=dict[str, _PROBE],
+    sample_outputs=Annotated[dict[str, _SAMPLE_OUTPUTS], Field(alias="probes")],
     merged=list[Count],
     evidence=dict[str, EVIDENCE],
     trained_names=list[str],

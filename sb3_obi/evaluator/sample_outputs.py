@@ -15,7 +15,7 @@ from sb3_obi.policies.base import Context
 
 
 @dataclass(frozen=True)
-class Probe:
+class SampleOutputs:
     """Some made-up inputs, with the log-probabilities and features that a target gave for them."""
 
     observations: Array
@@ -24,13 +24,13 @@ class Probe:
     features: Array | None
 
     @classmethod
-    def of(cls, target: Target) -> "Probe":
+    def of(cls, target: Target) -> "SampleOutputs":
         """Record the target's outputs, for as many inputs as keep the record small."""
         n = int(np.clip(2**14 // spaces.row_bytes(target.observation_space), 3, 64))
         return cls._on(target, spaces.examples(target.observation_space, n), spaces.examples(target.action_space, n))
 
     @classmethod
-    def _on(cls, target: Target, observations: Array, actions: Array) -> "Probe":
+    def _on(cls, target: Target, observations: Array, actions: Array) -> "SampleOutputs":
         context = Context(env_indices=np.arange(len(actions)), episode_starts=np.ones(len(actions), bool))
         with np.errstate(all="ignore"):
             features = None if target.settings.features is None else user_features(target, observations)
