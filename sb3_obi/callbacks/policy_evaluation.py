@@ -136,7 +136,7 @@ class PolicyEvaluationCallback(BaseCallback):
 
     @property
     def best(self) -> Estimate | None:
-        """The first target's report with the highest lower bound. As the highest of many, it tends to be a little high."""
+        """The first target's report with the highest lower bound. As the highest of many, it is biased upwards."""
         return self._decisions.best
 
     def estimate(self, name: str | None = None, *, gamma: float | None = None) -> Estimate:

@@ -17,7 +17,18 @@ from stable_baselines3 import PPO
 from sb3_obi import Evaluator, PolicyEvaluationCallback, Transitions
 from sb3_obi.common import spaces as packing
 from sb3_obi.evaluator.saving import files
-from tests.helpers import LAKE, SEPSIS, Coin, assert_same, drift_evaluator, fed, lake_data, lake_evaluator, small
+from tests.helpers import (
+    LAKE,
+    SEPSIS,
+    Coin,
+    assert_same,
+    drift_evaluator,
+    fed,
+    lake_data,
+    lake_evaluator,
+    quick_ppo,
+    small,
+)
 from tests.setups import SETUPS, setup
 
 
