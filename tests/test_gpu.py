@@ -1,5 +1,7 @@
 """``device="cuda"`` against the CPU, and the callback on models that train on a GPU."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ from stable_baselines3 import DQN, PPO, SAC
 
 from sb3_obi import EvalCallback, Evaluator, ModelPolicy, PolicyEvaluationCallback, evaluate, exact_value, merge
 from tests.estimators.test_model import LIMIT, SPACES, Steer, plain, played
-from tests.helpers import LAKE, Coin, Drift, drift_data, drift_evaluator, fed
+from tests.helpers import LAKE, Coin, Drift, drift_data, drift_evaluator, fed, lake_data, lake_evaluator
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ("cpu", "cuda")
@@ -25,13 +27,25 @@ def test_dense_features_agree(settings):
     assert settings.get("interval") or gpu.ensemble().is_cuda
 
 
+@pytest.mark.parametrize("settings", [{}, {"gamma": 1, "horizon": 100}, {"target": "optimal"}])
+def test_the_counts_agree(settings):
+    data = lake_data(20_000)
+    data = replace(data, rewards=data.rewards + np.random.default_rng(0).normal(size=len(data)))
+    cpu, gpu = (fed(lake_evaluator(device=each, **settings), data) for each in DEVICES)
+    np.testing.assert_allclose(gpu.estimate().replicates, cpu.estimate().replicates, atol=1e-9)
+    np.testing.assert_allclose(gpu.ensemble().cpu(), cpu.ensemble(), atol=1e-9)
+
+
 def test_the_learned_model_agrees(tmp_path):
     log = played(plain, Coin(), 300, np.random.default_rng(0))[0]
     truth = played(plain, Steer(0.5), 100_000, np.random.default_rng(1))[1].mean()
     keywords = {"gamma": 1, "horizon": LIMIT, "seed": 0, "confidence_level": 0.999}
-    cpu, gpu = (fed(Evaluator(*SPACES.values(), Steer(0.5), device=each, **keywords), log) for each in DEVICES)
+    cpu, gpu = (
+        fed(Evaluator(*SPACES.values(), Steer(0.5), estimator="model", device=each, **keywords), log)
+        for each in DEVICES
+    )
     expected, estimate = cpu.estimate(), gpu.estimate()
-    assert (estimate.estimator, truth in estimate) == ("model", True)
+    assert (estimate.estimator, estimate.bounded, truth in estimate) == ("model", True, True)
     assert (estimate.value, estimate.width) == pytest.approx((expected.value, expected.width), abs=0.1 * expected.width)
     gpu.save(tmp_path / "file")
     assert Evaluator.load(tmp_path / "file", Steer(0.5)).estimate().value == pytest.approx(estimate.value)

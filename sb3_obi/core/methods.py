@@ -1,4 +1,4 @@
-"""The TD family, each as a function from transitions to LSA observations.
+"""The TD methods, each as a function from transitions to LSA observations.
 
 With ``v = φ − γφ′`` and ``δ = r − vᵀθ``. The gradient methods (Sutton et al., 2008 and 2009) solve for the
 stacked ``(θ, y)``, and step ``y`` by κ times as much.
@@ -17,7 +17,11 @@ THETA, Y = 0, 1
 
 @dataclass(frozen=True)
 class Sample:
-    """``discount`` is γ, or 0 at a termination; ``ratio`` is ρ."""
+    """A batch of transitions in terms of features.
+
+    :param discount: γ, or 0 at a termination
+    :param ratio: The importance ratio ρ
+    """
 
     phi: Rows
     next_phi: Rows
@@ -27,23 +31,25 @@ class Sample:
 
     @property
     def difference(self) -> Rows:
-        difference = self.next_phi * -self.discount
-        difference += self.phi
-        return difference
+        """The vectors ``v = φ − γφ′``."""
+        return self.next_phi * -self.discount + self.phi
 
 
 def td(s: Sample, kappa: float = 1.0) -> Observations:
-    """Δθ = ρδφ"""
+    """Return the observations of TD(0), whose step is ``Δθ = ρδφ``."""
     return Observations(u=(s.phi * s.ratio,), v=(s.difference,), r=s.reward)
 
 
 def td_lambda(s: Sample, traces: Rows) -> Observations:
-    """Δθ = δz"""
+    """Return the observations of TD(λ), whose step is ``Δθ = δz`` for the trace z."""
     return Observations(u=(traces,), v=(s.difference,), r=s.reward)
 
 
 def eligibility_traces(last: Array, phi: Rows, ratios: Array, envs: Array, decays: Array, ends: Array) -> Rows:
-    """``z ← ρ(γλz + φ)``, cleared between episodes. ``last`` holds each env's trace, and is updated."""
+    """Return each step's trace, ``z ← ρ(γλz + φ)``, which is cleared between episodes.
+
+    :param last: Each env's latest trace. It is updated in place
+    """
     traces = np.array(phi.values) if phi.indices is None else phi.matrix().toarray()
     _accumulate(last, traces, read_only(ratios), read_only(envs), read_only(decays), read_only(ends))
     return Rows.dense(traces)
@@ -54,12 +60,12 @@ def _accumulate(last: Array, traces: Array, ratios: Array, envs: Array, decays: 
     for t in range(len(traces)):
         for i in range(traces.shape[1]):
             traces[t, i] = ratios[t] * (decays[t] * last[envs[t], i] + traces[t, i])
-            # Denormal numbers are slow.
+            # A trace is cleared before it decays to a denormal number, as arithmetic on those is slow.
             last[envs[t], i] = 0.0 if ends[t] or abs(traces[t, i]) < 1e-100 else traces[t, i]
 
 
 def tdc(s: Sample, kappa: float) -> Observations:
-    """Δθ = ρ(δφ − γφ′ φᵀy),  Δy = κ(ρδ − φᵀy)φ"""
+    """Return the observations of TDC, whose steps are ``Δθ = ρ(δφ − γφ′ φᵀy)`` and ``Δy = κ(ρδ − φᵀy)φ``."""
     phi_y = s.phi.stacked(Y)
     return Observations(
         u=(
@@ -72,7 +78,7 @@ def tdc(s: Sample, kappa: float) -> Observations:
 
 
 def gtd1(s: Sample, kappa: float) -> Observations:
-    """Δθ = ρv φᵀy,  Δy = κ(ρδφ − y)"""
+    """Return the observations of GTD1, whose steps are ``Δθ = ρv φᵀy`` and ``Δy = κ(ρδφ − y)``."""
     phi_y, difference = s.phi.stacked(Y), s.difference.stacked(THETA)
     return Observations(
         u=(phi_y * (kappa * s.ratio), difference * -s.ratio),
@@ -83,7 +89,7 @@ def gtd1(s: Sample, kappa: float) -> Observations:
 
 
 def gtd2(s: Sample, kappa: float) -> Observations:
-    """Δθ = ρv φᵀy,  Δy = κ(ρδ − φᵀy)φ"""
+    """Return the observations of GTD2, whose steps are ``Δθ = ρv φᵀy`` and ``Δy = κ(ρδ − φᵀy)φ``."""
     phi_y = s.phi.stacked(Y)
     difference = s.difference.stacked(THETA) * s.ratio
     return Observations(u=(phi_y * kappa, difference * -1.0), v=(difference + phi_y, phi_y), r=s.ratio * s.reward)

@@ -1,4 +1,4 @@
-"""Store a large observation once, though it is both one step's successor and the next step's start."""
+"""Store each large observation once, although it is both one step's successor and the next step's observation."""
 
 import mmap
 from dataclasses import dataclass, replace
@@ -11,11 +11,12 @@ from sb3_obi.core.episodes import previous_rows
 from sb3_obi.core.transitions import Steps
 
 _LARGE_BYTES = 1024
+"""Smaller observations are stored twice, as they take too little memory to repay the search for repeats."""
 
 
 @dataclass(frozen=True)
 class _Successors:
-    """Stands for ``frames[rows]``, as far as slicing, measuring and ``np.asarray`` go."""
+    """A lazy ``frames[rows]``, which supports slicing, ``nbytes`` and ``np.asarray``."""
 
     frames: Array
     rows: Array
@@ -25,7 +26,7 @@ class _Successors:
 
     @property
     def nbytes(self) -> int:
-        """As if it were stored, so that the window holds as many steps however they are kept."""
+        """The size of the full array, so that the window holds as many steps whether or not they are compact."""
         return len(self.rows) * self.frames[:1].nbytes
 
     def __array__(self, dtype: None = None, copy: bool | None = None) -> Array:
@@ -33,7 +34,10 @@ class _Successors:
 
 
 def compact_copy(parts: list[Steps]) -> Steps:
-    """Joined. Take ``np.asarray`` of its ``next_observations`` before reading them."""
+    """Join the parts into a copy that holds each large observation once.
+
+    Call ``np.asarray`` on the result's ``next_observations`` before reading them.
+    """
     if parts[0].observations[:1].nbytes < _LARGE_BYTES:
         return Steps.join(parts)
     if len(parts) == 1 and is_compact(parts[0]):
@@ -51,7 +55,10 @@ def compact_copy(parts: list[Steps]) -> Steps:
 
 
 def _joined_off_the_heap(frames: list[Array]) -> Array:
-    """Long-lived blocks would split the heap, so that training could not use its gaps again."""
+    """Concatenate the frames in memory that is mapped for them alone.
+
+    On the heap, these long-lived blocks would fragment the memory that training allocates and frees.
+    """
     memory = mmap.mmap(-1, len(frames) * frames[0].nbytes, access=mmap.ACCESS_COPY)
     return np.concatenate(frames, out=np.ndarray((len(frames), *frames[0].shape[1:]), frames[0].dtype, memory))
 
@@ -61,17 +68,17 @@ def _viewing(steps: Steps, frames: Array, rows: Array) -> Steps:
 
 
 def sharing(steps: Steps, other: Steps) -> Steps:
-    """With the other's frames in place of its own, if they are equal."""
+    """Return ``steps`` with the frames of ``other`` in place of its own, if the two are equal."""
     own, theirs = steps.next_observations, other.next_observations
     if not (isinstance(own, _Successors) and isinstance(theirs, _Successors)) or own.frames is theirs.frames:
         return steps
-    # Row by row, as one comparison would take as much memory again.
+    # Comparing all frames at once would take as much memory as the frames do.
     equal = len(own.frames) == len(theirs.frames) and all(map(np.array_equal, own.frames, theirs.frames))
     return _viewing(steps, theirs.frames, own.rows) if equal else steps
 
 
 def _rows(column: Array | _Successors) -> list[Array]:
-    """Views, each a batch of one."""
+    """Return a view of each row, as a batch of one."""
     frames, rows = (column.frames, column.rows) if isinstance(column, _Successors) else (column, range(len(column)))
     return [frames[row : row + 1] for row in rows]
 
@@ -81,6 +88,7 @@ def is_compact(steps: Steps) -> bool:
 
 
 def expanded(steps: Steps) -> Steps:
+    """Return the steps with ``next_observations`` as an ordinary array."""
     return replace(steps, next_observations=np.asarray(steps.next_observations)) if is_compact(steps) else steps
 
 

@@ -1,1 +1,1 @@
-"""Turn an ensemble into an interval. No RL here."""
+"""Confidence intervals and tests from an ensemble. Nothing here is specific to RL."""

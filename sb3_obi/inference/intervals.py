@@ -1,4 +1,4 @@
-"""Intervals of every kind."""
+"""Confidence intervals, and the rule that makes one from an estimate's deviations."""
 
 import math
 from dataclasses import dataclass
@@ -12,13 +12,16 @@ from sb3_obi.inference.spread import SCHEME_OF_KIND, Spread
 from sb3_obi.lsa.weights import Weights
 
 MAX_BOOTSTRAP = 10_000
+"""The most replicates that may be asked for. Every table of sums has a column for each."""
 ANYTIME_STEPS = 20_000
-"""Where an anytime interval is tightest. From a tenth to a hundred times as many, it is at most 26% wider."""
+"""The length of stream at which an anytime interval is tightest. From 0.1 to 100 times that, it is within 26%."""
 ALTERNATIVES = ("two-sided", "greater", "less")
 
 
 @dataclass(frozen=True)
 class Interval:
+    """A closed interval. ``a | b`` is the smallest one that holds both."""
+
     lower: float
     upper: float
 
@@ -37,13 +40,16 @@ UNBOUNDED = Interval(-math.inf, math.inf)
 
 
 def anytime_multiplier(error_rate: float, progress: float) -> float:
-    """Standard errors that hold at every look at once (Waudby-Smith et al., arXiv:2103.06476)."""
+    """Return the half-width, in standard errors, that holds at all looks at once (Waudby-Smith et al., 2021).
+
+    :param progress: The length of the stream, over the length at which the interval is to be tightest
+    """
     u = max(progress, 1e-12) * (-special.lambertw(-(error_rate**2) / math.e, -1).real - 1)
     return math.sqrt((1 + 1 / u) * math.log((1 + u) / error_rate**2))
 
 
 def level_for_look(confidence_level: float, look: int) -> float:
-    """A level for each of any number of looks, counted from 1, whose error rates add up to the given one.
+    """Return the level for one look, counted from 1, such that the error rates of all looks add up to the given one.
 
     It assumes nothing about how the looks are related, so it holds for a policy that changes between them.
     """
@@ -52,10 +58,11 @@ def level_for_look(confidence_level: float, look: int) -> float:
 
 @dataclass(frozen=True)
 class IntervalRule:
-    """
+    """Turns an estimate and its deviations into an interval of one kind and level.
+
     :param alternative: "greater" keeps only the lower end, and "less" only the upper
     :param n_steps: The length of the stream so far
-    :param local_steps: Of each round, where random scaling reads the path of Local SGD
+    :param local_steps: The number of steps in each round, if the deviations are the rounds of Local SGD
     """
 
     kind: str = "auto"
@@ -103,14 +110,15 @@ class IntervalRule:
         return torch.from_numpy(value + deviations if self.scheme.has_ensemble else np.zeros(0))
 
     def opened(self, interval: Interval) -> Interval:
-        """Without the end that was not asked for."""
+        """Return the interval with an infinite end on any side that ``alternative`` does not ask for."""
         lower = -math.inf if self.alternative == "less" else interval.lower
         return Interval(lower, math.inf if self.alternative == "greater" else interval.upper)
 
     def __call__(self, value: float, deviations: Array, n_effective: float) -> Interval:
-        """
+        """Return the two-sided interval around ``value``.
+
         :param deviations: Each replicate less ``value``; without an ensemble, the columns that ``Weights`` describes
-        :param n_effective: As in ``Fit``
+        :param n_effective: How many independent samples the data are worth
         """
         if n_effective < 2 or not (math.isfinite(value) and np.isfinite(deviations).all()):
             return UNBOUNDED
@@ -118,8 +126,6 @@ class IntervalRule:
         central = Interval(value - half_width, value + half_width)
         if self.kind not in ("auto", "quantile"):
             return central
-        # As np.quantile, which takes ten times as long.
-        places = np.arange(len(deviations))
-        low, high = np.interp([self.tail * places[-1], (1 - self.tail) * places[-1]], places, np.sort(deviations))
+        low, high = np.quantile(deviations, [self.tail, 1 - self.tail])
         quantile = Interval(value + float(low), value + float(high))
         return quantile if self.kind == "quantile" else quantile | central

@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 
 from sb3_obi.common.arrays import Array, check_choice, check_count, finite, whole_numbers
-from sb3_obi.inference.intervals import UNBOUNDED, IntervalRule
+from sb3_obi.inference.intervals import MAX_BOOTSTRAP, UNBOUNDED, IntervalRule
 from sb3_obi.lsa.ensemble import Ensemble
 from sb3_obi.lsa.matrix_gain import MatrixGain
 from sb3_obi.lsa.observations import Observations, Rows
@@ -18,13 +19,15 @@ from sb3_obi.lsa.scalar_gain import ScalarGain
 from sb3_obi.lsa.step_sizes import StepSize, check_step_size
 
 MAX_DIM = 4096
+"""The most parameters. The matrix gain keeps and inverts a dense square matrix."""
 _CHUNK = 2048
+"""Steps reach the gains in chunks of this length, so that results do not depend on how the caller batched them."""
 Gain = MatrixGain | ScalarGain
 
 
 @dataclass(frozen=True, eq=False)
 class LinearEstimate:
-    """``cᵀθ`` with its interval. It is unbounded if the data leave it undetermined, or the iterates overflow."""
+    """An estimate of ``cᵀθ`` with its interval, which is unbounded if the data do not determine it or θ overflowed."""
 
     value: float
     lower: float
@@ -36,6 +39,8 @@ class LinearEstimate:
 
 @dataclass(frozen=True)
 class HypothesisTest:
+    """The result of a Wald test."""
+
     statistic: float
     p_value: float
 
@@ -74,10 +79,10 @@ class LinearSolver:
         self.weights = weights
         self.rule = IntervalRule(interval, confidence_level)
         draws = self.rule.weights(seed, n_bootstrap)
-        # The estimate comes from the first gain, and its spread from the last. The sandwich is the matrix gain's.
-        self._gains: list[Gain] = (
-            [] if step_size is None else [ScalarGain(step_size.first_iterate(dim), step_size, draws)]
-        )
+        # The estimate comes from the first gain and its spread from the last, as the plug-in needs a matrix gain.
+        self._gains: list[Gain] = []
+        if step_size is not None:
+            self._gains.append(ScalarGain(step_size.first_iterate(dim), step_size, draws))
         if step_size is None or interval == "plugin":
             self._gains.append(MatrixGain(dim, draws))
         self._pending: list[tuple[Array, ...]] = []
@@ -108,9 +113,9 @@ class LinearSolver:
         if blocks is not None and self.rule.kind == "plugin":
             numbers = self._in_turn(numbers)
         numbers = t if self.weights == "step" or self.rule.scheme.is_path else numbers
-        # Past a few thousand, their number no longer affects the interval.
-        if len(self._blocks_seen) < 5000:
-            self._blocks_seen.update(np.unique(numbers)[:5000].tolist())
+        # The replicates limit the degrees of freedom too, so there is no need to count far more blocks than those.
+        if len(self._blocks_seen) < MAX_BOOTSTRAP:
+            self._blocks_seen.update(np.unique(numbers)[:MAX_BOOTSTRAP].tolist())
 
         columns, first = (u, v, r, numbers), 0
         for last in range(_CHUNK - self.n_steps % _CHUNK, len(r) + 1, _CHUNK):
@@ -121,11 +126,10 @@ class LinearSolver:
         self.n_steps += len(r)
 
     def _in_turn(self, blocks: Array) -> Array:
-        """Number them as they first appear. Their own numbers, such as timestamps, could all fall in one cluster."""
-        distinct, first, position = np.unique(blocks, return_index=True, return_inverse=True)
-        for block in distinct[np.argsort(first)].tolist():
-            self._turns.setdefault(block, len(self._turns))
-        return np.array([self._turns[block] for block in distinct.tolist()], np.int64)[position]
+        """Renumber the blocks in order of appearance, since numbers such as timestamps could all share a cluster."""
+        position, distinct = pd.factorize(blocks)
+        turns = [self._turns.setdefault(block, len(self._turns)) for block in distinct.tolist()]
+        return np.array(turns, np.int64)[position]
 
     def _factors(self, name: str, given: ArrayLike, n: int) -> Array:
         array = finite(name, given)
@@ -134,7 +138,7 @@ class LinearSolver:
         return array[:, None] if array.ndim == 2 else array
 
     def _solved(self) -> tuple[Ensemble, Callable[[Array], bool]]:
-        """The ensemble on every step so far, and a test of whether the data determine ``cᵀθ``."""
+        """Return the ensemble on every step so far, and a test of whether the data determine ``cᵀθ``."""
         gains = copy.deepcopy(self._gains)
         if self._pending:
             _feed(gains, self._pending)
@@ -147,15 +151,17 @@ class LinearSolver:
 
     @property
     def theta(self) -> torch.Tensor:
+        """The estimate of θ from every step so far."""
         return self._solved()[0].theta
 
     def ensemble(self) -> torch.Tensor:
-        """The bootstrap replicates of θ, (n_bootstrap, dim)."""
+        """Return the bootstrap replicates of θ, (n_bootstrap, dim)."""
         if not self.rule.scheme.has_ensemble:
             raise ValueError(f"interval={self.rule.kind!r} keeps no ensemble")
         return self._solved()[0].replicates
 
     def estimate(self, c: ArrayLike) -> LinearEstimate:
+        """Return ``cᵀθ`` with its interval."""
         vector = finite("c", c).astype(np.float64)
         if vector.shape != (self.dim,):
             raise ValueError(f"c must have shape ({self.dim},), got {vector.shape}")
@@ -170,7 +176,7 @@ class LinearSolver:
         return LinearEstimate(value, interval.lower, interval.upper, spread, rule.replicates(value, deviations))
 
     def test(self, restrictions: ArrayLike, c: ArrayLike) -> HypothesisTest:
-        """A Wald test of ``Rθ = c``, for R of shape (k, dim), at one look."""
+        """Run a Wald test of ``Rθ = c``, for R of shape (k, dim), at one look."""
         if self.rule.kind == "anytime":
             raise ValueError("the test holds at one look, not at any time; use another kind of interval")
         matrix = np.atleast_2d(finite("restrictions", restrictions)).astype(np.float64)

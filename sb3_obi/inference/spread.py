@@ -1,4 +1,4 @@
-"""Estimate the covariance of some estimates from their deviations, in the way that each kind of interval does."""
+"""Estimate the covariance of some estimates from their deviations, as each kind of interval defines it."""
 
 import math
 from dataclasses import dataclass
@@ -17,15 +17,19 @@ SCHEME_OF_KIND: dict[str, type[Weights]] = {
     **dict.fromkeys(("batch_means", "random_scaling"), Segments),
 }
 N_BATCHES = 20
+"""The batches of batch means. More would be shorter, and so more correlated; fewer would widen the t quantile."""
+_SMOOTHED_SEGMENTS = 9
+"""How many neighbouring segments are pooled to tell the level of noise, since one segment gives only one sample."""
 
 
 @dataclass(frozen=True)
 class Spread:
-    """
-    :param covariance: For random scaling, that of batch means: its own scale is no variance
-    :param freedom: The degrees of freedom behind ``covariance``, or for random scaling behind the path
-    :param scale: Random scaling's
-    :param local_steps: Of each round, where the path is that of Local SGD
+    """The estimated covariance of some estimates, with what is needed to turn it into an interval or a test.
+
+    :param covariance: For random scaling it is that of batch means, since ``scale`` is not a variance
+    :param freedom: The degrees of freedom of ``covariance``, or for random scaling of the path
+    :param scale: The matrix that random scaling divides by; None for other kinds
+    :param local_steps: The number of steps in each round, if the path is that of Local SGD
     """
 
     covariance: Array
@@ -35,14 +39,12 @@ class Spread:
 
     @classmethod
     def of(cls, kind: str, deviations: Array, n_effective: float, n_steps: int) -> "Spread":
-        """``deviations`` is (estimates, columns). A column is a replicate, a cluster or a segment, by kind."""
+        """Return the spread of ``deviations``, (estimates, columns). A column is a replicate, cluster or segment."""
         scheme, n_columns = SCHEME_OF_KIND[kind], deviations.shape[1]
         if scheme.has_ensemble:
             # The spread is itself an estimate, from finitely many blocks and replicates.
             freedom = 1 / (1 / max(n_effective - 1, 1e-9) + 1 / (n_columns - 1))
-            # As np.cov, which takes several times as long. Each report needs many intervals.
-            centred = deviations - deviations.mean(axis=1, keepdims=True)
-            return cls(centred @ centred.T / (n_columns - 1), freedom)
+            return cls(np.atleast_2d(np.cov(deviations)), freedom)
         sums = deviations / math.sqrt(n_columns)
         used = np.flatnonzero(deviations.any(axis=0))
         if len(used) < 2:
@@ -50,7 +52,7 @@ class Spread:
         if not scheme.is_path:
             return cls(np.atleast_2d(np.cov(sums[:, used])) * len(used), min(n_effective, len(used)) - 1)
 
-        # Segments before the first that counts are burn-in, or data that were not used.
+        # Leading segments that are all zero hold the burn-in, or data that were not used.
         lengths = segment_lengths(n_steps)[used[0] :]
         sums, lengths = sums[:, used[0] :][:, lengths > 0], lengths[lengths > 0]
         batch = ((np.cumsum(lengths) - lengths / 2) * N_BATCHES // lengths.sum()).astype(np.int64)
@@ -68,12 +70,13 @@ class Spread:
 
     @classmethod
     def of_rounds(cls, errors: Array, local_steps: tuple[int, ...]) -> "Spread":
-        """``errors`` is (estimates, rounds): each round's average less the mean of all."""
+        """Return the spread of Local SGD, from each round's deviation from their mean, (estimates, rounds)."""
         sums = [batch.sum(axis=1) / len(local_steps) for batch in np.array_split(errors, N_BATCHES // 2, axis=1)]
         scale = random_scaling.scale_of_rounds(errors, np.array(local_steps))
         return cls(np.atleast_2d(np.cov(sums, rowvar=False)) * len(sums), len(sums) - 1, scale, local_steps)
 
     def half_width(self, tail: float) -> float:
+        """Return the half-width of the first estimate's interval, which misses on each side with chance ``tail``."""
         if self.local_steps and self.scale is not None:
             return random_scaling.critical_value_of_rounds(2 * tail, self.local_steps) * math.sqrt(self.scale[0, 0])
         student = -special.stdtrit(max(self.freedom, 1), tail)
@@ -84,7 +87,7 @@ class Spread:
         return float(random_scaling.critical_value(2 * tail) * roughness * np.sqrt(self.scale[0, 0]))
 
     def wald_test(self, errors: Array) -> tuple[float, float]:
-        """The statistic and p-value for the hypothesis that these errors are noise."""
+        """Return the statistic and p-value for the hypothesis that these errors are noise."""
         k = len(errors)
         matrix = self.covariance if self.scale is None else self.scale
         sizes = np.sqrt(np.diag(matrix))
@@ -94,12 +97,14 @@ class Spread:
         if self.scale is not None:
             draws = random_scaling.joint_statistics(k)
             return statistic, float((np.sum(draws >= statistic) + 1) / (len(draws) + 1))
-        # Hotelling's T².
+        # Hotelling's T² has a scaled F distribution.
         rest = self.freedom - k + 1
         return statistic, float(special.fdtrc(k, rest, statistic * rest / (k * self.freedom)))
 
 
 def _evenness(sums: Array, lengths: Array) -> float:
-    """How many batches the noise is really spread over; fewer than all if the behaviour has changed on the way."""
-    noise = np.convolve(sums[0] ** 2, np.ones(9), "full")[4:-4] / np.convolve(lengths, np.ones(9), "full")[4:-4]
+    """Return how many batches the noise is spread over. It is fewer if the behaviour changed along the path."""
+    places = np.arange(len(lengths))
+    is_near = np.abs(places[:, None] - places) <= _SMOOTHED_SEGMENTS // 2
+    noise = (is_near @ sums[0] ** 2) / (is_near @ lengths)
     return float(2 * N_BATCHES * (noise @ lengths) ** 2 / (noise**2 @ lengths * lengths.sum() + 1e-300))

@@ -1,4 +1,4 @@
-"""Tests of whether data bear out an assumption."""
+"""The threshold that all tests of an assumption share."""
 
 SIGNIFICANT = 4.0
-"""Standard errors. These tests run at every report, so they must seldom cry wolf."""
+"""The standard errors at which a test rejects. The tests run at every report, so false alarms must be very rare."""

@@ -1,1 +1,1 @@
-"""Solve ``A θ = b`` from a stream of noisy observations, with a bootstrap ensemble. No RL here."""
+"""Linear stochastic approximation (LSA): solve ``A θ = b`` from noisy observations, with a bootstrap ensemble."""

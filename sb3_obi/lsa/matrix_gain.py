@@ -1,6 +1,7 @@
-"""``θ̂ = Â⁻¹b̂`` and ``θʲ = θ̂ + Â⁻¹ Σ (Wʲ − 1)(b_t − A_t θ̂)``: the limit of every averaged scalar step."""
+"""The matrix gain, which is the limit that averaged scalar steps approach:
 
-from collections.abc import Callable
+θ̂ = Â⁻¹ b̂,    θʲ = θ̂ + Â⁻¹ Σ_t (Wʲ_t − 1) (b_t − A_t θ̂)
+"""
 
 import numpy as np
 import torch
@@ -11,70 +12,63 @@ from sb3_obi.lsa.observations import Observations
 from sb3_obi.lsa.systems import DenseSystem
 from sb3_obi.lsa.weights import Weights
 
-_PART = 4096
+_GROWTH_BETWEEN_SOLVES = 1.1
+"""Residuals at an outdated θ widen the interval, but a tenth more data barely moves θ."""
 
 
 class MatrixGain:
-    """Running sums. Residuals are taken once, so feed it chunks of thousands of steps, at fixed places.
+    """Keeps ``Â`` as ``matrix``, ``b̂`` as ``vector``, and each replicate's weighted residuals as a column of ``noise``.
 
-    The sums stay on the CPU, where they can be saved and merged. A ``device`` does the products and the solves.
+    A batch's residuals are taken once, at the θ of that moment. Feed it batches of thousands of steps, cut at fixed
+    places in the stream, so that the result does not depend on how the data arrived.
     """
 
     def __init__(self, dim: int, weights: Weights) -> None:
         self.weights = weights
-        self.matrix, self.vector, self.theta = np.zeros((dim, dim)), np.zeros(dim), np.zeros(dim)
+        self.matrix = np.zeros((dim, dim))
+        self.vector, self.theta = np.zeros((2, dim))
         self.noise = torch.zeros(dim, weights.n_columns, dtype=torch.float64, device="cpu")
         self.n_steps = self.solved_at = 0
-        # For a path: the θ at which each segment's residuals were taken, to move them all to the last.
+        # For an interval that reads the path: each segment's sum of the θ at which its residuals were taken, and its
+        # length. They let ``ensemble`` move every residual to the final θ.
         self.anchors = np.zeros((dim, weights.n_columns if weights.is_path else 1))
         self.lengths = np.zeros(self.anchors.shape[1])
 
     def update(self, observations: Observations, blocks: Array, device: str = "cpu") -> None:
-        self.update_in_parts(observations.__getitem__, blocks, device)
-
-    def update_in_parts(self, observations: Callable[[slice], Observations], blocks: Array, device: str) -> None:
-        """A long batch is made part by part, and twice: that is quicker than the fresh memory to hold it."""
-        parts = [slice(first, min(first + _PART, len(blocks))) for first in range(0, len(blocks), _PART)]
-        for rows in parts:
-            latest = observations(rows)
-            self.matrix = np.asarray(self.matrix + latest.matrix(device))
-            self.vector += latest.vector()
+        """Add a batch of observations, which must have no diagonal term. ``noise`` moves to ``device``."""
+        self.matrix = np.asarray(self.matrix + observations.matrix(device))
+        self.vector += observations.vector()
         self.n_steps += len(blocks)
-        # Residuals at a stale θ inflate the interval, but a tenth more data barely moves θ.
-        if self.n_steps > 1.1 * self.solved_at:
+        if self.n_steps > _GROWTH_BETWEEN_SOLVES * self.solved_at:
             self.theta = self.system(device).solve(self.vector)
             self.solved_at = self.n_steps
-        for rows in parts:
-            self._add_noise(latest if len(parts) == 1 else observations(rows), blocks[rows], device)
-
-    def _add_noise(self, observations: Observations, blocks: Array, device: str) -> None:
-        noise = self.noise.numpy()
         for u, errors in zip(observations.u, observations.errors(self.theta), strict=True):
-            self.weights.add_signed_rows(noise, u, errors, blocks, device)
-        if observations.diagonal is None and not self.weights.is_path:
-            return
-        signs = self.weights.signed_total(np.ones(len(blocks)), blocks)
-        if observations.diagonal is not None:
-            noise -= np.outer(observations.diagonal * self.theta, signs)
+            self.noise = self.noise.to(device) + self.weights.signed_sum(u, errors, blocks, device)
         if self.weights.is_path:
-            self.anchors, self.lengths = self.anchors + np.outer(self.theta, signs), self.lengths + signs
+            lengths = self.weights.signed_total(np.ones(len(blocks)), blocks)
+            self.anchors += np.outer(self.theta, lengths)
+            self.lengths += lengths
 
-    def absorb(self, other: "MatrixGain", basis: Array | None) -> None:
-        """Add another stream's sums. ``basis`` turns its features into these, if they are not the same."""
-        matrix = other.matrix
-        vector = other.vector
-        noise = other.noise.numpy()
-        if basis is not None:
-            matrix, vector, noise = basis @ matrix @ basis.T, basis @ vector, basis @ noise
-        self.matrix, self.vector = self.matrix + matrix, self.vector + vector
-        self.noise += torch.from_numpy(noise)
+    def change_basis(self, basis: Array) -> None:
+        """Turn the sums into those that the features ``basis @ φ`` would have given."""
+        self.matrix = basis @ self.matrix @ basis.T
+        self.vector = basis @ self.vector
+        self.noise = self.noise.new_tensor(basis) @ self.noise
+
+    def absorb(self, other: "MatrixGain") -> None:
+        """Add the sums of another stream with the same features."""
+        self.matrix += other.matrix
+        self.vector += other.vector
+        self.noise += other.noise.to(self.noise)
         self.n_steps += other.n_steps
 
     def system(self, device: str = "cpu") -> DenseSystem:
+        """Return ``Â``, inverted on ``device``."""
         return DenseSystem(self.matrix, device)
 
     def ensemble(self, system: DenseSystem) -> Ensemble:
-        """The ``system`` is passed in, as callers have other uses for its factorisation."""
+        """Return θ̂ and its replicates, on the device of ``system``."""
+        inverse = system.inverse
         theta = system.solve(self.vector)
         moved = (self.anchors - theta[:, None] * self.lengths) / max(self.n_steps, 1)
-        return Ensemble.of(theta, system.solve(self.noise.numpy()) + moved)
+        return Ensemble(inverse.new_tensor(theta), inverse @ self.noise.to(inverse) + inverse.new_tensor(moved))

@@ -1,4 +1,4 @@
-"""Low-rank observations of a linear system. ``A_t`` is never formed."""
+"""Observations ``(A_t, b_t)`` of a linear system. Each ``A_t`` is kept as a few outer products, and never formed."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -42,14 +42,7 @@ class Rows:
     def __add__(self, other: "Rows") -> "Rows":
         if self.indices is None or other.indices is None:
             return Rows(self.values + other.values, None, self.dim)
-        return Rows(_join(self.values, other.values), _join(self.indices, other.indices), self.dim)
-
-    def __iadd__(self, other: "Rows") -> "Rows":
-        """Dense rows add in place: fresh memory costs more than the sums."""
-        if self.indices is not None:
-            return self + other
-        np.add(self.values, other.values, out=self.values)
-        return self
+        return Rows(np.hstack([self.values, other.values]), np.hstack([self.indices, other.indices]), self.dim)
 
     def __matmul__(self, theta: Array) -> Array:
         if self.indices is None:
@@ -57,6 +50,7 @@ class Rows:
         return np.asarray((self.values * theta[self.indices]).sum(axis=1))
 
     def total(self) -> Array:
+        """Return the sum of the rows."""
         if self.indices is None:
             return np.asarray(self.values.sum(axis=0))
         return np.bincount(self.indices.ravel(), self.values.ravel(), self.dim)
@@ -69,20 +63,12 @@ class Rows:
         return Rows(self.values, self.indices + half * self.dim, 2 * self.dim)
 
     def matrix(self) -> Any:
-        """The (n, dim) matrix of the rows: a NumPy array, or a SciPy sparse one."""
+        """Return the rows as an (n, dim) NumPy array, or as a SciPy one if they are sparse."""
         if self.indices is None:
             return self.values
         starts = np.arange(len(self) + 1) * self.values.shape[1]
         layout = (self.values.ravel(), self.indices.ravel(), starts)
         return sparse.csr_array(layout, shape=(len(self), self.dim))
-
-
-def _join(left: Array, right: Array) -> Array:
-    # Column by column: several times as fast as hstack on arrays this narrow.
-    joined = np.empty((len(left), left.shape[1] + right.shape[1]), left.dtype)
-    for target, column in zip(joined.T, [*left.T, *right.T], strict=True):
-        target[:] = column
-    return joined
 
 
 @dataclass(frozen=True)
@@ -102,16 +88,14 @@ class Observations:
         return Observations(u, v, self.r[steps], self.diagonal)
 
     def matrix(self, device: str = "cpu") -> Any:
-        """``Σ_t A_t``, sparse if the rows are."""
-        total = sum(product(u.matrix().T, v.matrix(), device) for u, v in zip(self.u, self.v, strict=True))
-        if self.diagonal is None:
-            return total
-        return total + (sparse.diags_array if sparse.issparse(total) else np.diag)(len(self) * self.diagonal)
+        """Return ``Σ_t A_t`` without the diagonal term. It is sparse if the rows are."""
+        return sum(product(u.matrix().T, v.matrix(), device) for u, v in zip(self.u, self.v, strict=True))
 
     def vector(self) -> Array:
-        """``Σ_t b_t``."""
-        return np.asarray(self.u[0].matrix().T @ self.r.astype(self.u[0].values.dtype, copy=False))
+        """Return ``Σ_t b_t``."""
+        u = self.u[0]
+        return np.asarray(self.r.astype(u.values.dtype) @ u.values) if u.indices is None else (u * self.r).total()
 
     def errors(self, theta: Array) -> list[Array]:
-        """The numbers ``e_k`` in ``b_t − A_t θ = Σ_k e_k u_k − diagonal · θ``."""
+        """Return the numbers ``e_k`` in ``b_t − A_t θ = Σ_k e_k u_k − diagonal · θ``."""
         return [self.r * (k == 0) - v @ theta for k, v in enumerate(self.v)]

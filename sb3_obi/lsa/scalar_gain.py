@@ -1,4 +1,4 @@
-"""``θʲ ← θʲ + α_t W_tʲ (b_t − A_t θʲ)`` with Polyak-Ruppert averaging (Ramprasad et al., 2023)."""
+"""Scalar steps, ``θʲ ← θʲ + α_t Wʲ_t (b_t − A_t θʲ)``, with Polyak-Ruppert averaging (Ramprasad et al., 2023)."""
 
 import numpy as np
 import torch
@@ -12,15 +12,18 @@ from sb3_obi.lsa.weights import NO_SEED, Weights, fill_signs
 
 
 def padded_columns(weights: Weights) -> int:
-    """Whole vector registers spare the compiled loop its scalar remainder."""
+    """Return the number of columns of iterates: one more than the replicates, rounded up to whole vector registers."""
     return -(-(weights.n_columns + 1) // 16) * 16 if weights.has_ensemble else 1
 
 
 class ScalarGain:
-    """Column 0 of the state is the unweighted run, and columns 1 to B are the replicates, if there are any.
+    """Keeps the iterates of the estimate and of its replicates, and their averages.
 
-    With ``lag = Σ (n − 1) Δ_n`` the average of the iterates is ``θ − lag / n``, so a step touches only the coordinates
-    that it changes. Extrapolation keeps a second state, at twice the step size.
+    ``theta`` is (runs, d, columns). Column 0 is unweighted, and columns 1 to B are the replicates, if there are any.
+    Extrapolation adds a second run, at twice the step size. With ``lag = Σ (n − 1) Δ_n``, the average of the iterates
+    is ``θ − lag / n``, so a step touches only the coordinates that it changes.
+
+    Each step depends on the one before, so a compiled loop takes them on the CPU, whatever the device.
     """
 
     def __init__(self, first_iterate: Array, step_size: StepSize, weights: Weights) -> None:
@@ -31,6 +34,7 @@ class ScalarGain:
         self.path = IteratePath(len(first), step_size.burn_in) if weights.is_path else None
 
     def update(self, observations: Observations, blocks: Array) -> None:
+        """Take one step for each observation. Steps in the same block share their bootstrap weights."""
         if self.path is None:
             self._step(observations, blocks)
             return
@@ -52,7 +56,7 @@ class ScalarGain:
         return 2 * averages[0] - averages[1] if self.step_size.extrapolate else averages[0]
 
     def ensemble(self) -> Ensemble:
-        """For the plug-in interval it has no deviations: they come from the matrix gain."""
+        """Return the averaged iterates. The plug-in interval takes its deviations from the matrix gain instead."""
         average, n_columns = self._average(), self.weights.n_columns
         if self.weights.has_ensemble:
             return Ensemble(average[:, 0], average[:, 1 : n_columns + 1] - average[:, :1])
@@ -95,6 +99,7 @@ def _run(
     seed: int,
     blocks: Array,
 ) -> None:
+    """Take the steps in place. Dense rows have empty indices. Under ``NO_SEED``, the weights stay at ``1 + signs``."""
     rank, columns = len(u_values), theta.shape[1]
     errors, weights = np.empty((rank, columns)), 1 + signs
     for t in range(len(r)):
@@ -106,21 +111,12 @@ def _run(
 
         # Every error is taken at the old θ, before any coordinate moves.
         for k in range(rank):
-            values = v_values[k]
-            indices = v_indices[k]
-            reward = r[t] if k == 0 else 0.0
-            # Two entries a pass, as the stores cost most. An odd one out is paired with zero.
-            width = values.shape[1]
-            for m in range(0, width, 2):
-                n = min(m + 1, width - 1)
-                first, second = (indices[t, m], indices[t, n]) if len(indices) else (m, n)
-                a, b = values[t, m], values[t, n] if n > m else 0.0
-                if m == 0:
-                    for j in range(columns):
-                        errors[k, j] = reward - a * theta[first, j] - b * theta[second, j]
-                else:
-                    for j in range(columns):
-                        errors[k, j] = errors[k, j] - a * theta[first, j] - b * theta[second, j]
+            values, indices = v_values[k], v_indices[k]
+            errors[k] = r[t] if k == 0 else 0.0
+            for m in range(values.shape[1]):
+                i, value = indices[t, m] if len(indices) else m, values[t, m]
+                for j in range(columns):
+                    errors[k, j] -= value * theta[i, j]
 
         for i in range(len(diagonal)):
             if diagonal[i] != 0:

@@ -1,4 +1,4 @@
-"""Scalar step sizes."""
+"""Schedules of scalar step sizes."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ def _check_positive(name: str, value: float) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class StepSize:
-    """What every schedule holds.
+    """The options that every schedule of step sizes shares.
 
     :param burn_in: Iterates left out of the Polyak-Ruppert average
     :param step_ratio: κ: the gradient methods step their second vector by κ times the step size
@@ -36,10 +36,11 @@ class StepSize:
             object.__setattr__(self, "theta0", tuple(finite("theta0", self.theta0).ravel().tolist()))
 
     def __call__(self, t: Array) -> Array:
-        """The step sizes at steps ``t``, counted from 1."""
+        """Return the step sizes at steps ``t``, counted from 1."""
         raise NotImplementedError
 
     def first_iterate(self, dim: int) -> Array:
+        """Return ``theta0`` as a vector of length ``dim``."""
         if self.theta0 is None:
             return np.zeros(dim)
         if len(self.theta0) != dim:
@@ -54,7 +55,7 @@ def check_step_size(given: object, optional: bool = True) -> None:
 
 @dataclass(frozen=True)
 class Polynomial(StepSize):
-    """``α_t = alpha0 · (t + t0)^(−eta)``."""
+    """A shrinking step size, ``α_t = alpha0 · (t + t0)^(−eta)``."""
 
     alpha0: float = 1.0
     eta: float = 2 / 3
@@ -74,7 +75,7 @@ class Polynomial(StepSize):
 
 @dataclass(frozen=True)
 class Constant(StepSize):
-    """``α_t = alpha``. Under Markov noise the average keeps a bias of order ``alpha``."""
+    """A constant step size. With Markov noise, the averaged iterate keeps a bias of order ``alpha``."""
 
     alpha: float
 

@@ -1,4 +1,4 @@
-"""One factorisation of ``Â``, used for the estimate and for every replicate."""
+"""Dense and sparse linear systems. Each is factorised once, for the estimate and for every replicate."""
 
 from functools import cached_property
 from typing import cast
@@ -8,45 +8,57 @@ import torch
 from scipy import sparse
 from scipy.sparse import linalg
 
-from sb3_obi.common.arrays import Array, product
+from sb3_obi.common.arrays import Array
 
+_PRECISION = 1e-11
+"""The relative error that counts as rounding. It leaves double precision five digits of room."""
+_NEGLIGIBLE_SHARE = 1e-3
+"""The share of a vector's length that may lie outside the span of the data, to allow for single-precision features."""
 _LARGEST_DIRECT_SOLVE = 1000
+"""Larger sparse systems are solved iteratively, since their LU factors can become dense."""
+_MAX_ITERATIONS = 500
+"""An iterative method that has not converged by then gives way to the next method."""
 
 
 class DenseSystem:
-    """A pseudo-inverse, so that constant, repeated and never-active features do no harm."""
+    """Solves with a pseudo-inverse, so that constant, repeated and unused features do no harm.
+
+    ``inverse`` is a tensor on ``device``. It is NaN if the matrix has overflowed.
+    """
 
     def __init__(self, matrix: Array, device: str = "cpu") -> None:
-        size = np.sqrt(np.abs(np.diag(matrix)))
-        size = np.where(size > 0, size, np.sqrt(np.abs(matrix).max(axis=1)))
-        self._size, self._device = np.where(size > 0, size, 1.0), device
-        # Without this scaling, a feature in small units would be cut as rounding noise.
-        self._scaled = matrix / np.outer(self._size, self._size)
-        self._inverse = np.full(matrix.shape, np.nan)
-        used = np.ix_(size > 0, size > 0)
-        if np.isfinite(self._scaled).all():
-            self._inverse[:] = 0
-            self._inverse[used] = _pseudo_inverse(torch.from_numpy(self._scaled[used]).to(device)).cpu().numpy()
+        diagonal = np.abs(np.diag(matrix))
+        sizes = np.sqrt(np.where(diagonal > 0, diagonal, np.abs(matrix).max(axis=1)))
+        self._sizes = np.where(sizes > 0, sizes, 1.0)
+        # Without this scaling, a feature in small units would be dropped as rounding noise.
+        scaling = np.outer(self._sizes, self._sizes)
+        inverse = np.zeros(matrix.shape)
+        used = np.ix_(sizes > 0, sizes > 0)
+        scaled = matrix / scaling
+        inverse[used] = _pseudo_inverse(scaled[used], device) if np.isfinite(scaled).all() else np.nan
+        self.inverse = torch.tensor(inverse / scaling, device=device)
+        self._matrix = matrix
 
     def solve(self, right: Array) -> Array:
-        return np.asarray(product(self._inverse / np.outer(self._size, self._size), right, self._device))
+        """Return the θ with ``A θ = right``."""
+        return (self.inverse @ self.inverse.new_tensor(right)).numpy(force=True)
 
     def determines(self, c: Array) -> bool:
-        """Whether every solution has the same ``cᵀθ``."""
-        scaled = c / self._size
-        free = scaled - scaled @ self._inverse @ self._scaled
-        return bool(np.linalg.norm(free) <= 1e-3 * np.linalg.norm(scaled))
+        """Return whether every solution has the same ``cᵀθ``."""
+        spanned = c @ self.inverse.numpy(force=True) @ self._matrix
+        return bool(np.linalg.norm((c - spanned) / self._sizes) <= _NEGLIGIBLE_SHARE * np.linalg.norm(c / self._sizes))
 
 
-def _pseudo_inverse(matrix: torch.Tensor) -> torch.Tensor:
-    """A well-conditioned matrix is spared the singular value decomposition, which takes ten times as long."""
+def _pseudo_inverse(array: Array, device: str) -> Array:
+    """Return the pseudo-inverse. A well-conditioned matrix is simply inverted, which is ten times as fast."""
+    matrix = torch.tensor(array, device=device)
     inverse, singular = torch.linalg.inv_ex(matrix)
-    sound = not singular and matrix.norm() * inverse.norm() < 1e10
-    return cast(torch.Tensor, inverse if sound else torch.linalg.pinv(matrix, rtol=1e-12))
+    is_sound = not singular and matrix.norm() * inverse.norm() < 1 / _PRECISION
+    return cast(torch.Tensor, inverse if is_sound else torch.linalg.pinv(matrix, rtol=_PRECISION)).numpy(force=True)
 
 
 class SparseSystem:
-    """A nonsingular sparse matrix. Large ones are solved iteratively, as their factors can fill in."""
+    """Solves with a nonsingular sparse matrix. It runs in SciPy, as torch has no sparse solver for the CPU."""
 
     def __init__(self, matrix: sparse.sparray) -> None:
         self._matrix = sparse.csc_array(matrix)
@@ -56,11 +68,12 @@ class SparseSystem:
         return linalg.splu(self._matrix)
 
     def solve(self, right: Array, transposed: bool = False) -> Array:
+        """Return the θ with ``A θ = right``, or with ``Aᵀ θ = right`` if ``transposed``."""
         if len(right) > _LARGEST_DIRECT_SOLVE and right.ndim == 1:
             matrix = self._matrix.T if transposed else self._matrix
-            # The first is several times as fast, but can break down.
-            for method, most in ((linalg.bicgstab, 1000), (linalg.lgmres, 200)):
-                solution = method(matrix, right, rtol=1e-11, maxiter=most)[0]
-                if np.linalg.norm(matrix @ solution - right) <= 1e-10 * np.linalg.norm(right):
+            # BiCGSTAB is several times as fast as LGMRES, but it can break down, and even report success wrongly.
+            for method in (linalg.bicgstab, linalg.lgmres):
+                solution = method(matrix, right, rtol=_PRECISION, maxiter=_MAX_ITERATIONS)[0]
+                if np.linalg.norm(matrix @ solution - right) <= 10 * _PRECISION * np.linalg.norm(right):
                     return np.asarray(solution)
         return np.asarray(self._factors.solve(right, "T" if transposed else "N"))

@@ -1,12 +1,12 @@
-"""The weights under which noise is summed: one column of sums for each replicate, cluster or segment.
+"""The weights with which residuals are summed, into one column for each replicate, cluster or segment.
 
-Bootstrap weights are ``W = 1 + sign``: 0 or 2 with equal odds, so mean 1 and variance 1. The signs of a block of
-steps are a hash of the seed and the block's number. They need no storage, and do not depend on how the stream was cut
-into batches.
+Bootstrap weights are ``W = 1 + sign``: 0 or 2 with equal odds, so they have mean 1 and variance 1. All steps of a
+*block* share their weights. A block's signs are a hash of the seed and the block's number, so they need no storage and
+do not depend on how the stream was cut into batches.
 
-Intervals without an ensemble use the same sums, with each block added to just one column: that of its cluster, or of
-the segment of the stream in which it began. These are scaled so that, in every scheme, the standard deviation of the
-columns is a standard error.
+Intervals without an ensemble use the same sums, but add each block to just one column: that of its cluster, or of the
+segment of the stream in which it began. ``scale`` then makes the standard deviation of the columns a standard error, as
+it is for the bootstrap.
 """
 
 import math
@@ -14,22 +14,24 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
+import torch
 from scipy import sparse
 
-from sb3_obi.common.arrays import Array, Arrays, compiled, product, read_only
+from sb3_obi.common.arrays import Array, Arrays, compiled, read_only
 from sb3_obi.lsa.observations import Rows
 from sb3_obi.lsa.path import N_COLUMNS, segment_of
 
 NO_SEED = -1
-"""For compiled loops: there is no ensemble, and a block is the number of its one column."""
+"""Tells a compiled loop that there is no ensemble, and that each block is the number of its one column."""
 _TOGETHER = 4
-"""Terms that are added to a row in one pass over it. ``_scatter`` spells them out."""
-_HELD_BLOCKS = 256
+"""How many terms ``_scatter`` adds to a row in one pass over it."""
+_CACHED_BLOCKS = 256
+"""How many blocks' signs ``add_in_turn`` keeps at hand. Interleaved envs keep returning to the same few blocks."""
 
 
 @compiled
 def mix(state: np.uint64) -> np.uint64:
-    """One output of SplitMix64 (Steele, Lea and Flood, 2014)."""
+    """Return one output of the generator SplitMix64 (Steele, Lea and Flood, 2014)."""
     state += np.uint64(0x9E3779B97F4A7C15)
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -38,7 +40,7 @@ def mix(state: np.uint64) -> np.uint64:
 
 @compiled
 def _first_word(seed: int, block: int) -> np.uint64:
-    """Its bits are the block's first 64 signs. Each later word is a ``mix`` of the one before."""
+    """Return the word whose bits are a block's first 64 signs. Each later word is the ``mix`` of the one before."""
     return mix(mix(np.uint64(seed)) ^ np.uint64(block))
 
 
@@ -49,6 +51,7 @@ def _signed(value: float, word: np.uint64, bit: int) -> float:
 
 @compiled
 def fill_signs(seed: int, block: int, signs: Array) -> None:
+    """Write a block's ``W − 1`` for each replicate into ``signs``."""
     word = _first_word(seed, block)
     for first in range(0, len(signs), 64):
         for bit in range(np.uint64(min(64, len(signs) - first))):
@@ -59,17 +62,24 @@ def fill_signs(seed: int, block: int, signs: Array) -> None:
 @compiled
 def _fill_table(seed: int, blocks: Array, table: Array) -> None:
     for i in range(len(blocks)):
-        fill_signs(seed, blocks[i], table[i])
+        if seed == NO_SEED:
+            table[i, blocks[i]] = 1
+        else:
+            fill_signs(seed, blocks[i], table[i])
 
 
 @compiled
 def add_in_turn(total: Array, terms: Arrays, seed: int) -> None:
-    """As ``Weights.add_signed``, but in time order, so that not even rounding depends on where a batch ends."""
+    """Add ``(W − 1) · value`` to each term's row in time order, so that no rounding depends on where a batch ends.
+
+    :param terms: The rows, values and blocks
+    """
     rows, values, blocks = terms
-    # Interleaved envs keep coming back to the same few blocks. At first, no place holds a block that belongs there.
-    held, signs = np.arange(_HELD_BLOCKS) + 1, np.empty((_HELD_BLOCKS, total.shape[1]), np.int8)
+    # Block b is cached at place b mod _CACHED_BLOCKS, so every place starts with a block that cannot match.
+    held = np.arange(_CACHED_BLOCKS) + 1
+    signs = np.empty((_CACHED_BLOCKS, total.shape[1]), np.int8)
     for i in range(len(rows)):
-        row, value, place = np.uint64(rows[i]), values[i], np.uint64(blocks[i]) % np.uint64(_HELD_BLOCKS)
+        row, value, place = np.uint64(rows[i]), values[i], np.uint64(blocks[i]) % np.uint64(_CACHED_BLOCKS)
         if seed == NO_SEED:
             total[row, blocks[i]] += value
         elif value != 0:
@@ -82,7 +92,7 @@ def add_in_turn(total: Array, terms: Arrays, seed: int) -> None:
 
 @compiled
 def _by_row(n_rows: int, rows: Array, values: Array, seed: int, blocks: Array) -> Arrays:
-    """A counting sort into groups of ``_TOGETHER``, padded with zeros: each group's row, values and first words."""
+    """Sort the terms by row into groups of ``_TOGETHER``, and return each group's row, values and first words."""
     free = np.zeros(n_rows + 1, np.int64)
     for row in rows:
         free[np.uint64(row + 1)] += 1
@@ -100,7 +110,10 @@ def _by_row(n_rows: int, rows: Array, values: Array, seed: int, blocks: Array) -
 
 @compiled
 def _scatter(total: Array, rows: Array, values: Array, words: Array) -> None:
-    """Loading and storing a row cost more than the sums, hence the groups."""
+    """Add each group of terms to its row in one pass, since loading and storing the row cost more than the sums.
+
+    With ``add_in_turn`` in its place, evaluating a log of 300,000 one-step episodes takes 16% longer.
+    """
     for i, row in enumerate(rows):
         a, b, c, d = values[i, 0], values[i, 1], values[i, 2], values[i, 3]
         p, q, r, s = words[i, 0], words[i, 1], words[i, 2], words[i, 3]
@@ -113,7 +126,7 @@ def _scatter(total: Array, rows: Array, values: Array, words: Array) -> None:
 
 @dataclass(frozen=True)
 class Weights:
-    """The bootstrap's: a column for each replicate."""
+    """The bootstrap's weights, with a column for each replicate."""
 
     seed: int
     n_columns: int
@@ -128,40 +141,49 @@ class Weights:
         return cls(int(np.random.default_rng(seed).integers(2**62)), n_bootstrap if cls.has_ensemble else N_COLUMNS)
 
     def for_loop(self, blocks: Array) -> tuple[int, Array]:
-        """The seed and the blocks, as a compiled loop takes them."""
+        """Return the seed and the blocks in the form that the compiled loops take."""
         return self.seed, blocks
 
     def signs(self, blocks: Array) -> Array:
-        """``W − 1`` for each block and replicate: (len(blocks), n_columns)."""
-        table = np.empty((len(blocks), self.n_columns))
-        _fill_table(self.seed, np.ascontiguousarray(blocks, dtype=np.int64), table)
+        """Return ``W − 1`` for each block and column, without the factor ``scale``."""
+        return self._table(*self.for_loop(blocks))
+
+    def _table(self, seed: int, places: Array) -> Array:
+        table = np.zeros((len(places), self.n_columns))
+        _fill_table(seed, read_only(places), table)
         return table
 
     def add_signed(self, total: Array, rows: Array, values: Array, blocks: Array) -> None:
-        """``total[rows_t] += (W_t − 1) values_t``, but for the factor ``scale``."""
+        """Add ``(W_t − 1) values_t`` to ``total[rows_t]`` for each t, without the factor ``scale``."""
         _scatter(total, *_by_row(len(total), read_only(rows), read_only(values), self.seed, read_only(blocks)))
 
+    def signed_sum(self, rows: Rows, scale: Array, blocks: Array, device: str) -> torch.Tensor:
+        """Return ``Σ_t (W_t − 1) scale_t row_t`` as (dim, n_columns), worked out on ``device``."""
+        seed, places = self.for_loop(blocks)
+        distinct, position = np.unique(places, return_inverse=True)
+        layout = (scale * self.scale, position, np.arange(len(rows) + 1))
+        by_block = sparse.csc_array(layout, shape=(len(distinct), len(rows))) @ rows.matrix()
+        signs = torch.from_numpy(self._table(seed, distinct)).to(device)
+        return signs.new_tensor(by_block if rows.indices is None else by_block.toarray()).T @ signs
+
     def add_signed_rows(self, total: Array, rows: Rows, scale: Array, blocks: Array, device: str = "cpu") -> None:
-        """Add ``Σ_t (W_t − 1) scale_t row_t`` to ``total``, which is (dim, n_columns)."""
+        """Add the ``signed_sum`` to ``total``. Sparse rows touch only their own entries, however large it is."""
         if rows.indices is None:
-            total += self._dense_sum(rows, scale, blocks, device)
+            total += self.signed_sum(rows, scale, blocks, device).numpy(force=True)
         else:
             values = (rows * (scale * self.scale)).values
             self.add_signed(total, rows.indices.ravel(), values.ravel(), blocks.repeat(values.shape[1]))
 
-    def _dense_sum(self, rows: Rows, scale: Array, blocks: Array, device: str) -> Array:
-        distinct, position = np.unique(blocks, return_inverse=True)
-        return np.asarray(product(_sums_by(position, len(distinct), rows, scale), self.signs(distinct), device))
-
     def signed_total(self, scale: Array, blocks: Array) -> Array:
-        """``Σ_t (W_t − 1) scale_t`` for each column."""
-        firsts, total = _run_starts(blocks), np.zeros((1, self.n_columns))
+        """Return ``Σ_t (W_t − 1) scale_t`` for each column."""
+        firsts = _run_starts(blocks)
+        total = np.zeros((1, self.n_columns))
         self.add_signed(total, 0 * firsts, np.add.reduceat(scale, firsts, dtype=np.float64), blocks[firsts])
-        return total.ravel()
+        return total.ravel() * self.scale
 
 
 class Clusters(Weights):
-    """Blocks are dealt to the columns in turn."""
+    """Weights for the plug-in interval, which deal the blocks to the columns in turn."""
 
     scheme = "clusters"
     has_ensemble = False
@@ -176,29 +198,21 @@ class Clusters(Weights):
     def add_signed(self, total: Array, rows: Array, values: Array, blocks: Array) -> None:
         add_in_turn(total, tuple(map(read_only, (rows, values, self.columns(blocks)))), NO_SEED)
 
-    def _dense_sum(self, rows: Rows, scale: Array, blocks: Array, device: str) -> Array:
-        return _sums_by(self.columns(blocks), self.n_columns, rows, scale * self.scale)
-
-    def signed_total(self, scale: Array, blocks: Array) -> Array:
-        return np.bincount(self.columns(blocks), scale, self.n_columns) * self.scale
-
 
 class Segments(Clusters):
-    """A block's number must be the position of its first step in the stream."""
+    """Weights for intervals that read the path, which give each block to the segment where it began.
 
-    scheme, is_path = "segments", True
+    A block's number must be the position of its first step in the stream.
+    """
+
+    scheme = "segments"
+    is_path = True
 
     def columns(self, blocks: Array) -> Array:
-        # Worked out once for each run of a block.
+        # The search is made once for each run of steps with the same block.
         edges = _run_starts(blocks)
         return np.repeat(segment_of(blocks[edges]), np.diff(edges, append=len(blocks)))
 
 
 def _run_starts(blocks: Array) -> Array:
     return np.flatnonzero(np.diff(blocks, prepend=blocks[:1] - 1))
-
-
-def _sums_by(groups: Array, n_groups: int, rows: Rows, scale: Array) -> Array:
-    """``Σ scale_t row_t`` over each group of dense rows: (dim, n_groups)."""
-    layout = (scale.astype(rows.values.dtype, copy=False), groups, np.arange(len(groups) + 1))
-    return np.asarray(sparse.csc_array(layout, shape=(n_groups, len(groups))) @ rows.values, np.float64).T

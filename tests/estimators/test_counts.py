@@ -35,6 +35,23 @@ def counted(data, table, **settings):
     return estimate(replace(data, behavior_log_probs=None), TabularPolicy(table), len(table), **settings)
 
 
+def test_the_counts_are_td_with_one_feature_for_each_state():
+    """The published matrix gain gets one-hot features, and the actions' frequencies as the behaviour."""
+    data = lake_data(16_000)
+    tries = np.zeros((16, 4))
+    np.add.at(tries, (data.observations, data.actions), 1)
+    frequencies = tries[data.observations, data.actions] / tries.sum(axis=1)[data.observations]
+    data = replace(data, behavior_log_probs=np.log(frequencies))
+    counts, td = (
+        fed(lake_evaluator(estimand="fixed_point", features=features), data).estimate()
+        for features in (None, lambda states: np.eye(16)[states])
+    )
+    assert (counts.estimator, td.estimator) == ("counts", "fixed point")
+    assert counts.value == pytest.approx(td.value, rel=1e-9)
+    # The counts stretch the residuals of rarely tried actions a little.
+    np.testing.assert_allclose(counts.replicates, td.replicates, atol=0.1 * td.std_error)
+
+
 def test_the_counts_are_used_where_they_are_clearly_narrower():
     off_policy = fed(lake_evaluator(), lake_data(20_000)).estimate()
     assert off_policy.estimator == "counts"
@@ -110,6 +127,7 @@ def test_a_log_cut_at_one_step_is_not_taken_to_hide_state():
     log = as_frame(Simulator(env).sample(np.full((3, 2), 0.5), 80_000, 0)).drop(columns="next_observation")
     found = evaluate(np.eye(2)[[0, 0, 0]], log.drop(columns="action_prob"), gamma=0.9, confidence_level=0.999)
     assert found.diagnostics["hidden_state_score"] < 3
+    assert found.bounded
     assert exact_value(env, np.eye(2)[[0, 0, 0]], 0.9) in found
 
 
@@ -119,6 +137,7 @@ def test_a_difference_takes_the_counts_where_only_it_gains_by_them():
     log = Simulator(other_envs.registered(SEPSIS)).sample(policies["acted"].source.probabilities, 200_000, 0)
     acted, greedy = evaluate_policies(policies, log).values()
     assert (acted.estimator, greedy.estimator, compare(greedy, acted).estimator) == ("scores", "counts", "counts")
+    assert compare(greedy, acted).bounded
     assert exact_value(SEPSIS, q) - exact_value(SEPSIS, policies["acted"]) in compare(greedy, acted)
 
 
@@ -142,7 +161,7 @@ def test_guard_a_dead_end_is_added_to_the_noise():
     data = Transitions(*zip(*(row for episode in rows for row in episode), strict=True), [False] * 120)
     found = counted(data, [[0, 1]] * 2, gamma=1, horizon=2)
     span = max(1 + found.value - 0.5, 1)
-    assert found.width > found.unguarded().width + 0.2 * span * 0.95
+    assert found.unguarded().width + 0.2 * span * 0.95 < found.width < np.inf
 
 
 def test_guard_actions_missing_by_chance_cost_less_than_their_worst_case():

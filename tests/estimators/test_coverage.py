@@ -126,6 +126,7 @@ def test_box_observations(chance, n_episodes, widest, features):
 def test_a_tail_that_is_most_of_the_value_widens_the_interval():
     data = drift_data(200, 0.7, 0, ending=0, limit=10)
     estimate = fed(drift_evaluator(Coin(0.7), gamma=0.999), data).estimate()
+    assert estimate.bounded
     assert Drift.value(0.7, 0.999, ending=0) in estimate
     assert "gamma=1" in estimate.note
 
@@ -172,7 +173,10 @@ def test_a_goal_reached_just_after_the_time_limit():
             data = Transitions(times[:, None], actions, times * 0 - 1, times[:, None] + 1, *flags)
             yield fed(drift_evaluator(seed=seed), data, on_policy=True).estimate()
 
-    assert all(-(1 - 0.99**210) / 0.01 in estimate and -100 in estimate for estimate in estimates())
+    for estimate in estimates():
+        assert estimate.bounded
+        assert -(1 - 0.99**210) / 0.01 in estimate
+        assert -100 in estimate
 
 
 def test_a_contextual_bandit_is_as_narrow_as_importance_sampling():

@@ -33,6 +33,7 @@ def test_the_default_covers():
 
 def test_sepsis_is_corrected_for_the_bias_of_the_maximum():
     estimate = optimal_value(SEPSIS, n_steps=200_000, n_bootstrap=50, confidence_level=0.99)
+    assert estimate.bounded
     assert 0.448630 in estimate
     assert estimate.diagnostics["maximization_bias"] > 0
     assert estimate.unguarded().lower - estimate.lower > 1.49 * estimate.diagnostics["maximization_bias"]
@@ -42,7 +43,7 @@ def test_sepsis_is_corrected_for_the_bias_of_the_maximum():
 def test_an_untried_action_may_be_the_best():
     estimate = optimal_value(random_mdp(0, 20, 8), 0.9, n_steps=155)
     assert "never tried" in estimate.note
-    assert estimate.upper > estimate.value + 5
+    assert estimate.value + 5 < estimate.upper < np.inf
 
 
 def test_a_wrapper_that_changes_rewards_is_not_bypassed_by_the_table():
@@ -92,6 +93,7 @@ def test_averaged_q_learning_covers_where_it_can_arrive(method, n_steps):
 
 def test_q_learning_that_has_not_arrived_says_so():
     estimate = optimal_value(LAKE, n_steps=5000, method="synchronous")
+    assert estimate.bounded
     assert (0.542026 in estimate, 0.542026 in estimate.unguarded(), "converged" in estimate.note) == (True, False, True)
 
 
@@ -123,7 +125,7 @@ def test_bad_arguments(arguments, message):
 
 def test_few_samples_of_each_pair_give_a_wide_interval():
     estimates = [optimal_value("obi/Sepsis-v0", n_steps=10_000, seed=seed, n_bootstrap=30) for seed in range(5)]
-    assert all(estimate.value > 0.6 and 0.4486 in estimate for estimate in estimates)
+    assert all(estimate.bounded and estimate.value > 0.6 and 0.4486 in estimate for estimate in estimates)
 
 
 @pytest.mark.parametrize("n_tries", [1, 5])

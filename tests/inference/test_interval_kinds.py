@@ -82,6 +82,7 @@ def test_batching_and_saving_change_nothing_and_the_guards_apply(kind, step_size
     fed(lake_evaluator(**settings), data[:7], data[7:17_000]).save(tmp_path / "file")
     estimate = fed(Evaluator.load(tmp_path / "file"), data[17_000:]).estimate()
     assert_same(estimate, fed(lake_evaluator(**settings), data).estimate())
+    assert estimate.bounded
     assert 0.542026 in estimate
     assert (0.542026 in estimate.unguarded()) == (step_size is None)
 

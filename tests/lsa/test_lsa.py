@@ -62,16 +62,14 @@ def test_scalar_steps_match_a_dense_loop(method, one_hot, step_size):
 
 @pytest.mark.parametrize("one_hot", [True, False])
 @pytest.mark.parametrize("method", METHODS)
-def test_matrix_gain_matches_a_dense_solve_and_td(method, one_hot):
+def test_the_matrix_gain_on_td_matches_a_dense_solve_of_every_method(method, one_hot):
     dense, sample = problem(one_hot)
-    observations = METHODS[method](sample, KAPPA)
-    gain = MatrixGain(observations.u[0].dim, WEIGHTS)
-    gain.update(observations, BLOCKS)
-    for reference in (method, "td"):
-        a, b = map(np.array, zip(*systems(reference, dense, sample), strict=True))
-        theta = np.linalg.solve(a.sum(0), b.sum(0))
-        replicates = theta + np.linalg.solve(a.sum(0), (b - a @ theta).T @ WEIGHTS.signs(BLOCKS)).T
-        np.testing.assert_allclose(gain.ensemble(gain.system()).replicates[:, : len(theta)], replicates, atol=1e-9)
+    gain = MatrixGain(D, WEIGHTS)
+    gain.update(METHODS["td"](sample, KAPPA), BLOCKS)
+    a, b = map(np.array, zip(*systems(method, dense, sample), strict=True))
+    theta = np.linalg.solve(a.sum(0), b.sum(0))
+    replicates = theta + np.linalg.solve(a.sum(0), (b - a @ theta).T @ WEIGHTS.signs(BLOCKS)).T
+    np.testing.assert_allclose(gain.ensemble(gain.system()).replicates, replicates[:, :D], atol=1e-9)
 
 
 def test_one_step_worked_by_hand():

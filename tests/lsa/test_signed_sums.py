@@ -32,6 +32,7 @@ def test_sparse_rows_dense_rows_and_totals_match_the_table(weights, n):
         total = np.ones_like(wanted)
         weights.add_signed_rows(total, form, values, blocks)
         np.testing.assert_allclose(total - 1, wanted, atol=1e-10)
+        np.testing.assert_allclose(weights.signed_sum(form, values, blocks, "cpu"), wanted, atol=1e-10)
     np.testing.assert_allclose(weights.signed_total(values, blocks), wanted.sum(axis=0), atol=1e-10)
 
 

@@ -1,1 +1,1 @@
-"""The Markov model that counts describe, for finite spaces."""
+"""TD with one feature for each state, solved from counts of the transitions. It serves finite spaces."""

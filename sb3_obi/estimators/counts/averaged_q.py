@@ -1,4 +1,4 @@
-"""Polyak-Ruppert averaged Q-learning (Li, Yang, Liang, Zhang and Jordan, 2023), keeping its path for random scaling."""
+"""Polyak-Ruppert averaged Q-learning (Li, Yang, Liang, Zhang and Jordan, 2023)."""
 
 import numpy as np
 
@@ -9,7 +9,10 @@ from sb3_obi.lsa.step_sizes import StepSize
 
 
 class AveragedQ:
-    """The table has a column for each action, then one for their maximum. A pair's step size follows its own visits.
+    """Q-learning that averages its iterates, and keeps their path for random scaling.
+
+    ``table`` has a column for each action, and then one for their maximum. The step size of a state and action follows
+    its own number of visits. ``lag`` gives the average, as in ``ScalarGain``.
 
     :param round_length: Targets use the table as it was at the start of each round of this many steps: one for each
         pair in the synchronous form, and 1 along a trajectory
@@ -24,6 +27,7 @@ class AveragedQ:
         self.path = IteratePath(self.table.size, step_size.burn_in)
 
     def update(self, states: Array, actions: Array, rewards: Array, next_states: Array, terminated: Array) -> None:
+        """Take one step of Q-learning for each transition."""
         pairs = states * (self.table.shape[1] - 1) + actions
         alphas = self.step_size(_visit_numbers(self.visits, read_only(pairs)))
         columns = (states, actions, rewards, next_states, self.gamma * ~terminated, alphas)
@@ -38,12 +42,14 @@ class AveragedQ:
         return max(self.n_steps - self.step_size.burn_in, 0)
 
     def ensemble(self) -> Ensemble:
+        """Return the averaged table, flattened, with the segments of its path as the deviations."""
         average = self.table - self.lag / max(self._n_averaged, 1)
         return Ensemble.of(average.ravel(), self.path.deviations(self.n_steps))
 
 
 @compiled
 def _visit_numbers(visits: Array, pairs: Array) -> Array:
+    """Add the pairs to ``visits``, and return which visit to its pair each step is, counted from 1."""
     numbers = np.empty(len(pairs))
     for i, pair in enumerate(pairs):
         visits[pair] += 1

@@ -1,4 +1,4 @@
-"""The counts as an estimator. One table serves every target, as it holds nothing of any policy."""
+"""The estimator for finite spaces, which joins the counts, their corrections and their guards."""
 
 from collections.abc import Callable
 from functools import partial
@@ -30,11 +30,12 @@ _TOO_LARGE = (
 
 
 def _corrected(bare: Fit, past: PastSums, solution: TabularSolution, start: Start | None) -> Fit:
+    """Return the fit with each pair's steps weighted for hidden state and for a behaviour that changes."""
     if past.is_full:
         return bare.refusing(_TOO_LARGE)
     if not len(past.keys):
         return bare
-    correction = past.correction(solution.model, solution.residuals(start))
+    correction = past.correction(solution.model, solution.residuals(start), solution.device)
     deviations = bare.deviations + correction.noise
     worth = min((bare.deviations.var() + 1e-300) / (deviations.var() + 1e-300), 1)
     fit = bare.revised(bare.value + correction.of_chances + correction.of_past, deviations, worth)
@@ -43,6 +44,8 @@ def _corrected(bare: Fit, past: PastSums, solution: TabularSolution, start: Star
 
 
 class CountsEstimator(Counts, Estimator):
+    """TD with one feature for each state. One table serves every target, as it holds nothing of any policy."""
+
     def add(self, target: Target, steps: Steps, window: Window) -> None:
         self.count(steps, target.observation_space, target.action_space)
 
@@ -60,12 +63,15 @@ class CountsEstimator(Counts, Estimator):
         return bool(n_starts and len(self.by_age) and self.by_age[0, 0] >= n_starts)
 
     def applies(self, target: Target, data: Data) -> bool:
-        """It needs the target's probabilities, and one time limit for all episodes."""
+        """Return whether the counts can be used: the target has probabilities, and all episodes share a time limit."""
         has_one_limit = data.episodes.endings.has_one_limit(data.as_seen(target).settings)
         return has_one_limit and self.values(target, data) is not None
 
     def solve(self, target: Target, data: Data, past: Callable[[], PastSums] | None = None) -> Solution:
-        """:param past: Gives the sums that correct the counts, unless they need no correction"""
+        """Return the target's solution. Call it only if the estimator ``applies``.
+
+        :param past: Returns the sums that correct the counts. None if they need no correction
+        """
         solution = self.values(target, data)
         assert solution is not None
 
@@ -90,7 +96,7 @@ class CountsEstimator(Counts, Estimator):
         return Solution(fit, solution.ensemble, solution.objectives)
 
     def _for_the_present(self, fit: Fit, solution: TabularSolution, start: Start | None, data: Data) -> Fit | None:
-        """Allow for a change in the env, and within each period for the past. None if there is only one period."""
+        """Return the fit with an allowance for a change in the env, or None if the data span only one period."""
         if (stored := self._stored_steps(solution.target, data)) is None:
             return None
         periods = data.periods(solution.target, lambda: stored.begins_block, int(solution.model.visits.sum()))
@@ -99,6 +105,7 @@ class CountsEstimator(Counts, Estimator):
         )
 
     def solve_optimal(self, target: Target, data: Data, evidence: Evidence) -> Solution:
+        """Return the solution for the best policy. It has no interval if the ``evidence`` shows hidden state."""
         solution = self.optimum(target, data)
 
         def fit(start: Start | None) -> Fit:
@@ -116,27 +123,31 @@ class CountsEstimator(Counts, Estimator):
         return Solution(fit, solution.ensemble)
 
     def n_unexplained_ends(self) -> float:
+        """Return how many episodes ended from a state and action that can also go on."""
         model = FittedModel(self)
         return float(model.count @ (~model.continues & (model.by_pair(model.continues) > 0)[model.pair]))
 
     def model(self, data: Data) -> FittedModel:
+        """Return the fitted model, which all targets share."""
         return data.once(FittedModel, lambda: FittedModel(self))
 
     def optimum(self, target: Target, data: Data) -> OptimalSolution:
+        """Return the optimal values in the fitted model."""
         return data.once(OptimalSolution, lambda: OptimalSolution(self.model(data), target, data.episodes))
 
     def values(self, target: Target, data: Data) -> TabularSolution | None:
-        """None if the target has no probabilities."""
+        """Return the target's values in the fitted model, or None if it has no probabilities."""
 
         def solve() -> TabularSolution | None:
             model = self.model(data)
-            chances = target_probabilities(model, target, model.states[model.pair_state], model.pair_action)
+            chances = target_probabilities(model, target)
             known = np.isfinite(chances).all()
             return TabularSolution(model, chances, data.as_seen(target), data.episodes) if known else None
 
         return data.once((TabularSolution, target.name), solve)
 
     def evidence(self, target: Target, data: Data) -> Evidence:
+        """Return the sums of the tests for hidden state, from the stored steps."""
         if (stored := self._stored_steps(target, data)) is None:
             return Evidence.none()
         return data.once((Evidence, target.name), lambda: stored.evidence(self.values(target, data)))

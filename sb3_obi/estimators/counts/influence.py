@@ -1,9 +1,9 @@
-"""What each stored step adds to the counts' estimate for its own period of training."""
+"""The influence of each stored step on the counts' estimate for its own period of training."""
 
 import numpy as np
+import pandas as pd
 
 from sb3_obi.common.arrays import Array
-from sb3_obi.core.numbering import Numbering
 from sb3_obi.estimators.base import Start
 from sb3_obi.estimators.change import Influence
 from sb3_obi.estimators.counts import past
@@ -12,19 +12,21 @@ from sb3_obi.estimators.counts.tabular import TabularSolution
 
 
 def influence(solution: TabularSolution, stored: StoredSteps, start: Start | None, periods: Array) -> Influence:
-    """A period's estimate weighs its own samples of each pair as ``past`` does, and adds its own starts' errors.
+    """Return what each of the latest steps adds to the estimate from its period alone.
 
-    The pairs that a period has tried stand in for those that it has not.
+    That estimate weights the period's samples of each pair as ``past`` does, and adds the errors of its starts.
+    The pairs that the period tried stand in for those that it did not.
+
+    :param periods: The period of each of the latest steps
     """
     model, residuals = solution.model, solution.residuals(start)
     latest = slice(-len(periods), None)
     steps, triples, pairs = stored.steps[latest], stored.triples[latest], stored.pairs[latest]
-    frequencies = model.pair_count / model.visits[model.pair_state]
-    log_probs = np.where(np.isnan(steps.log_probs), np.log(frequencies)[pairs], steps.log_probs)
+    log_probs = np.where(np.isnan(steps.log_probs), np.log(model.frequency)[pairs], steps.log_probs)
     ratios = solution.probabilities[pairs] * np.exp(-log_probs)
     # Within a period, the chances vary only as the agent learns, which tells nothing of the outcomes.
     features = past.features(steps, ratios, np.zeros(len(steps)), solution.target, np.ones(steps.envs.max() + 1))
-    cells = Numbering()(periods * len(model.pair_count) + pairs)[0]
+    cells = pd.factorize(periods * len(model.pair_count) + pairs)[0]
     weights = (past.coefficients(cells, features) * features).sum(axis=0)
     exposure = residuals.of_rewards[triples]
     covered = np.bincount(periods, weights * exposure) / (model.by_pair(residuals.of_rewards).sum() + 1e-300)

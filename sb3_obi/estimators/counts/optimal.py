@@ -1,4 +1,4 @@
-"""The optimal value of the fitted model, guarded against the upward bias of a maximum."""
+"""The optimal value of the fitted model, with guards for the upward bias of a maximum."""
 
 import math
 from functools import cached_property
@@ -12,19 +12,26 @@ from sb3_obi.core.guards import Fit, Include, Pad, RareOutcome, Unbounded
 from sb3_obi.core.settings import Settings
 from sb3_obi.core.target import Target
 from sb3_obi.estimators.base import Start
-from sb3_obi.estimators.counts.fitted_model import FittedModel
+from sb3_obi.estimators.counts.fitted_model import ROUNDING, FittedModel
 from sb3_obi.estimators.counts.loops import RULE_OF_THREE, novelty
-from sb3_obi.estimators.counts.tabular import COUNTS, TabularSolution
+from sb3_obi.estimators.counts.tabular import COUNTS, TabularSolution, mean_squared_errors
 from sb3_obi.inference.intervals import Interval
 from sb3_obi.lsa.ensemble import Ensemble
 
 _MISSED_BIAS = math.sqrt(2)
 """Where actions tie, the bootstrap finds only √2 − 1 of the bias of a maximum, and so misses √2 times what it finds."""
+_REPLICATE_TOLERANCE = 1e-4
+"""Replicates are solved to this share of the range of returns. They need less precision, and there are many."""
+_SWEEPS_PER_IMPROVEMENT = 31
+"""One sweep in this many looks at every action. The others follow only the best, which is far cheaper."""
+_MAX_SWEEPS = 1_000_000
+"""Planning stops here even if it has not converged, as it may not when gamma is very close to 1."""
 _MAXIMUM = "Widened because the best of several noisy actions looks better than it is."
 _UNTRIED = "Widened because actions that were seldom or never tried may be better, or worse, than they look."
 
 
 def check_plannable(settings: Settings, countable: bool) -> None:
+    """Raise ValueError unless the target "optimal" can be evaluated with these settings."""
     if not (countable and settings.scheme.has_ensemble and settings.gamma < 1):
         raise ValueError("the target 'optimal' needs finite spaces, gamma below 1 and a bootstrap interval")
     for name in ("method", "step_size", "features", "trace_decay", "estimand"):
@@ -33,7 +40,7 @@ def check_plannable(settings: Settings, countable: bool) -> None:
 
 
 class Planner:
-    """Solves the fitted model, or one with the same triples and other chances and rewards."""
+    """Finds the optimal values of the fitted model, or of one with the same triples but other chances and rewards."""
 
     def __init__(self, model: FittedModel, gamma: float) -> None:
         self.model = model
@@ -44,26 +51,37 @@ class Planner:
         first_triple = np.searchsorted(model.pair[self.order], np.arange(len(model.pair_state) + 1))
         self.layout = (first_pair, first_triple, model.successor[self.order])
 
-    def q_values(
-        self, chance: Array, reward: Array, elsewhere: Array, guess: Array, tolerance: float
+    def best(
+        self,
+        reward: Array,
+        elsewhere: Array,
+        chance: Array | None = None,
+        guess: Array | None = None,
+        tolerance: float | None = None,
     ) -> tuple[Array, Array]:
-        """Q* by pair and V* by state. ``elsewhere`` is what each state can get without any tried action."""
-        values = guess.copy()
+        """Return Q* by pair and V* by state.
+
+        :param reward: By triple
+        :param elsewhere: The value that each state can get without any tried action
+        :param chance: By triple; the fitted model's by default
+        :param guess: The values to start from; zero by default
+        :param tolerance: The error allowed in the values; only rounding by default
+        """
+        chance = self.model.chance if chance is None else chance
+        values = np.zeros(len(elsewhere)) if guess is None else guess.copy()
+        tolerance = tolerance or ROUNDING * np.abs(reward).max()
         rewards = np.bincount(self.model.pair, chance * reward)
         flow = (chance * self.discount)[self.order]
         q = np.empty(len(rewards))
-        _iterate(self.layout, flow, rewards, elsewhere, tolerance * (1 - self.gamma), values, q)
+        _iterate(self.layout, flow, rewards, elsewhere, tolerance * (1 - self.gamma) + 1e-300, values, q)
         return q, values
-
-    def best(self, reward: Array, elsewhere: Array) -> tuple[Array, Array]:
-        size = max(np.abs(reward).max(), 1e-300)
-        return self.q_values(self.model.chance, reward, elsewhere, np.zeros(len(elsewhere)), 1e-9 * size)
 
 
 class OptimalSolution:
-    """``Q*(s, a) = Σ_s′ P̂(s′|s, a) (r̂ + γ max Q*(s′, ·))``, less the bootstrap's bias ``mean_j V*ʲ − V*``.
+    """The optimal values of the fitted model, less the bootstrap's estimate of their bias, ``mean_j V*ʲ − V*``.
 
-    Two perturbed models give the interval's reach. With n a pair's count, and m that of its state's most-tried action:
+    The interval also reaches the optimal values of two perturbed models. With n a pair's count, s the standard
+    deviation of its outcomes, and m the count of its state's most-tried action, the pair gets:
 
         optimistic:   the highest return with chance 3/(n + 3) − 3/(m + 3), and a bonus of 2s (1/√n − 1/√m)
         pessimistic:  the lowest return with chance novelty / (3n + 3)
@@ -80,45 +98,43 @@ class OptimalSolution:
         self.greedy = TabularSolution(model, greedy, target, episodes)
         low, high = self.greedy.lowest, self.greedy.highest
 
-        # An untried action may lead to more than was ever seen, so allow it as much again.
         allowed = [
             model.counts.masks[s].sum() if s in model.counts.masks else model.counts.n_actions for s in model.states
         ]
         untried = model.by_state(np.ones(len(self.q))) < allowed
-        # The bootstrap speaks for each state's most-tried action. Any other is given the doubt that it has beyond that.
+        # The bootstrap allows for the uncertainty of each state's most-tried action. Others get the excess.
         n, most = model.pair_count, np.zeros(len(model.states))
         np.maximum.at(most, model.pair_state, n)
         most = most[model.pair_state]
         unseen = RULE_OF_THREE / (n + RULE_OF_THREE) - RULE_OF_THREE / (most + RULE_OF_THREE)
         noise = 2 * np.sqrt(self.greedy.variances) * (n**-0.5 - most**-0.5)
-        floor = np.where(model.visits > 0, -np.inf, low)
-        self.optimistic = self._perturbed(unseen, high, noise, np.where(untried, 2 * high - low, -np.inf))
+        # An untried action may lead to more than was ever seen, so it gets the highest return plus the range again.
+        self.ceiling = 2 * high - low
+        self.optimistic = self._perturbed(unseen, high, noise, np.where(untried, self.ceiling, -np.inf))
         # Among thinly sampled pairs, the best are those that have shown no bad outcome, and so no spread either.
-        self.pessimistic = self._perturbed(novelty(model) / (RULE_OF_THREE * (n + 1)), low, 0 * n, floor)
+        self.pessimistic = self._perturbed(novelty(model) / (RULE_OF_THREE * (n + 1)), low, 0, self.dead_ends + low)
 
-    def _perturbed(self, unseen: Array, extreme: float, bonus: Array, elsewhere: Array) -> tuple[Array, Array]:
-        """The optimum if each pair has an ``unseen`` chance of an ``extreme`` return, and a ``bonus`` besides."""
+    def _perturbed(self, unseen: Array, extreme: float, bonus: Array | float, elsewhere: Array) -> tuple[Array, Array]:
+        """Return Q* and V* if each pair has an ``unseen`` chance of an ``extreme`` return, and a ``bonus`` besides."""
         model, seen = self.model, (1 - unseen)[self.model.pair]
         reward = model.reward + (unseen * extreme + bonus)[model.pair] / seen
-        tolerance = 1e-9 * max(np.abs(reward).max(), 1e-300)
-        return self.planner.q_values(model.chance * seen, reward, elsewhere, self.values, tolerance)
+        return self.planner.best(reward, elsewhere, model.chance * seen, self.values)
 
     @cached_property
     def _replicates(self) -> tuple[Array, Array]:
-        """Each replicate's model is solved in full, so that it makes its own lucky choices."""
+        """Q* and V* of each replicate's model. Each is solved in full, so that it chooses its own best actions."""
         model = self.model
-        tolerance = 1e-4 * (self.greedy.highest - self.greedy.lowest) + 1e-300
+        tolerance = _REPLICATE_TOLERANCE * (self.greedy.highest - self.greedy.lowest)
         solutions = []
         for counts, rewards in model.counts.replicates():
             count = counts[model.is_move]
             chance = count / np.bincount(model.pair, count)[model.pair]
-            solutions.append(
-                self.planner.q_values(chance, rewards[model.is_move], self.dead_ends, self.values, tolerance)
-            )
+            solutions.append(self.planner.best(rewards[model.is_move], self.dead_ends, chance, self.values, tolerance))
         q, values = map(np.array, zip(*solutions, strict=True))
         return q, values
 
     def fit(self, start: Start | None) -> Fit:
+        """Return the optimal value from ``start``, or from the data's own starts."""
         fixed = self.greedy.fit(start)
         if not np.isfinite(fixed.deviations).all():
             return fixed
@@ -126,15 +142,16 @@ class OptimalSolution:
         replicates = self._replicates[1] @ c
         if start is None:
             errors = (self.values[self.model.start_state] - c @ self.values) / self.model.start_count.sum()
-            nothing = np.zeros(len(self.model.pair))
-            replicates += self.model.signed_sums(0 * self.model.pair, nothing, nothing, errors)[0]
+            replicates += self.model.noise(self.greedy.device, 0, 0, errors)
         guards = tuple(guard for guard in fixed.guards if isinstance(guard, RareOutcome | Unbounded))
-        low = self.greedy.lowest
-        high = 2 * self.greedy.highest - self.greedy.lowest
-        extremes = (c @ self.pessimistic[1] + never_met * low, c @ self.optimistic[1] + never_met * high)
+        extremes = (
+            c @ self.pessimistic[1] + never_met * self.greedy.lowest,
+            c @ self.optimistic[1] + never_met * self.ceiling,
+        )
         return self._guarded(float(c @ self.values), replicates, extremes, fixed).guarded(*guards)
 
     def q_fit(self, state: int, action: int) -> Fit:
+        """Return the fit of ``Q*(state, action)``."""
         model, n_columns = self.model, self.model.counts.weights.n_columns
         pairs = np.flatnonzero((model.states[model.pair_state] == state) & (model.pair_action == action))
         if not len(pairs):
@@ -151,6 +168,10 @@ class OptimalSolution:
 
     @staticmethod
     def _guarded(value: float, replicates: Array, extremes: tuple[float, ...], fixed: Fit) -> Fit:
+        """Return a fit without the bias of the maximum, which reaches the pessimistic and optimistic ``extremes``.
+
+        :param fixed: The fit of the greedy policy, taken as fixed. It gives the diagnostics
+        """
         bias = max(float(replicates.mean()) - value, 0)
         pessimistic, optimistic = extremes
         # The ends reach `pessimistic` and `optimistic` once the pads have been added.
@@ -164,28 +185,25 @@ class OptimalSolution:
         )
 
     def objectives(self, table: Array) -> dict[str, float]:
-        """The MSPBE and NEU of a flat Q-table whose rows end with their maximum."""
+        """Return the MSPBE and the NEU of a flat Q-table whose rows end with their maximum."""
         model, rows = self.model, table.reshape(self.model.counts.n_states, -1)[self.model.states]
-        errors = model.by_pair(self.greedy.outcomes(rows[:, -1])) - rows[model.pair_state, model.pair_action]
-        frequencies = model.pair_count / model.pair_count.sum()
-        return {"mspbe": float(frequencies @ errors**2), "neu": float(frequencies**2 @ errors**2)}
+        errors = model.by_pair(self.greedy.outcomes_under(rows[:, -1])) - rows[model.pair_state, model.pair_action]
+        return mean_squared_errors(model.pair_count / model.pair_count.sum(), errors)
 
     def ensemble(self) -> Ensemble:
-        theta = np.zeros(self.model.counts.n_states + 1)
-        deviations = np.zeros((len(theta), len(self._replicates[1])))
-        theta[self.model.states], deviations[self.model.states] = self.values, (self._replicates[1] - self.values).T
-        return Ensemble.of(theta[:-1], deviations[:-1])
+        """Return the optimal value of every state. States that were never met get 0."""
+        return self.model.ensemble(self.values, (self._replicates[1] - self.values).T, 0.0)
 
 
 @compiled
 def _iterate(
     layout: Arrays, flow: Array, rewards: Array, elsewhere: Array, tolerance: float, values: Array, q: Array
 ) -> None:
-    """Modified policy iteration, in place: one sweep over every action, then thirty over the best alone."""
+    """Run modified policy iteration (Puterman and Shin, 1978), updating ``values`` and ``q`` in place."""
     first_pair, first_triple, successor = layout
     choice = np.zeros(len(values), np.int64)
-    for sweep in range(1_000_000):
-        improving, change = sweep % 31 == 0, 0.0
+    for sweep in range(_MAX_SWEEPS):
+        improving, change = sweep % _SWEEPS_PER_IMPROVEMENT == 0, 0.0
         for state in range(len(values)):
             first, last = (
                 (first_pair[state], first_pair[state + 1]) if improving else (choice[state], choice[state] + 1)

@@ -1,4 +1,4 @@
-"""Correct the counts for what a state and action do not show: the episode's past, and the chance that the action had.
+"""A correction to the counts for what a state and action do not show: the episode's past, and the action's chance.
 
 The counts give every sample of a pair the same weight. The true weight of a step is ``γ^t ρ_0 ⋯ ρ_t``, which needs no
 Markov observations but is far noisier. The correction keeps the step's own ratio whole, and the earlier ones to first
@@ -13,9 +13,10 @@ A pair's weights add up to 1. If the observations are Markov and the env is stea
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
+import torch
 
 from sb3_obi.common.arrays import Array, Arrays, compiled, read_only
-from sb3_obi.core.numbering import Numbering
 from sb3_obi.core.target import Target
 from sb3_obi.core.transitions import Steps
 from sb3_obi.core.window import Window
@@ -23,23 +24,21 @@ from sb3_obi.estimators.base import Sums
 from sb3_obi.estimators.counts.fitted_model import FittedModel
 from sb3_obi.estimators.counts.table import MAX_BYTES, triple_keys
 from sb3_obi.estimators.counts.tabular import Residuals
+from sb3_obi.lsa.ensemble import weighted_sum
 
 N_FEATURES = 2
-"""Each step has two: v and v h."""
+"""A step's weight is linear in two features, v and v h."""
 
 
 def features(steps: Steps, ratios: Array, log_probs: Array, target: Target, carried: Array) -> Array:
-    """``v`` and ``v h`` for each step, as (2, steps).
+    """Return ``v`` and ``v h`` for each step, as (2, steps).
 
-    :param carried: Each env's h for its next step. It is updated
+    :param carried: Each env's h for its next step. It is updated in place
     """
     inverses = np.exp(-log_probs)
-    if target.settings.markov:
-        return np.array([inverses, np.zeros(len(steps))])
-    columns = (steps.envs, steps.times, steps.terminated | steps.truncated, ratios)
-    return np.array(
-        [inverses, inverses * _pasts(tuple(map(read_only, columns)), float(target.settings.gamma), carried)]
-    )
+    columns = tuple(map(read_only, (steps.envs, steps.times, steps.terminated | steps.truncated, ratios)))
+    pasts = 0 if target.settings.markov else _pasts(columns, float(target.settings.gamma), carried)
+    return np.array([inverses, inverses * pasts])
 
 
 @compiled
@@ -53,14 +52,19 @@ def _pasts(columns: Arrays, gamma: float, carried: Array) -> Array:
 
 
 def coefficients(groups: Array, sums: Array) -> Array:
-    """For each row, what its two features are multiplied by to give its weight within its group: (2, rows)."""
+    """Return the factors, (2, rows), that turn each row's two features into its weight within its group."""
     total, weighted = (np.bincount(groups, each)[groups] for each in sums)
     inverse = np.divide(1, total, np.zeros(len(total)), where=total > 0)
     return np.array([(1 - weighted * inverse) * inverse, inverse])
 
 
 class Correction(NamedTuple):
-    """What the weights add to the value for the actions' own chances and for the past, and to each replicate."""
+    """The change that the weights make to a fit.
+
+    :param of_chances: The change in the value from v, the actions' own chances
+    :param of_past: The further change from h, the past
+    :param noise: The change in each replicate's deviation
+    """
 
     of_chances: float
     of_past: float
@@ -68,7 +72,7 @@ class Correction(NamedTuple):
 
 
 class PastSums(Sums):
-    """For one target: the sums of the features over each distinct (state, action, next state).
+    """One target's sums of the two features over each distinct (state, action, next state).
 
     ``sums`` is (4, rows): the two features, and then each times the reward's excess over the row's ``first_rewards``.
     ``signed`` holds the same under each replicate's weights. It has the last two only once a reward has varied.
@@ -104,9 +108,10 @@ class PastSums(Sums):
                 target.weights.add_signed(self.signed[place], rows[used], terms[used], steps.blocks[used])
 
     def _log_probs(self, logged: Array, pairs: Array, target: Target) -> Array:
-        """Unknown ones are the frequencies in the first chunk that has any, or NaN for a pair that it lacks.
+        """Return the logged log-probabilities, with the actions' frequencies standing in for unknown ones.
 
-        They are not brought up to date, since in a sorted log they would then give away how an episode ends.
+        The frequencies come from the first chunk that needs them, and are NaN for a pair that it lacks. They are not
+        updated later, since in a sorted log they would then give away how an episode ends.
         """
         unknown = np.isnan(logged)
         if not unknown.any():
@@ -115,20 +120,21 @@ class PastSums(Sums):
             self.pairs, counts = np.unique(pairs[unknown], return_counts=True)
             states = np.unique(self.pairs // target.n_actions, return_inverse=True)[1]
             self.frequencies = counts / np.bincount(states, counts)[states]
-        places = np.minimum(np.searchsorted(self.pairs, pairs), len(self.pairs) - 1)
-        return np.where(
-            unknown, np.where(self.pairs[places] == pairs, np.log(self.frequencies)[places], np.nan), logged
-        )
+        log_frequencies = np.append(np.log(self.frequencies), np.nan)
+        return np.where(unknown, log_frequencies[pd.Index(self.pairs).get_indexer(pairs)], logged)
 
     def _rows(self, keys: Array, rewards: Array) -> Array:
-        numbering = Numbering()
-        numbering(self.keys)
-        rows, new = numbering(keys)
-        self.keys, self.first_rewards = np.append(self.keys, keys[new]), np.append(self.first_rewards, rewards[new])
+        """Return each key's row. New keys get new rows, with the reward at which they first come."""
+        n_known = len(self.keys)
+        rows, self.keys = pd.factorize(np.append(self.keys, keys))
+        rows = rows[n_known:]
+        is_new = np.flatnonzero(rows >= n_known)
+        firsts = is_new[np.unique(rows[is_new], return_index=True)[1]]
+        self.first_rewards = np.append(self.first_rewards, rewards[firsts])
         return rows
 
     def _make_room(self, target: Target, with_rewards: bool) -> bool:
-        """Grow the sums to a row for each key. Returns whether they still fit in this target's share of the limit."""
+        """Grow the sums to a row for each key, and return whether they fit in this target's share of the memory."""
         n_kinds, n_rows, n_columns = self.signed.shape
         shape = max(n_kinds, N_FEATURES * (1 + with_rewards)), len(self.keys), n_columns
         if np.prod(shape) * self.signed.itemsize > MAX_BYTES / target.n_targets:
@@ -146,7 +152,7 @@ class PastSums(Sums):
         if self.is_full or other.is_full:
             return self if self.is_full else other
         rows = self._rows(other.keys, other.first_rewards)
-        # Its excesses are over its own first rewards.
+        # The other sums measured each excess from their own first reward.
         shifts = other.first_rewards - self.first_rewards[rows]
         if not self._make_room(target, with_rewards=len(other.signed) > N_FEATURES or bool(shifts.any())):
             return self
@@ -158,22 +164,21 @@ class PastSums(Sums):
             self.signed[N_FEATURES:, rows] += shifts[:, None] * signed[:N_FEATURES]
         return self
 
-    def correction(self, model: FittedModel, residuals: Residuals) -> Correction:
+    def correction(self, model: FittedModel, residuals: Residuals, device: str) -> Correction:
+        """Return the change from weighting each pair's steps as the module describes, instead of equally."""
         triples = model.triples_of(self.keys)
         pairs, is_counted = model.pair[triples], model.count[triples] >= 1
         weights = coefficients(pairs, self.sums[:N_FEATURES] * is_counted) * is_counted
         of_rewards = residuals.of_rewards[triples]
         of_rows = residuals.of_triples[triples] + of_rewards * (self.first_rewards - model.reward[triples])
         factors = np.vstack([weights * of_rows, weights * of_rewards])
-        noise = (
-            np.tensordot(factors[: len(self.signed)].astype(np.float32), self.signed, 2) * model.counts.weights.scale
-        )
+        table = torch.as_tensor(self.signed, device="cpu").flatten(end_dim=1)
+        noise = weighted_sum(factors[: len(self.signed)].ravel(), table, device)[0] * model.counts.weights.scale
         # The counts' own noise is taken out for the pairs that are weighted anew.
         is_weighted = (np.bincount(pairs, is_counted, len(model.pair_count)) > 0)[model.pair] * (model.count >= 1)
         equal = is_weighted / model.pair_count[model.pair]
-        no_starts = np.zeros(len(model.start_state))
-        own = model.signed_sums(0 * model.pair, equal * residuals.of_triples, equal * residuals.of_rewards, no_starts)
+        own = model.noise(device, equal * residuals.of_triples, equal * residuals.of_rewards)
         inverses = self.sums[0] * is_counted
         means = np.bincount(pairs, inverses * of_rows + of_rewards * self.sums[N_FEATURES] * is_counted)
         of_chances = float(np.nansum(means / np.bincount(pairs, inverses)))
-        return Correction(of_chances, float((factors * self.sums).sum()) - of_chances, noise - own[0])
+        return Correction(of_chances, float((factors * self.sums).sum()) - of_chances, noise.numpy(force=True) - own)

@@ -1,4 +1,4 @@
-"""A policy that was trained on the data which judge it has been fitted to their luck, and looks too good."""
+"""A correction for selection bias: a policy that was trained on the data has fitted their noise, and looks too good."""
 
 from dataclasses import replace
 
@@ -16,32 +16,32 @@ def without_selection_bias(
 ) -> Fit:
     """Shrink each action's value towards its state's, as empirical Bayes does (Efron and Morris, 1973).
 
-    A posterior mean does not care how the policy was chosen. An action with n samples keeps ``1 − B`` of its own
-    value, ``B = 1 / (1 + nλ)``, which is the same as taking another of the state's actions with chance B:
+    A posterior mean is not biased by how the policy was chosen. An action with n samples keeps ``1 − B`` of
+    its own value, where ``B = 1 / (1 + nλ)``. That is as if the policy chose at random with chance B:
 
         bias = value(π) − value((1 − B) π + B π̄),    π̄ ∝ n B
 
     A policy may also know more than these data show, so the interval spans both values.
 
-    :param value: That of the bare counts
-    :param in_training: The policy is a model that moves by small steps. Any other may have sought out the luckiest of
-        the rarely tried actions, which are often worse than the rest, so it gets an interval only if the bias is small
+    :param value: The value from the counts, before any correction
+    :param in_training: Whether the policy is a model that moves by small steps. Any other policy may have picked the
+        rarely tried actions that happened to do best, so it gets an interval only if the bias is small
     """
     if fit.refusal:
         return fit
     model, state = solution.model, solution.model.pair_state
-    q = model.by_pair(solution.outcomes(solution.next_values))
+    q = model.by_pair(solution.outcomes)
     shrinkage = 1 / (1 + model.pair_count * _signal_to_noise(model, q, solution.variances))
     usual = model.normalized(model.pair_count * shrinkage)
     share = solution.share * (1 - shrinkage) + model.by_state(solution.share * shrinkage)[state] * usual
-    bias = max(value - solution.value_under(share, start), 0)
+    bias = max(value - solution.value_in(solution.chain_of(share), start), 0)
     if not in_training and bias > fit.deviations.std():
         return replace(fit, value=fit.value - bias).refusing(HOLD_OUT)
     return replace(fit, value=fit.value - bias / 2).guarded(Pad(bias / 2, bias / 2, SELECTION))
 
 
 def _signal_to_noise(model: FittedModel, q: Array, variances: Array) -> float:
-    """λ: the variance between a state's actions over that within one, by analysis of variance pooled over states."""
+    """Return λ, the variance between a state's actions over that within one, by ANOVA pooled over the states."""
     n, visits = model.pair_count, np.maximum(model.visits, 1)
     n_actions = model.by_state(np.ones(len(n)))
     between = model.by_state(n * (q - (model.by_state(n * q) / visits)[model.pair_state]) ** 2)

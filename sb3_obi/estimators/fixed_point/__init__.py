@@ -1,1 +1,1 @@
-"""TD's fixed point, as published."""
+"""The TD methods as published, which estimate TD's fixed point for a set of features."""

@@ -1,4 +1,4 @@
-"""The published estimators: a TD method run on the stream as it comes, which finds TD's fixed point."""
+"""The estimator that runs a TD method on the stream as it comes, and so finds TD's fixed point."""
 
 import math
 
@@ -23,14 +23,21 @@ from sb3_obi.policies.base import Memory
 
 FIXED_POINT = "fixed point"
 _MOST_SCALAR_PARAMETERS = 50_000_000
+"""The most parameters of scalar steps, over all replicates. With their running average they take 800 MB."""
+_RECENT_STEPS = 256
+"""How many of the latest steps' features are kept, to see whether the values have diverged."""
+_DIVERGED_FACTOR = 10
+"""Values count as diverged beyond this multiple of the largest possible one. Early iterates may overshoot by less."""
 DIVERGED = "The iterates diverged. Leave out step_size, make it smaller, or use method='tdc'."
 
 
 def n_scalar_parameters(target: Target) -> int:
+    """Return the number of features that scalar steps use for this target."""
     return FixedPointLearner(target, scalar=True).features(target, spaces.examples(target.observation_space, 2)).dim
 
 
 def check_sizes(target: Target) -> None:
+    """Raise ValueError if the target's traces or scalar steps would take too much memory."""
     step_size = target.settings.step_size
     if step_size is None and not target.settings.trace_decay:
         return
@@ -46,7 +53,10 @@ def check_sizes(target: Target) -> None:
 
 
 class FixedPointLearner(Estimator):
-    """Feeds one gain. Under the matrix gain every method gives TD's ensemble, so that system is solved."""
+    """Turns steps into LSA observations, and feeds them to a scalar gain or to the matrix gain.
+
+    Under the matrix gain every method has the same ensemble as TD, so TD's smaller system is the one solved.
+    """
 
     def __init__(self, target: Target, scalar: bool) -> None:
         self.scalar, self.stamp = scalar, target.stamp()
@@ -57,12 +67,13 @@ class FixedPointLearner(Estimator):
         self.policy_state: Memory = {}
         self.largest_reward = 0.0
         self.traces = np.zeros((0, 0))
-        # These get their size with the gain: the second moment with a matrix gain, the features with a scalar one.
+        # These are sized by the first steps. A matrix gain needs the second moment, and a scalar one recent features.
         self.starts = Starts(0, target.weights)
         self.second_moment = np.zeros((0, 0))
         self.recent_features: Rows | None = None
 
     def features(self, target: Target, observations: Array) -> Rows:
+        """Return the user's features; else one-hot codes on finite spaces, and the default features on others."""
         space = target.observation_space
         if target.settings.features is not None:
             return Rows.dense(user_features(target, observations))
@@ -73,12 +84,12 @@ class FixedPointLearner(Estimator):
         return Rows.dense(self.feature_map(inputs, np.ones((len(inputs), 1))))
 
     def _behavior(self, target: Target, steps: Steps) -> Array:
-        """Log-probabilities, with the frequencies so far standing in for any that finite data lack."""
+        """Return the behaviour's log-probabilities. On finite spaces, frequencies so far stand in for unknown ones."""
         unknown = np.isnan(steps.log_probs)
         if not (self.finite and unknown.any()):
             return steps.log_probs
-        states = spaces.to_indices(target.observation_space, steps.observations)
-        pairs = states * int(spaces.size(target.action_space)) + spaces.to_indices(target.action_space, steps.actions)
+        states, actions, *_ = steps.indices(target.observation_space, target.action_space)
+        pairs = states * target.n_actions + actions
 
         def totals(keys: Array) -> Array:
             distinct, position, counts = np.unique(keys, return_inverse=True, return_counts=True)
@@ -86,6 +97,7 @@ class FixedPointLearner(Estimator):
                 self.pair_counts[key] = self.pair_counts.get(key, 0) + count
             return np.array([self.pair_counts[key] for key in distinct.tolist()])[position]
 
+        # States are counted under negative keys.
         return np.where(unknown, np.log(totals(pairs) / totals(-1 - states)), steps.log_probs)
 
     def _begin(self, target: Target, dim: int) -> MatrixGain | ScalarGain:
@@ -108,7 +120,7 @@ class FixedPointLearner(Estimator):
         )
 
     def sample(self, target: Target, steps: Steps) -> tuple[Steps, Sample] | None:
-        """Of the steps that have a valid ratio, if there are any."""
+        """Return the steps that have a valid importance ratio, with their features; or None if there are none."""
         ratios = target.ratios(steps, self.stamp, self.policy_state, self._behavior(target, steps))
         if np.isnan(ratios).any():
             steps, ratios = steps[~np.isnan(ratios)], ratios[~np.isnan(ratios)]
@@ -132,7 +144,7 @@ class FixedPointLearner(Estimator):
             observations = td(sample)
         if isinstance(self.gain, ScalarGain):
             self.gain.update(observations, steps.blocks)
-            self.recent_features = phi[np.arange(max(len(phi) - 256, 0), len(phi))]
+            self.recent_features = phi[np.arange(len(phi))[-_RECENT_STEPS:]]
         else:
             self.gain.update(observations, steps.blocks, device := target.settings.device)
             self.second_moment = np.asarray(self.second_moment + product(phi.matrix().T, phi.matrix(), device))
@@ -144,17 +156,24 @@ class FixedPointLearner(Estimator):
         self.traces, self.policy_state = np.zeros((0, 0)), {}
         if isinstance(self.gain, MatrixGain):
             self.starts.settle(self.gain.theta)
+            # The machine that receives the sums may have no GPU.
+            self.gain.noise = self.gain.noise.cpu()
 
     def merged(self, other: "FixedPointLearner", order: Array, target: Target) -> "FixedPointLearner":
-        if isinstance(other.gain, MatrixGain):
-            other.gain.noise = other.gain.noise[:, order]
-            other.starts.reorder(order)
-        if not (isinstance(self.gain, MatrixGain) and isinstance(other.gain, MatrixGain)):
-            return other if self.gain is None else self
-        basis = self.feature_map.basis_from(other.feature_map, 1) if self.feature_map and other.feature_map else None
-        self.gain.absorb(other.gain, basis)
-        self.starts.absorb(other.starts, basis)
-        self.second_moment += other.second_moment if basis is None else basis @ other.second_moment @ basis.T
+        if not isinstance(other.gain, MatrixGain):
+            return self
+        other.gain.noise = other.gain.noise[:, order]
+        other.starts.reorder(order)
+        if not isinstance(self.gain, MatrixGain):
+            return other
+        if self.feature_map and other.feature_map:
+            basis = self.feature_map.basis_from(other.feature_map)
+            other.gain.change_basis(basis)
+            other.starts.total = basis @ other.starts.total
+            other.second_moment = basis @ other.second_moment @ basis.T
+        self.gain.absorb(other.gain)
+        self.starts.absorb(other.starts)
+        self.second_moment += other.second_moment
         self.largest_reward = max(self.largest_reward, other.largest_reward)
         return self
 
@@ -190,7 +209,7 @@ class FixedPointLearner(Estimator):
                 deviations,
                 data.episodes.n_blocks,
                 tuple(guards),
-                objectives_at(ensemble.theta.numpy()),
+                objectives_at(ensemble.theta.numpy(force=True)),
                 estimator=FIXED_POINT,
             )
             if system is not None and math.isfinite(value) and not system.determines(c):
@@ -204,5 +223,5 @@ class FixedPointLearner(Estimator):
         if not isinstance(self.gain, ScalarGain) or self.recent_features is None:
             return False
         at_first = np.abs(self.recent_features @ self.gain.step_size.first_iterate(len(ensemble.theta))).max()
-        limit = 10 * (at_first + self.largest_reward * target.settings.time_scale)
+        limit = _DIVERGED_FACTOR * (at_first + self.largest_reward * target.settings.time_scale)
         return not np.abs(self.recent_features @ ensemble.theta.numpy()).max() <= limit
