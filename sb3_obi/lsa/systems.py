@@ -10,8 +10,10 @@ from scipy.sparse import linalg
 
 from sb3_obi.common.arrays import Array
 
-_PRECISION = 1e-11
-"""The relative error that counts as rounding. It leaves double precision five digits of room."""
+_RANK_TOLERANCE = 1e-12
+"""A singular value below this share of the largest is taken for rounding error."""
+_RESIDUAL_TOLERANCE = 1e-10
+"""The relative residual at which an iterative solution is accepted. The methods aim ten times lower."""
 _NEGLIGIBLE_SHARE = 1e-3
 """The share of a vector's length that may lie outside the span of the data, to allow for single-precision features."""
 _LARGEST_DIRECT_SOLVE = 1000
@@ -53,8 +55,10 @@ def _pseudo_inverse(array: Array, device: str) -> Array:
     """Return the pseudo-inverse. A well-conditioned matrix is simply inverted, which is ten times as fast."""
     matrix = torch.tensor(array, device=device)
     inverse, singular = torch.linalg.inv_ex(matrix)
-    is_sound = not singular and matrix.norm() * inverse.norm() < 1 / _PRECISION
-    return cast(torch.Tensor, inverse if is_sound else torch.linalg.pinv(matrix, rtol=_PRECISION)).numpy(force=True)
+    is_sound = not singular and matrix.norm() * inverse.norm() < 1 / _RANK_TOLERANCE
+    return cast(torch.Tensor, inverse if is_sound else torch.linalg.pinv(matrix, rtol=_RANK_TOLERANCE)).numpy(
+        force=True
+    )
 
 
 class SparseSystem:
@@ -73,7 +77,7 @@ class SparseSystem:
             matrix = self._matrix.T if transposed else self._matrix
             # BiCGSTAB is several times as fast as LGMRES, but it can break down, and even report success wrongly.
             for method in (linalg.bicgstab, linalg.lgmres):
-                solution = method(matrix, right, rtol=_PRECISION, maxiter=_MAX_ITERATIONS)[0]
-                if np.linalg.norm(matrix @ solution - right) <= 10 * _PRECISION * np.linalg.norm(right):
+                solution = method(matrix, right, rtol=_RESIDUAL_TOLERANCE / 10, maxiter=_MAX_ITERATIONS)[0]
+                if np.linalg.norm(matrix @ solution - right) <= _RESIDUAL_TOLERANCE * np.linalg.norm(right):
                     return np.asarray(solution)
         return np.asarray(self._factors.solve(right, "T" if transposed else "N"))

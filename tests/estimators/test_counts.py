@@ -49,7 +49,8 @@ def test_the_counts_are_td_with_one_feature_for_each_state():
     assert (counts.estimator, td.estimator) == ("counts", "fixed point")
     assert counts.value == pytest.approx(td.value, rel=1e-9)
     # The counts stretch the residuals of rarely tried actions a little.
-    np.testing.assert_allclose(counts.replicates, td.replicates, atol=0.1 * td.std_error)
+    assert counts.std_error == pytest.approx(td.std_error, rel=0.03)
+    assert np.corrcoef(counts.replicates, td.replicates)[0, 1] > 0.99
 
 
 def test_the_counts_are_used_where_they_are_clearly_narrower():

@@ -121,7 +121,7 @@ class PastSums(Sums):
             states = np.unique(self.pairs // target.n_actions, return_inverse=True)[1]
             self.frequencies = counts / np.bincount(states, counts)[states]
         log_frequencies = np.append(np.log(self.frequencies), np.nan)
-        return np.where(unknown, log_frequencies[pd.Index(self.pairs).get_indexer(pairs)], logged)
+        return np.where(unknown, log_frequencies[pd.Index(self.pairs).get_indexer(pd.Index(pairs))], logged)
 
     def _rows(self, keys: Array, rewards: Array) -> Array:
         """Return each key's row. New keys get new rows, with the reward at which they first come."""

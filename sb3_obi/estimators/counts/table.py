@@ -225,7 +225,8 @@ def _slot(slots: Array, keys: Array, key: int) -> np.uint64:
     """Return the slot that holds the row of ``key``, or the empty one where it belongs.
 
     This hash table saves a tenth of the time of evaluating a long log under stated assumptions. For a million steps of
-    Sepsis, which take about 30 ms, it finds the rows in 0.7 ms, and a growing ``pandas.Index`` takes 4.1 ms.
+    Sepsis, which take 35 ms, it finds the rows in 0.7 ms. A growing ``pandas.Index`` takes 4.1 ms, and 1.1 ms more to
+    be given the keys as an array.
     """
     last = np.uint64(len(slots) - 1)
     slot = ((np.uint64(key) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32)) & last

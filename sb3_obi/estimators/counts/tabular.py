@@ -153,7 +153,7 @@ class TabularSolution:
     @cached_property
     def visits(self) -> Array:
         """The discounted number of visits to each state, from the data's own starts."""
-        return self._visited(self.model.start_distribution)[0].sum(axis=0)
+        return np.asarray(self._visited(self.model.start_distribution)[0].sum(axis=0))
 
     @cached_property
     def _lost_variances(self) -> Array:
