@@ -13,7 +13,6 @@ A pair's weights add up to 1. If the observations are Markov and the env is stea
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
 
 from sb3_obi.common.arrays import Array, Arrays, compiled, read_only
@@ -22,7 +21,7 @@ from sb3_obi.core.transitions import Steps
 from sb3_obi.core.window import Window
 from sb3_obi.estimators.base import Sums
 from sb3_obi.estimators.counts.fitted_model import FittedModel
-from sb3_obi.estimators.counts.table import MAX_BYTES, triple_keys
+from sb3_obi.estimators.counts.table import MAX_BYTES, find, triple_keys
 from sb3_obi.estimators.counts.tabular import Residuals
 from sb3_obi.lsa.ensemble import weighted_sum
 
@@ -96,8 +95,9 @@ class PastSums(Sums):
         self.carried = np.append(self.carried, np.ones(max(int(steps.envs.max()) + 1 - len(self.carried), 0)))
         keys, pairs = triple_keys(steps, target.observation_space, target.action_space)
         log_probs = self._log_probs(steps.log_probs, pairs, target)
-        ratios = np.nan_to_num(target.ratios(steps, self.stamp, {}, log_probs), nan=1.0)
-        of_steps = features(steps, ratios, np.nan_to_num(log_probs), target, self.carried)
+        ratios = target.ratios(steps, self.stamp, {}, log_probs)
+        ratios = np.where(np.isnan(ratios), 1.0, ratios)
+        of_steps = features(steps, ratios, np.where(np.isnan(log_probs), 0, log_probs), target, self.carried)
         rows = self._rows(keys, steps.rewards)
         excesses = steps.rewards - self.first_rewards[rows]
         if not self._make_room(target, with_rewards=bool(excesses.any())):
@@ -121,16 +121,16 @@ class PastSums(Sums):
             states = np.unique(self.pairs // target.n_actions, return_inverse=True)[1]
             self.frequencies = counts / np.bincount(states, counts)[states]
         log_frequencies = np.append(np.log(self.frequencies), np.nan)
-        return np.where(unknown, log_frequencies[pd.Index(self.pairs).get_indexer(pd.Index(pairs))], logged)
+        return np.where(unknown, log_frequencies[find(pairs, self.pairs)], logged)
 
     def _rows(self, keys: Array, rewards: Array) -> Array:
         """Return each key's row. New keys get new rows, with the reward at which they first come."""
-        n_known = len(self.keys)
-        rows, self.keys = pd.factorize(np.append(self.keys, keys))
-        rows = rows[n_known:]
-        is_new = np.flatnonzero(rows >= n_known)
-        firsts = is_new[np.unique(rows[is_new], return_index=True)[1]]
-        self.first_rewards = np.append(self.first_rewards, rewards[firsts])
+        rows = find(keys, self.keys)
+        unknown = np.flatnonzero(rows < 0)
+        new, firsts, places = np.unique(keys[unknown], return_index=True, return_inverse=True)
+        rows[unknown] = len(self.keys) + places
+        self.keys = np.append(self.keys, new)
+        self.first_rewards = np.append(self.first_rewards, rewards[unknown[firsts]])
         return rows
 
     def _make_room(self, target: Target, with_rewards: bool) -> bool:

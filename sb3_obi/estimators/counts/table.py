@@ -196,6 +196,11 @@ def triple_keys(steps: Steps, observation_space: Space, action_space: Space) -> 
     return _key(states, actions, next_states, terminated, sizes), states * sizes[1] + actions
 
 
+def find(wanted: Array, keys: Array) -> Array:
+    """Return the place of each wanted key among the distinct ``keys``, or −1."""
+    return _rows_of(_index(keys, 4 << len(keys).bit_length()), keys, wanted)
+
+
 def _resized(table: Array | torch.Tensor, n_rows: int) -> Array:
     """Return a copy with ``n_rows``. NumPy's zeros take no memory until they are written, unlike torch's."""
     kept = np.asarray(table[:n_rows])
