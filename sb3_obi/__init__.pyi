@@ -5,7 +5,7 @@ from .core.comparison import Ranking as Ranking
 from .core.comparison import compare as compare
 from .core.comparison import rank as rank
 from .core.estimate import Estimate as Estimate
-from .core.transitions import Transitions as Transitions
+from .core.stream.transitions import Transitions as Transitions
 from .evaluator.evaluator import Evaluator as Evaluator
 from .evaluator.merge import merge as merge
 from .federated.sgd import local_sgd as local_sgd

@@ -12,7 +12,7 @@ from sb3_obi.callbacks.budget import Lengths
 from sb3_obi.common.generators import global_generators_kept
 from sb3_obi.core.estimate import PLAYED, Estimate
 from sb3_obi.core.settings import Settings
-from sb3_obi.core.transitions import Transitions
+from sb3_obi.core.stream.transitions import Transitions
 from sb3_obi.estimators.scores.return_recorder import ReturnRecorder
 from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.policies.base import Policy

@@ -12,7 +12,7 @@ from sb3_obi.core.estimate import Estimate
 from sb3_obi.core.guards import Pad
 from sb3_obi.core.returns import NEVER_HAPPENED, Returns
 from sb3_obi.core.settings import NO_LIMIT, Settings
-from sb3_obi.core.transitions import Transitions
+from sb3_obi.core.stream.transitions import Transitions
 from sb3_obi.sources.live.monitored import EpisodeSums, MonitorView
 
 _OUTLASTED = "Widened for episodes under way that have outlasted all the finished ones, which are thus the short ones."

@@ -21,7 +21,7 @@ from sb3_obi.core.guards import Fit
 from sb3_obi.core.metrics import RETURN, REWARD, name_of
 from sb3_obi.core.ratio_cache import RatioCache
 from sb3_obi.core.settings import LEAST_HISTORY_BYTES, NO_LIMIT
-from sb3_obi.core.transitions import Transitions
+from sb3_obi.core.stream.transitions import Transitions
 from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.policies import conversion
 from sb3_obi.policies.base import Policy

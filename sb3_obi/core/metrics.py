@@ -7,7 +7,7 @@ import numpy as np
 
 from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array, finite
-from sb3_obi.core.transitions import Transitions
+from sb3_obi.core.stream.transitions import Transitions
 
 Metric = str | Callable[[Any, Any, float, Any, Mapping[str, Any]], float]
 """A name, a key of ``info``, or a function of a step's observation, action, reward, next observation and info."""

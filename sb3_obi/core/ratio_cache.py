@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from sb3_obi.common.arrays import Array
-from sb3_obi.core.transitions import Steps
+from sb3_obi.core.stream.transitions import Steps
 
 _MOST_ROWS = 2**19
 """This many ratios take 4 MB, and are several times the steps that are usually stored."""

@@ -78,7 +78,7 @@ class Settings:
     :param n_bootstrap: The number of replicates
     :param confidence_level: The chance that the interval holds the truth
     :param seed: Seeds the bootstrap. No global generator is used
-    :param device: Where dense features are solved, the learned model runs, and ``ensemble()`` is put
+    :param device: Where the replicates are worked out, dense features are solved and the learned model runs
     :param markov: State that an observation holds all that matters of the episode's past. On finite spaces, the
         interval is then narrower
     :param stationary: State that the env stays the same throughout the training or the log. The interval is then

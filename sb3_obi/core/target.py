@@ -12,7 +12,7 @@ from sb3_obi.common.arrays import Array
 from sb3_obi.common.spaces import Space
 from sb3_obi.core.ratio_cache import RatioCache
 from sb3_obi.core.settings import Settings
-from sb3_obi.core.transitions import Steps
+from sb3_obi.core.stream.transitions import Steps
 from sb3_obi.lsa.weights import Weights
 from sb3_obi.policies.base import MOST_CHANCES, Context, Memory, Policy
 from sb3_obi.policies.stand_ins import LoggedBehavior

@@ -8,12 +8,12 @@ from typing import Self, TypeVar, cast
 import numpy as np
 
 from sb3_obi.common.arrays import Array
-from sb3_obi.core.balance import equal_shares
-from sb3_obi.core.episodes import Episodes
 from sb3_obi.core.guards import Fit
+from sb3_obi.core.stream.balance import equal_shares
+from sb3_obi.core.stream.episodes import Episodes
+from sb3_obi.core.stream.transitions import Steps
+from sb3_obi.core.stream.window import Window
 from sb3_obi.core.target import Target
-from sb3_obi.core.transitions import Steps
-from sb3_obi.core.window import Window
 from sb3_obi.estimators.change import Influence, allowing_for_change, periods_of
 from sb3_obi.lsa.ensemble import Ensemble
 

@@ -7,13 +7,13 @@ from typing import cast
 import numpy as np
 from scipy import special
 
-from sb3_obi.core.episodes import OUT_OF_ORDER, Episodes
 from sb3_obi.core.guards import Binomial, Cover, Fit, Include, Remark, Unbounded, Within, clearly_narrower
 from sb3_obi.core.metrics import SUCCESS
 from sb3_obi.core.returns import RATE
 from sb3_obi.core.settings import Settings
+from sb3_obi.core.stream.episodes import OUT_OF_ORDER, Episodes
+from sb3_obi.core.stream.window import USUAL_STEPS
 from sb3_obi.core.target import Target
-from sb3_obi.core.window import USUAL_STEPS
 from sb3_obi.estimators.base import Start
 from sb3_obi.estimators.scores.distance import SAME_POLICY
 from sb3_obi.estimators.scores.stream import ScoreStream

@@ -20,8 +20,8 @@ from sb3_obi.core.guards import Fit
 from sb3_obi.core.metrics import Metric
 from sb3_obi.core.returns import NEVER_HAPPENED
 from sb3_obi.core.settings import Features, Keywords, Settings
+from sb3_obi.core.stream.transitions import Transitions
 from sb3_obi.core.target import Target, can_count
-from sb3_obi.core.transitions import Transitions
 from sb3_obi.estimators.base import Start
 from sb3_obi.estimators.counts.estimator import CountsEstimator
 from sb3_obi.estimators.counts.missing import Gaps

@@ -9,10 +9,10 @@ import numpy as np
 from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array
 from sb3_obi.core.policy_on_data import Occupancy, PolicyOnData
-from sb3_obi.core.successors import expanded
+from sb3_obi.core.stream.successors import expanded
+from sb3_obi.core.stream.transitions import Steps
+from sb3_obi.core.stream.window import Window
 from sb3_obi.core.target import MAX_ACTIONS, Target
-from sb3_obi.core.transitions import Steps
-from sb3_obi.core.window import Window
 from sb3_obi.estimators.counts.tabular import TabularSolution, target_table
 from sb3_obi.evaluator.snapshot import Snapshot
 from sb3_obi.policies.base import Policy

@@ -7,10 +7,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from sb3_obi.core.episodes import Episodes
+from sb3_obi.core.stream.episodes import Episodes
+from sb3_obi.core.stream.transitions import Steps
+from sb3_obi.core.stream.window import Window
 from sb3_obi.core.target import Target
-from sb3_obi.core.transitions import Steps
-from sb3_obi.core.window import Window
 from sb3_obi.estimators.base import Sums
 from sb3_obi.estimators.counts.estimator import CountsEstimator
 from sb3_obi.estimators.counts.evidence import Evidence

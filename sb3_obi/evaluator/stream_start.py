@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from sb3_obi.core.episodes import Episodes
-from sb3_obi.core.reset_rows import reset_steps
-from sb3_obi.core.transitions import Steps
-from sb3_obi.core.window import Window
+from sb3_obi.core.stream.episodes import Episodes
+from sb3_obi.core.stream.reset_rows import reset_steps
+from sb3_obi.core.stream.transitions import Steps
+from sb3_obi.core.stream.window import Window
 
 _MOST_STEPS = 4096
 """Such rows follow every end, so the first few episodes show them."""

@@ -5,8 +5,8 @@ import copy
 import numpy as np
 
 from sb3_obi.core.settings import Settings
+from sb3_obi.core.stream.window import Window
 from sb3_obi.core.target import Target
-from sb3_obi.core.window import Window
 from sb3_obi.estimators.counts.evidence import Evidence
 from sb3_obi.estimators.model.estimator import LearnedModel
 from sb3_obi.evaluator.kinds import new_sums

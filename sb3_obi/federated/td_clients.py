@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from sb3_obi.common.arrays import Array
-from sb3_obi.core.endings import DOUBTFUL
-from sb3_obi.core.episodes import OUT_OF_ORDER, Episodes, episode_numbers
 from sb3_obi.core.methods import Sample, td
+from sb3_obi.core.stream.endings import DOUBTFUL
+from sb3_obi.core.stream.episodes import OUT_OF_ORDER, Episodes, episode_numbers
+from sb3_obi.core.stream.transitions import Steps, Transitions
 from sb3_obi.core.target import Target
-from sb3_obi.core.transitions import Steps, Transitions
 from sb3_obi.estimators.fixed_point.learner import FixedPointLearner
 from sb3_obi.federated.rounds import STEP_SHARES, Round
 from sb3_obi.lsa.observations import Observations

@@ -12,7 +12,7 @@ from sb3_obi.common.arrays import Array, check_choice, check_count, check_real
 from sb3_obi.common.spaces import Batch, Space
 from sb3_obi.core.estimate import NO_GAIN, Estimate
 from sb3_obi.core.guards import Fit, Include, Unbounded
-from sb3_obi.core.transitions import Transitions
+from sb3_obi.core.stream.transitions import Transitions
 from sb3_obi.envs.tables import TransitionTable
 from sb3_obi.estimators.counts.averaged_q import AveragedQ
 from sb3_obi.estimators.counts.fitted_model import FittedModel

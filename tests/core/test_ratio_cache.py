@@ -13,7 +13,6 @@ from stable_baselines3.common.noise import NormalActionNoise, VectorizedActionNo
 from sb3_obi import Evaluator, ModelPolicy, PolicyEvaluationCallback, Transitions
 from sb3_obi.callbacks import training_evaluator
 from sb3_obi.common import spaces
-from sb3_obi.core.numbering import Numbering
 from sb3_obi.core.ratio_cache import RatioCache
 from sb3_obi.policies.sb3.acting import ActingPolicy
 from tests.helpers import Hook, quick_ppo, small
@@ -35,13 +34,6 @@ def assert_as_afresh(target, batches):
     assert len({ratios.tobytes() for ratios in afresh}) == len(batches)
     for _ in range(2):
         np.testing.assert_array_equal([target.ratios_of_parts([steps]) for steps in batches], afresh)
-
-
-def test_keys_keep_their_numbers_as_the_table_grows():
-    numbering, keys = Numbering(), np.random.default_rng(0).integers(-5000, 5000, 20_000) * 2**40
-    numbers = np.concatenate([numbering(part)[0] for part in np.array_split(keys, 50)])
-    firsts = dict.fromkeys(keys.tolist())
-    np.testing.assert_array_equal(np.array(list(firsts))[numbers], keys)
 
 
 @pytest.mark.parametrize("algorithm", [PPO, RecurrentPPO])

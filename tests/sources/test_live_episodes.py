@@ -10,7 +10,7 @@ from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_obi import Evaluator, PolicyEvaluationCallback, Transitions, compare, evaluate
-from sb3_obi.core.balance import LengthsByEnv
+from sb3_obi.core.stream.balance import LengthsByEnv
 from tests.helpers import RUNS, STATED, Coin, assert_all_hold, assert_covers, quick_ppo
 
 FINITE, BOX = gym.spaces.Discrete(2), gym.spaces.Box(0, 1, (1,))

@@ -7,9 +7,9 @@ import numpy as np
 
 from sb3_obi.common.arrays import Array
 from sb3_obi.core.guards import Fit, Pad
+from sb3_obi.core.stream.transitions import Steps
+from sb3_obi.core.stream.window import Window
 from sb3_obi.core.target import Target
-from sb3_obi.core.transitions import Steps
-from sb3_obi.core.window import Window
 from sb3_obi.estimators.base import Data, Estimator, Solution, Start
 from sb3_obi.estimators.counts.ages import HIDDEN_PAST, age_pad, behavior_gap
 from sb3_obi.estimators.counts.evidence import Evidence, StoredSteps

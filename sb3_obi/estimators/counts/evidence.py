@@ -12,9 +12,9 @@ import pandas as pd
 from scipy import special
 
 from sb3_obi.common.arrays import Array
-from sb3_obi.core.episodes import episode_numbers, previous_rows, sums_before
+from sb3_obi.core.stream.episodes import episode_numbers, previous_rows, sums_before
+from sb3_obi.core.stream.transitions import GROUPED, Steps
 from sb3_obi.core.target import Target
-from sb3_obi.core.transitions import GROUPED, Steps
 from sb3_obi.estimators.counts.fitted_model import ROUNDING, FittedModel
 from sb3_obi.estimators.counts.table import triple_keys
 from sb3_obi.estimators.counts.tabular import TabularSolution

@@ -7,9 +7,9 @@ import numpy as np
 
 from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array, Arrays, compiled
-from sb3_obi.core.episodes import Episodes
 from sb3_obi.core.guards import Fit, Include, Pad, RareOutcome, Unbounded
 from sb3_obi.core.settings import Settings
+from sb3_obi.core.stream.episodes import Episodes
 from sb3_obi.core.target import Target
 from sb3_obi.estimators.base import Start
 from sb3_obi.estimators.counts.fitted_model import ROUNDING, FittedModel

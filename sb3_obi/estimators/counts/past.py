@@ -16,9 +16,9 @@ import numpy as np
 import torch
 
 from sb3_obi.common.arrays import Array, Arrays, compiled, read_only
+from sb3_obi.core.stream.transitions import Steps
+from sb3_obi.core.stream.window import Window
 from sb3_obi.core.target import Target
-from sb3_obi.core.transitions import Steps
-from sb3_obi.core.window import Window
 from sb3_obi.estimators.base import Sums
 from sb3_obi.estimators.counts.fitted_model import FittedModel
 from sb3_obi.estimators.counts.table import MAX_BYTES, find, triple_keys

@@ -10,7 +10,7 @@ from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array, Arrays, compiled, read_only
 from sb3_obi.common.spaces import Space
 from sb3_obi.core.settings import MAX_HORIZON
-from sb3_obi.core.transitions import Steps
+from sb3_obi.core.stream.transitions import Steps
 from sb3_obi.lsa.ensemble import weighted_sum
 from sb3_obi.lsa.weights import Weights, add_in_turn
 

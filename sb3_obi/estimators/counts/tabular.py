@@ -7,7 +7,6 @@ import numpy as np
 
 from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array
-from sb3_obi.core.episodes import Episodes
 from sb3_obi.core.guards import (
     MOST_UNENDED,
     MOSTLY_UNSEEN,
@@ -23,6 +22,7 @@ from sb3_obi.core.guards import (
     Unbounded,
 )
 from sb3_obi.core.policy_on_data import COUNTS as COUNTS
+from sb3_obi.core.stream.episodes import Episodes
 from sb3_obi.core.target import Target
 from sb3_obi.estimators.base import Start
 from sb3_obi.estimators.counts.fitted_model import ROUNDING, Chain, FittedModel

@@ -8,9 +8,9 @@ from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array, product
 from sb3_obi.core.guards import NO_RATIO, NO_START, NO_VARIATION, Fit, Guard, Unbounded
 from sb3_obi.core.methods import METHODS, Sample, eligibility_traces, td, td_lambda
+from sb3_obi.core.stream.transitions import Steps
+from sb3_obi.core.stream.window import Window
 from sb3_obi.core.target import Target
-from sb3_obi.core.transitions import Steps
-from sb3_obi.core.window import Window
 from sb3_obi.estimators.base import Data, Estimator, Solution, Start
 from sb3_obi.estimators.features import MAX_FEATURES, FeatureMap, user_features
 from sb3_obi.estimators.fixed_point.starts import Starts

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sb3_obi.common.arrays import Array
-from sb3_obi.core.episodes import previous_rows
+from sb3_obi.core.stream.episodes import previous_rows
 from sb3_obi.estimators.model.dynamics import Dynamics
 from sb3_obi.estimators.model.networks import N_PAIRS
 from sb3_obi.estimators.model.sample import N_SAMPLED_ROWS

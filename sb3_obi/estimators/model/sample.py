@@ -7,9 +7,9 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete, flatdim
 
 from sb3_obi.common.arrays import Array
-from sb3_obi.core.episodes import episode_numbers
+from sb3_obi.core.stream.episodes import episode_numbers
+from sb3_obi.core.stream.transitions import Steps
 from sb3_obi.core.target import Target
-from sb3_obi.core.transitions import Steps
 from sb3_obi.estimators.model.networks import N_PAIRS
 from sb3_obi.lsa.weights import Weights
 

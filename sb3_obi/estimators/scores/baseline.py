@@ -8,8 +8,8 @@ from scipy import sparse
 from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array, rows_where
 from sb3_obi.core.methods import Sample, td
+from sb3_obi.core.stream.transitions import Steps
 from sb3_obi.core.target import Target
-from sb3_obi.core.transitions import Steps
 from sb3_obi.estimators.features import FeatureMap
 from sb3_obi.estimators.scores.by_age import solve_bidiagonal
 from sb3_obi.estimators.scores.life_table import n_ages_kept

@@ -8,8 +8,8 @@ import numpy as np
 
 from sb3_obi.common.arrays import Array
 from sb3_obi.core.guards import NO_RATIO, Fit
+from sb3_obi.core.stream.window import Window
 from sb3_obi.core.target import Target
-from sb3_obi.core.window import Window
 from sb3_obi.estimators.base import Data, Solution, Start
 from sb3_obi.estimators.scores.baseline import N_FITTED_STEPS, Baseline
 from sb3_obi.estimators.scores.distance import SAME_POLICY, divergences

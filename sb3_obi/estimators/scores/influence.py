@@ -3,7 +3,7 @@
 import numpy as np
 
 from sb3_obi.common.arrays import Array
-from sb3_obi.core.balance import equal_shares
+from sb3_obi.core.stream.balance import equal_shares
 from sb3_obi.core.target import Target
 from sb3_obi.estimators.base import Data
 from sb3_obi.estimators.change import Influence

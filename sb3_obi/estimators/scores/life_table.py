@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from sb3_obi.common.arrays import Array, Arrays, compiled, read_only
+from sb3_obi.core.stream.transitions import Steps
 from sb3_obi.core.target import Target
-from sb3_obi.core.transitions import Steps
 from sb3_obi.estimators.scores.products import EpisodeSoFar
 from sb3_obi.lsa.weights import Weights
 

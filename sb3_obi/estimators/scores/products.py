@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_obi.common.arrays import Array, Arrays, compiled, read_only
-from sb3_obi.core.transitions import Steps
+from sb3_obi.core.stream.transitions import Steps
 
 _WEIGHT, _RETURN, _DISCOUNT = range(3)
 _BLOCK, _LABEL = range(2)

@@ -10,10 +10,10 @@ import numpy as np
 from scipy import special
 
 from sb3_obi.common.arrays import Array
-from sb3_obi.core.balance import equal_shares
+from sb3_obi.core.stream.balance import equal_shares
+from sb3_obi.core.stream.transitions import Steps
+from sb3_obi.core.stream.window import Window
 from sb3_obi.core.target import Target
-from sb3_obi.core.transitions import Steps
-from sb3_obi.core.window import Window
 from sb3_obi.estimators.scores.distance import divergences
 from sb3_obi.estimators.scores.life_table import LifeTable, n_ages_kept, usable_steps
 from sb3_obi.estimators.scores.products import RunningEpisodes

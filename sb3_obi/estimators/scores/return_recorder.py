@@ -4,7 +4,7 @@ import numpy as np
 
 from sb3_obi.common.arrays import Array
 from sb3_obi.core.settings import Settings
-from sb3_obi.core.transitions import GROUPED, Steps
+from sb3_obi.core.stream.transitions import GROUPED, Steps
 from sb3_obi.estimators.scores.products import RunningEpisodes
 
 _DISCOUNT_WHEN_WHOLE = 3e-3

@@ -9,9 +9,9 @@ import numpy as np
 from sb3_obi.common.arrays import Array, rows_where
 from sb3_obi.core.guards import HOLD_OUT, Fit, clearly_narrower
 from sb3_obi.core.settings import Settings
+from sb3_obi.core.stream.transitions import Steps
+from sb3_obi.core.stream.window import Window
 from sb3_obi.core.target import Target
-from sb3_obi.core.transitions import Steps
-from sb3_obi.core.window import Window
 from sb3_obi.estimators.base import Data, Estimator, Solution
 from sb3_obi.estimators.features import summarize
 from sb3_obi.estimators.scores import distance

@@ -15,12 +15,12 @@ from pydantic import Field
 
 from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array
-from sb3_obi.core.balance import LengthsByEnv
-from sb3_obi.core.endings import Endings
-from sb3_obi.core.episodes import Episodes
 from sb3_obi.core.settings import MAX_HORIZON, Settings
-from sb3_obi.core.transitions import MAX_ENVS, Steps
-from sb3_obi.core.window import Window
+from sb3_obi.core.stream.balance import LengthsByEnv
+from sb3_obi.core.stream.endings import Endings
+from sb3_obi.core.stream.episodes import Episodes
+from sb3_obi.core.stream.transitions import MAX_ENVS, Steps
+from sb3_obi.core.stream.window import Window
 from sb3_obi.estimators.features import MAX_FEATURES
 from sb3_obi.evaluator.sample_outputs import SampleOutputs
 from sb3_obi.evaluator.saving.estimates_3 import ESTIMATE

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from sb3_obi.core.stream.window import Window
 from sb3_obi.core.target import Target
-from sb3_obi.core.window import Window
 from sb3_obi.evaluator.kinds import Kind, new_sums
 from sb3_obi.evaluator.storage import Storage
 

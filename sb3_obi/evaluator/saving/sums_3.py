@@ -12,8 +12,8 @@ from pydantic import AfterValidator, Field
 
 from sb3_obi.common.arrays import Array
 from sb3_obi.core.settings import MAX_HORIZON
+from sb3_obi.core.stream.transitions import MAX_ENVS
 from sb3_obi.core.target import MAX_ACTIONS, MAX_STATES
-from sb3_obi.core.transitions import MAX_ENVS
 from sb3_obi.estimators.counts import evidence
 from sb3_obi.estimators.counts.estimator import CountsEstimator
 from sb3_obi.estimators.counts.past import N_FEATURES, PastSums

@@ -9,8 +9,8 @@ from gymnasium.spaces import Box, Discrete, Tuple
 from sb3_obi.common import spaces
 from sb3_obi.common.spaces import Space
 from sb3_obi.core.metrics import name_of
+from sb3_obi.core.stream.transitions import Steps
 from sb3_obi.core.target import can_count
-from sb3_obi.core.transitions import Steps
 from sb3_obi.inference.testing import SIGNIFICANT
 from sb3_obi.policies.advice import Advised, Column
 from sb3_obi.policies.base import Policy

@@ -11,9 +11,9 @@ from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array
 from sb3_obi.common.generators import global_generators_kept
 from sb3_obi.common.spaces import Space
-from sb3_obi.core.episodes import Episodes, episode_numbers
 from sb3_obi.core.settings import Settings
-from sb3_obi.core.transitions import Steps, Transitions
+from sb3_obi.core.stream.episodes import Episodes, episode_numbers
+from sb3_obi.core.stream.transitions import Steps, Transitions
 from sb3_obi.inference.testing import SIGNIFICANT
 from sb3_obi.runs.logs.feed import LogFeed
 

@@ -14,7 +14,7 @@ from sb3_obi.common.arrays import Array
 from sb3_obi.common.spaces import Space
 from sb3_obi.core.metrics import Metric, key_of
 from sb3_obi.core.returns import Returns
-from sb3_obi.core.transitions import Transitions
+from sb3_obi.core.stream.transitions import Transitions
 from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.policies import conversion
 from sb3_obi.policies.base import Policy

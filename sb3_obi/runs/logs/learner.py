@@ -16,8 +16,8 @@ from sb3_obi.core.estimate import Estimate
 from sb3_obi.core.guards import Fit
 from sb3_obi.core.metrics import REWARD
 from sb3_obi.core.settings import Settings
+from sb3_obi.core.stream.transitions import Steps
 from sb3_obi.core.target import MAX_ACTIONS, Target
-from sb3_obi.core.transitions import Steps
 from sb3_obi.lsa.weights import Weights
 from sb3_obi.policies import conversion
 from sb3_obi.policies.advice import ByFold

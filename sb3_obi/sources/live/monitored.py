@@ -12,7 +12,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped
 
 from sb3_obi.common.arrays import ROUNDING, Array, compiled
-from sb3_obi.core.transitions import Transitions
+from sb3_obi.core.stream.transitions import Transitions
 from sb3_obi.sources.live import single_env
 from sb3_obi.sources.live.env_access import has_attribute, holds_for_all, wrapped_in
 from sb3_obi.sources.live.single_env import RECORD

@@ -14,7 +14,7 @@ from sb3_obi.common.sb3_internals import EnvStep
 from sb3_obi.common.spaces import Batch, Space, map_batch, take
 from sb3_obi.core.metrics import reads_every_info
 from sb3_obi.core.settings import Settings
-from sb3_obi.core.transitions import Transitions
+from sb3_obi.core.stream.transitions import Transitions
 from sb3_obi.sources.live.monitored import is_monitored
 from sb3_obi.sources.live.raw import RawView
 from sb3_obi.sources.live.single_env import RECORD

@@ -12,7 +12,7 @@ from sb3_obi.common.sb3_internals import EnvStep
 from sb3_obi.common.spaces import MOST_BATCH_ROWS, Batch, take
 from sb3_obi.core.metrics import RETURN
 from sb3_obi.core.settings import Settings
-from sb3_obi.core.transitions import Transitions
+from sb3_obi.core.stream.transitions import Transitions
 from sb3_obi.policies.base import Context, Memory, Policy
 from sb3_obi.policies.conversion import underlying
 from sb3_obi.policies.sb3.model import ModelPolicy

@@ -15,7 +15,7 @@ from sb3_obi.common import sb3_internals
 from sb3_obi.common.arrays import Array
 from sb3_obi.common.spaces import Batch, map_batch
 from sb3_obi.core.settings import Settings
-from sb3_obi.core.transitions import Transitions
+from sb3_obi.core.stream.transitions import Transitions
 from sb3_obi.policies.base import NO_CONTEXT, Context, Memory
 from sb3_obi.policies.distributions import ClippedGaussian
 from sb3_obi.policies.sb3 import networks

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from sb3_obi.common.arrays import check_choice
 from sb3_obi.common.spaces import Space
-from sb3_obi.core.transitions import Transitions
+from sb3_obi.core.stream.transitions import Transitions
 from sb3_obi.policies.vocabulary import NUMBERS, Vocabulary
 
 BATCH_ROWS = 2**16

@@ -8,7 +8,7 @@ import numpy as np
 from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array
 from sb3_obi.common.spaces import Space, map_batch
-from sb3_obi.core.transitions import Transitions, log_of_probabilities
+from sb3_obi.core.stream.transitions import Transitions, log_of_probabilities
 from sb3_obi.sources.logs.base import Log
 
 

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_obi.common.spaces import Space
-from sb3_obi.core.reset_rows import DROPPED, reset_steps
-from sb3_obi.core.transitions import Transitions
+from sb3_obi.core.stream.reset_rows import DROPPED, reset_steps
+from sb3_obi.core.stream.transitions import Transitions
 from sb3_obi.policies.sb3.loading import AnyPath
 from sb3_obi.sources.logs.base import REAL, ColumnNames, Layout, Log
 from sb3_obi.sources.logs.minari_dataset import minari_log

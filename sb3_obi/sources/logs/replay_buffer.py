@@ -9,7 +9,7 @@ from gymnasium.spaces import Box
 from sb3_obi.common import spaces
 from sb3_obi.common.arrays import Array
 from sb3_obi.common.spaces import Batch, Space, map_batch
-from sb3_obi.core.transitions import Transitions
+from sb3_obi.core.stream.transitions import Transitions
 from sb3_obi.policies.distributions import Bounds
 from sb3_obi.sources.logs.base import BATCH_BYTES, BATCH_ROWS, Log
 

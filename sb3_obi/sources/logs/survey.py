@@ -12,8 +12,8 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from sb3_obi.common.arrays import Array
 from sb3_obi.common.spaces import Space
+from sb3_obi.core.stream.transitions import Transitions
 from sb3_obi.core.target import MAX_ACTIONS, MAX_PRODUCT_STATES, MAX_STATES
-from sb3_obi.core.transitions import Transitions
 from sb3_obi.policies.vocabulary import Vocabulary, Words
 from sb3_obi.sources.logs.base import Layout
 from sb3_obi.sources.logs.opening import is_table

@@ -10,7 +10,7 @@ import numpy as np
 
 from sb3_obi.common.arrays import Array, distributions
 from sb3_obi.common.spaces import Batch, Space
-from sb3_obi.core.transitions import Transitions, log_of_probabilities
+from sb3_obi.core.stream.transitions import Transitions, log_of_probabilities
 from sb3_obi.sources.logs.base import BANDIT, REAL, ROW, Layout, Log
 from sb3_obi.sources.logs.table_columns import ADVICE, METRIC, Columns, plain
 from sb3_obi.sources.logs.table_files import TableSource

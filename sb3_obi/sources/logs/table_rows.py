@@ -8,7 +8,7 @@ import pandas as pd
 
 from sb3_obi.common.arrays import Array
 from sb3_obi.core.metrics import SUCCESS_KEY
-from sb3_obi.core.reset_rows import DROPPED, reset_rows
+from sb3_obi.core.stream.reset_rows import DROPPED, reset_rows
 from sb3_obi.sources.logs.base import REAL
 from sb3_obi.sources.logs.table_columns import ADVICE, FLAGS, METRIC, Columns, is_blank
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable
 
-from sb3_obi.core.successors import compact_copy, expanded, is_compact, sharing, without_observations
-from sb3_obi.core.transitions import Steps
+from sb3_obi.core.stream.successors import compact_copy, expanded, is_compact, sharing, without_observations
+from sb3_obi.core.stream.transitions import Steps
 
 USUAL_STEPS = 65_536
 """The steps that are stored. They are read again at every report, so more would make reports dearer."""

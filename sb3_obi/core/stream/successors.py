@@ -7,8 +7,8 @@ from typing import cast
 import numpy as np
 
 from sb3_obi.common.arrays import Array
-from sb3_obi.core.episodes import previous_rows
-from sb3_obi.core.transitions import Steps
+from sb3_obi.core.stream.episodes import previous_rows
+from sb3_obi.core.stream.transitions import Steps
 
 _LARGE_BYTES = 1024
 """Smaller observations are stored twice, as they take too little memory to repay the search for repeats."""

@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from sb3_obi.common.arrays import Array, Arrays, compiled, read_only
-from sb3_obi.core.balance import LengthsByEnv
-from sb3_obi.core.endings import Endings
 from sb3_obi.core.settings import Settings
-from sb3_obi.core.transitions import GROUPED, Steps
+from sb3_obi.core.stream.balance import LengthsByEnv
+from sb3_obi.core.stream.endings import Endings
+from sb3_obi.core.stream.transitions import GROUPED, Steps
 
 _BETWEEN_EPISODES, _RUNNING, _START_UNSEEN = 0, 1, 2
 OUT_OF_ORDER = (

@@ -7,10 +7,10 @@ from typing import Protocol
 import numpy as np
 
 from sb3_obi.common.arrays import Array
-from sb3_obi.core.balance import LengthsByEnv
-from sb3_obi.core.reset_rows import NOT_DROPPED
 from sb3_obi.core.settings import LEAST_OPEN_HORIZON, MAX_HORIZON, Settings
-from sb3_obi.core.transitions import Steps
+from sb3_obi.core.stream.balance import LengthsByEnv
+from sb3_obi.core.stream.reset_rows import NOT_DROPPED
+from sb3_obi.core.stream.transitions import Steps
 
 CUT, KNOWN, DOUBTFUL, TIMED_OUT = range(4)
 _FEWEST_EPISODES = 3

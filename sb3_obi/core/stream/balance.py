@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special
 
 from sb3_obi.common.arrays import Array
-from sb3_obi.core.transitions import Steps
+from sb3_obi.core.stream.transitions import Steps
 from sb3_obi.inference.testing import SIGNIFICANT
 
 

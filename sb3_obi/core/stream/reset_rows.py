@@ -3,7 +3,7 @@
 import numpy as np
 
 from sb3_obi.common.arrays import Array
-from sb3_obi.core.transitions import Steps
+from sb3_obi.core.stream.transitions import Steps
 
 DROPPED = "The row after each episode's end only reset the env, as in Gymnasium's vector envs, and is left out."
 NOT_DROPPED = (
