@@ -54,7 +54,7 @@ class LocalSGD:
         return torch.tensor(self.path.means[:, MAIN], device="cpu")
 
     def estimate(self, c: ArrayLike) -> LinearEstimate:
-        """Return ``cᵀθ`` with its interval."""
+        """Estimate the sum of the parameters weighted by ``c``, with an interval."""
         path, vector = self.path, finite("c", c)
         if vector.shape != path.start.shape:
             raise ValueError(f"c must have shape {path.start.shape}, got {vector.shape}")

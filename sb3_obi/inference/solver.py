@@ -27,7 +27,10 @@ Gain = MatrixGain | ScalarGain
 
 @dataclass(frozen=True, eq=False)
 class LinearEstimate:
-    """An estimate of ``cᵀθ`` with its interval, which is unbounded if the data do not determine it or θ overflowed."""
+    """An estimate of ``cᵀθ``, a weighted sum of the solution θ with the weights c that you chose.
+
+    Its interval is unbounded if the data do not determine that sum, or if θ overflowed.
+    """
 
     value: float
     lower: float
@@ -161,7 +164,7 @@ class LinearSolver:
         return self._solved()[0].replicates
 
     def estimate(self, c: ArrayLike) -> LinearEstimate:
-        """Return ``cᵀθ`` with its interval."""
+        """Estimate the sum of the solution's entries weighted by ``c``, with an interval."""
         vector = finite("c", c).astype(np.float64)
         if vector.shape != (self.dim,):
             raise ValueError(f"c must have shape ({self.dim},), got {vector.shape}")

@@ -36,7 +36,7 @@ class Ensemble:
         return Ensemble(self.theta[:dim], self.deviations[:dim])
 
     def project(self, c: Array) -> tuple[float, Array]:
-        """Return ``cᵀθ``, and each replicate's deviation from it."""
+        """Return the sum of θ's entries weighted by ``c``, and each replicate's deviation from it."""
         vector = self.theta.new_tensor(c)
         return float(vector @ self.theta), (vector @ self.deviations).numpy(force=True)
 

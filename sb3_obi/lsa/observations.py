@@ -73,7 +73,10 @@ class Rows:
 
 @dataclass(frozen=True)
 class Observations:
-    """A batch of ``A_t = Σ_k u_k v_kᵀ + diag(diagonal)`` and ``b_t = r_t u_1``."""
+    """Noisy observations of a system ``A θ = b``, one for each step t.
+
+    They are ``A_t = Σ_k u_k v_kᵀ + diag(diagonal)`` and ``b_t = r_t u_1``.
+    """
 
     u: tuple[Rows, ...]
     v: tuple[Rows, ...]
@@ -88,11 +91,11 @@ class Observations:
         return Observations(u, v, self.r[steps], self.diagonal)
 
     def matrix(self, device: str = "cpu") -> Any:
-        """Return ``Σ_t A_t`` without the diagonal term. It is sparse if the rows are."""
+        """Return the matrix of the system, summed over the batch, without the diagonal term. It is sparse if the rows are."""
         return sum(product(u.matrix().T, v.matrix(), device) for u, v in zip(self.u, self.v, strict=True))
 
     def vector(self) -> Array:
-        """Return ``Σ_t b_t``."""
+        """Return the right side of the system ``A θ = b``, summed over the batch."""
         u = self.u[0]
         return np.asarray(self.r.astype(u.values.dtype) @ u.values) if u.indices is None else (u * self.r).total()
 

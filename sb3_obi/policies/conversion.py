@@ -89,7 +89,7 @@ def as_policy(argument: str, given: PolicyLike, env_statistics: VecNormalize | N
 
 
 def for_log(argument: str, given: PolicyLike, vocabulary: Vocabulary) -> Policy:
-    """Return ``given`` as a Policy for a logged table, whose column names and labels ``vocabulary`` holds."""
+    """Return ``given`` as a Policy for a table. ``vocabulary`` has the names of its columns and actions."""
     if hasattr(given, "reindex"):
         return _by_label(argument, given, vocabulary)
     policy = as_policy(argument, given)

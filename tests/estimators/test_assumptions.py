@@ -4,6 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
+from gymnasium.envs.toy_text import FrozenLakeEnv
 from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks.tasks.broken_assumptions import changing_behavior, hidden_effect, one_start
@@ -105,7 +106,7 @@ def test_random_tasks_with_an_assumption_a_little_wrong(sweep, size):
     assert_covers(np.array(truths), estimates)
 
 
-class Tiring(gym.envs.toy_text.FrozenLakeEnv):
+class Tiring(FrozenLakeEnv):
     def step(self, action):
         return super().step(action)
 

@@ -61,7 +61,7 @@ class Evidence:
 
     @property
     def z(self) -> Array:
-        """Each test's statistic, in standard errors. Large values point to hidden state."""
+        """How well the past predicts a step's error, by each test, in standard errors. Over 4 means hidden state."""
         z = self.sums[:, 0] / np.sqrt(self.sums[:, 1] + 1e-300)
         chi_squared, freedom = self.sums[LAST_STEP]
         z[LAST_STEP] = -special.ndtri(max(special.chdtrc(freedom, chi_squared), 1e-300)) if freedom else 0

@@ -18,7 +18,7 @@ NEEDS_SAME_STEP = (
 
 
 def resets_late(env: VecEnv) -> bool:
-    """Return whether an env spends a step on each reset, so that it can play only one episode after each ``reset``."""
+    """Return whether a dummy step follows each end. It would be misread, so such an env plays single rounds."""
     core = env.unwrapped
     return isinstance(core, GymnasiumVector) and core.mode is AutoresetMode.NEXT_STEP
 
