@@ -91,7 +91,7 @@ class Observations:
         return Observations(u, v, self.r[steps], self.diagonal)
 
     def matrix(self, device: str = "cpu") -> Any:
-        """Return the matrix of the system, summed over the batch, without the diagonal term. It is sparse if the rows are."""
+        """Return the summed matrix of the system, without the diagonal term. It is sparse if the rows are."""
         return sum(product(u.matrix().T, v.matrix(), device) for u, v in zip(self.u, self.v, strict=True))
 
     def vector(self) -> Array:
