@@ -60,6 +60,8 @@ def chosen_fit(snapshot: Snapshot, target: Target, start: Start | None = None) -
         fit = _counts_or_scores(snapshot, target, start)
     else:
         fit = snapshot.solution(kinds[-1], target).fit(start)
+    if fit.refusal and snapshot.lacks_later_counts(target):
+        fit = fit.refusing(f"{_FULL} {fit.refusal}")
     if len(kinds) > 1:
         fit = _as_asked_for(snapshot, target, start, fit)
     return _limited_by_the_data(snapshot, target, start, fit)
@@ -76,11 +78,6 @@ def reason_for_no_fit(snapshot: Snapshot, target: Target) -> str | None:
 def _counts_or_scores(snapshot: Snapshot, target: Target, start: Start | None) -> Fit:
     """Choose on finite spaces. The counts assume that the observations are Markov, and the scores do not."""
     assert snapshot.counts is not None
-    if snapshot.counts.n_skipped and Kind.PAST in snapshot.storage.needed_sums(target):
-        # A full table has left out the later steps, which may differ from the rest.
-        scores = snapshot.solution(Kind.SCORES, target).fit(start)
-        return scores.refusing(f"{_FULL} {scores.refusal}") if scores.refusal else scores
-
     fit = snapshot.solution(Kind.COUNTS, target).fit(start)
     evidence = snapshot.evidence(target)
     may_be_untested = snapshot.data.is_merged and not target.settings.markov

@@ -40,9 +40,14 @@ class Snapshot:
     def kinds(self, target: Target) -> list[Kind]:
         """List the target's estimators. The scores take the place of counts that cannot be used on these data."""
         kinds = self.storage.kinds(target)
-        if kinds[-1] is Kind.COUNTS and self.counts and not self.counts.applies(target, self.data):
+        counts = self.counts if kinds[-1] is Kind.COUNTS else None
+        if counts and (self.lacks_later_counts(target) or not counts.applies(target, self.data)):
             kinds[-1] = Kind.SCORES
         return kinds
+
+    def lacks_later_counts(self, target: Target) -> bool:
+        """Say whether a full table of counts has left out later steps, which may differ from the rest."""
+        return bool(self.counts and self.counts.n_skipped) and Kind.PAST in self.storage.needed_sums(target)
 
     def solution(self, kind: Kind, target: Target) -> Solution:
         """Give one estimator's own answer for the target."""

@@ -325,3 +325,11 @@ def test_features_must_keep_their_width():
     width = 2
     with pytest.raises(ValueError, match="always give 3 columns"):
         evaluator.estimate()
+
+
+def test_the_ensemble_is_of_the_scores_once_the_table_of_counts_is_full(monkeypatch):
+    monkeypatch.setattr(counts, "MAX_BYTES", 256 * 200 * 4)
+    states, ends = np.random.default_rng(0).integers(500, size=5001), np.arange(5000) % 2 == 1
+    evaluator = Evaluator(spaces.Discrete(500), spaces.Discrete(1), np.zeros(500, int), seed=0)
+    evaluator.update(Transitions(states[:-1], 0 * states[1:], states[1:] / 500, states[1:], ends, ends), on_policy=True)
+    assert float(evaluator.ensemble()[:, 0].mean()) == pytest.approx(evaluator.estimate().value, abs=0.01)

@@ -260,7 +260,7 @@ def test_a_saved_history_keeps_which_guards_cancel_in_a_difference(tmp_path):
     callback = PolicyEvaluationCallback(targets, seed=0, eval_env=False)
     quick_ppo(LAKE, n_steps=2048).learn(2048, callback=callback)
     callback.save(tmp_path / "saved")
-    loaded = PolicyEvaluationCallback.load(tmp_path / "saved")
+    loaded = PolicyEvaluationCallback.load(tmp_path / "saved", targets)
 
     def flags(history):
         return [getattr(guard, "for_unseen", False) for estimate in history for guard in estimate.fit.guards]

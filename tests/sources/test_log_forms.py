@@ -118,6 +118,7 @@ def test_random_exports_give_the_clean_logs_values(seed, tmp_path, monkeypatch):
         for module in (table_files, table_order):
             monkeypatch.setattr(module, "BATCH_ROWS", 301)
         monkeypatch.setattr(table_order, "BATCH_BYTES", 50_000)
+        monkeypatch.setattr(table_order, "_FEWEST_ROWS", 1)
     for change in CHANGES.split():
         if export.rng.random() < 0.5:
             getattr(export, change)()

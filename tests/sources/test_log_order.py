@@ -128,3 +128,23 @@ def test_a_doubtful_cell_is_named_briefly(cell, message, tmp_path):
     (tmp_path / "log.csv").write_text(f"episode;observation;action;reward;terminated\n0;0;0;1,5;1\n1;0;0;{cell};1\n")
     with pytest.raises(ValueError, match=message):
         value(tmp_path / "log.csv")
+
+
+def test_ids_that_are_dates_match_between_a_csv_file_and_a_frame(tmp_path):
+    log = stays(0).assign(episode=lambda frame: pd.Timestamp("2020-01-01") + pd.to_timedelta(frame.episode, "D"))
+    log[log.step < 3].to_csv(tmp_path / "first.csv", index=False)
+    assert value([tmp_path / "first.csv", log[log.step >= 3]]) == value(log)
+
+
+def test_tables_in_reverse_order_are_refused_where_states_often_match_by_chance():
+    log = stays(0).assign(observation=lambda frame: np.random.default_rng(0).integers(3, size=len(frame)))
+    log["next_observation"] = log.observation.shift(-1, fill_value=0)
+    parts = [part.drop(columns="step") for part in (log[log.step >= 3], log[log.step < 3])]
+    with pytest.raises(ValueError, match="time order"):
+        value(parts)
+
+
+def test_a_wide_table_is_checked_as_a_whole(monkeypatch):
+    monkeypatch.setattr(table_order, "BATCH_BYTES", 64)
+    with pytest.raises(ValueError, match="jumps from step 2 to 4"):
+        value(stays(0, n=8).query("episode != 3 or step != 3"))

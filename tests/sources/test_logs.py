@@ -241,6 +241,7 @@ def test_vectors_are_sorted_in_parts_even_where_a_piece_is_all_blank(monkeypatch
     frame["next_observation"] = frame.next_observation.where(is_last)
     monkeypatch.setattr(table_files, "BATCH_ROWS", 50)
     monkeypatch.setattr(table_order, "BATCH_BYTES", 200)
+    monkeypatch.setattr(table_order, "_FEWEST_ROWS", 1)
     found = evaluate("behavior", frame.sort_values("step"))
     assert (found.value, found.n_transitions) == (pytest.approx(expected.value), expected.n_transitions)
 

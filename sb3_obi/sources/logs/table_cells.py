@@ -141,7 +141,10 @@ def label_hashes(cells: Cells, refuse: Refuse) -> Array:
 
 
 def _label(cell: object) -> str:
-    """Returns an id as text with single spaces. 7.0 becomes 7, as one blank turns a column's integers into floats."""
-    text = " ".join(str(cell).split())
+    """Returns an id as text with single spaces, and a date without a time of midnight.
+
+    7.0 becomes 7, as one blank turns a column's integers into floats.
+    """
+    text = " ".join(str(cell).split()).removesuffix(" 00:00:00")
     whole = text.removesuffix(".0")
     return whole if whole.isdigit() else text

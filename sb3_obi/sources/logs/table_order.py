@@ -18,6 +18,8 @@ _SHARE_FROM_THE_START = 0.2
 """If more of the episodes begin at step 0 or 1, the steps are a count. On a shared clock few would begin together."""
 _SHARE_GOING_BACK = 0.25
 """If dates go back more often, the rows are out of order. Shuffled dates go back half the time, and slips seldom."""
+_FEWEST_ROWS = 2**18
+"""A part has at least about this many rows, however wide, so that the first holds enough episodes to speak for all."""
 _BYTE_VALUES = 256
 
 
@@ -87,7 +89,7 @@ def _are_counts(firsts: Array) -> bool:
 
 
 def _sorted_parts(columns: Columns) -> Iterator[Array]:
-    """Yields the rows as sorted record arrays, each of whole episodes and of about ``BATCH_BYTES``.
+    """Yields the rows as sorted record arrays, each of whole episodes and small enough for the memory.
 
     Each piece is written to a nameless temporary file, grouped by one byte of its episodes' keys. A part is then read
     back as a range of that byte from every piece. Within a part, episodes come in the order of their first rows.
@@ -112,7 +114,7 @@ def _sorted_parts(columns: Columns) -> Iterator[Array]:
             file.seek(start)
             return file.read(stop - start)
 
-        n_parts = math.ceil(file.tell() / BATCH_BYTES)
+        n_parts = math.ceil(min(file.tell() / BATCH_BYTES, n_rows / _FEWEST_ROWS))
         for low, high in pairwise(np.linspace(0, _BYTE_VALUES, n_parts + 1, dtype=int)):
             part = np.frombuffer(b"".join(read(own[low], own[high]) for own in offsets), dtype)
             if len(part):

@@ -52,7 +52,7 @@ def share_episodes(sources: Sequence[TableSource], layout: Layout) -> bool:
             "same episodes; name a 'step' column, such as a date, or give each episode its own id"
         )
     if "next_observation" in roles:
-        forwards = old.exit == new.entry
+        forwards = (old.exit == new.entry) & ~old.ended
         backwards = (new.exit == old.entry) & ~forwards
     else:
         # If no episode ever ends, nothing shows that the ids are those of the same episodes.
