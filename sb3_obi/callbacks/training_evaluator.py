@@ -233,8 +233,11 @@ class TrainingEvaluator:
         if self.source is not None and self._actor():
             self.updated()
         elif self.source is not None and self.source.unscored and self.trouble is None:
-            with self._giving_up_on_error():
+            # This runs every few steps of an off-policy algorithm, so it avoids the cost of a context manager.
+            try:
                 self.source.score()
+            except Exception as error:
+                self._give_up(error)
 
     def finish(self) -> None:
         """End a ``learn()``."""

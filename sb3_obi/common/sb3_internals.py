@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.distributions import SquashedDiagGaussianDistribution
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
@@ -141,6 +141,17 @@ def sampled_log_probs(local_variables: dict[str, Any]) -> list[float]:
     """Return the log-probabilities that an on-policy algorithm gave this step's actions. They ignore clipping."""
     log_probs: list[float] = local_variables["log_probs"].tolist()
     return log_probs
+
+
+def exploration_mark(model: BaseAlgorithm) -> object:
+    """Return a value that stays equal for as long as a DQN takes no random action.
+
+    DQN and its kin draw each random action from the action space, so this is the state of that space's generator.
+    """
+    space = model.action_space
+    if type(space) is not Discrete or "sample" in vars(space) or space._np_random is None:
+        return object()
+    return space._np_random, space._np_random.bit_generator.state
 
 
 def last_observations(model: BaseAlgorithm) -> Batch:

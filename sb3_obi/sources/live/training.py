@@ -1,6 +1,5 @@
 """Turn a model's training steps into transitions, with the exact probabilities that its actions had."""
 
-import math
 import operator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -21,13 +20,15 @@ from sb3_obi.policies.distributions import ClippedGaussian
 from sb3_obi.policies.sb3 import networks
 from sb3_obi.policies.sb3.acting import ActingPolicy
 from sb3_obi.policies.sb3.action_checks import LOG_PROB_TOLERANCE, ActionTest, log_probs_agree
-from sb3_obi.policies.sb3.model import OPAQUE
+from sb3_obi.policies.sb3.model import OPAQUE, READ
 from sb3_obi.sources.live.recorder import Recorder
 
 _FIRST_CHECKS = 8
 """The first steps, all of which are checked, so that a fault shows before many steps are lost to it."""
 _CHECK_EVERY = 256
 """Steps between checks of an on-policy algorithm's log-probabilities. Each takes a pass of the network."""
+_SPOT_CHECK_EVERY = 64
+"""Batches between passes of a Q-network that look for random actions which its action space did not draw."""
 _POSITION = "sb3_obi_position"
 """The attribute of a VecEnv that says where training left it. It is kept there so that any later callback finds it."""
 
@@ -56,7 +57,6 @@ class _Unscored(NamedTuple):
 
     observations: Batch
     actions: Array
-    epsilon: float
     log_probs: list[float]
     episode_starts: Array | None
 
@@ -87,10 +87,15 @@ class TrainingSource:
         self.misread = False
         self.action_test = ActionTest()
         self.log_probs: list[float] = []
+        # For a DQN: each step's chance of a random action, and the rows whose action was not the greedy one.
+        self.epsilons: list[float] = []
+        self.off_greedy: list[int] = []
         # The steps that wait to be scored are the latest, and are either all in the warm-up or all after it.
         self.unscored: list[_Unscored] = []
         self.warming_up = False
         self.lstm_memory: Memory = {}
+        self.exploration_mark = object()
+        self.n_batches = 0
 
     def record(self, local_variables: dict[str, Any]) -> None:
         """Record the step that a callback's ``locals`` describe."""
@@ -114,34 +119,50 @@ class TrainingSource:
         if self.warming_up != self.acting.warms_up(model.num_timesteps - model.n_envs):
             self.score()
             self.warming_up = not self.warming_up
-        if self.warming_up and not self.continuous:
-            self.log_probs += [math.log(1 / model.action_space.n)] * model.n_envs
-            return
+        if not self.continuous:
+            self.epsilons.append(1.0 if self.warming_up else model.exploration_rate)
+            if self.warming_up:
+                return
         if self.recurrent and not self.unscored:
             self.lstm_memory = sb3_internals.last_lstm_states(model)
-        observations = map_batch(np.array, sb3_internals.last_observations(model))
-        epsilon = 0.0 if self.continuous else model.exploration_rate
+        observations = self.recorder.observations[-2]
+        if self.recorder.view.keys:
+            observations = map_batch(np.array, sb3_internals.last_observations(model))
         starts = sb3_internals.last_episode_starts(model) if self.recurrent else None
-        self.unscored.append(_Unscored(observations, self.recorder.actions[-1], epsilon, own_log_probs, starts))
+        self.unscored.append(_Unscored(observations, self.recorder.actions[-1], own_log_probs, starts))
 
     def score(self) -> None:
         """Work out the log-probabilities of the waiting steps, in one pass of the network."""
         steps, self.unscored = self.unscored, []
-        if not steps or self.acting.access == OPAQUE:
+        if not steps or self.acting.access == OPAQUE or (not self.continuous and self._were_all_greedy()):
             return
         observations = map_batch(lambda *parts: np.concatenate(parts), *(step.observations for step in steps))
         actions = np.array([step.actions for step in steps])
-        score = self._continuous_log_probs if self.continuous else self._epsilon_greedy_log_probs
-        self.log_probs += score(observations, actions, steps).ravel().tolist()
+        if self.continuous:
+            self.log_probs += self._continuous_log_probs(observations, actions, steps).tolist()
+        else:
+            greedy = self.acting.scores(observations, NO_CONTEXT).argmax(axis=1)
+            first_row = (len(self.epsilons) - len(steps)) * self.model.n_envs
+            self.off_greedy += (first_row + (actions.ravel() != greedy).nonzero()[0]).tolist()
 
-    def _epsilon_greedy_log_probs(self, observations: Batch, actions: Array, steps: list[_Unscored]) -> Array:
-        greedy = self.acting.scores(observations, NO_CONTEXT).argmax(axis=1)
-        off_greedy = actions != greedy.reshape(actions.shape)
-        epsilons = np.array([step.epsilon for step in steps])
+    def _were_all_greedy(self) -> bool:
+        """Say whether the waiting steps are known to have been greedy. That spares most passes of a Q-network."""
+        before = self.exploration_mark
+        self.exploration_mark = sb3_internals.exploration_mark(self.model)
+        self.n_batches += 1
+        is_spot_check = self.n_batches <= _SPOT_CHECK_EVERY or self.n_batches % _SPOT_CHECK_EVERY == 0
+        # A policy that acts in its own way may also explore in its own way.
+        return self.acting.access == READ and before == self.exploration_mark and not is_spot_check
+
+    def _epsilon_greedy_log_probs(self) -> Array:
+        epsilons = np.array(self.epsilons)
+        off_greedy = np.zeros((len(epsilons), self.model.n_envs), bool)
+        off_greedy.flat[self.off_greedy] = True
         of_each_action = epsilons / self.model.action_space.n
-        self.action_test.add_epsilon_greedy(off_greedy.mean(axis=1), epsilons - of_each_action)
+        is_tested = epsilons < 1
+        self.action_test.add_epsilon_greedy(off_greedy.mean(axis=1)[is_tested], (epsilons - of_each_action)[is_tested])
         with np.errstate(divide="ignore"):
-            return np.asarray(np.log(of_each_action[:, None] + (1 - epsilons[:, None]) * ~off_greedy))
+            return np.log(of_each_action[:, None] + (1 - epsilons[:, None]) * ~off_greedy).ravel()
 
     def _continuous_log_probs(self, observations: Batch, actions: Array, steps: list[_Unscored]) -> Array:
         drawn = actions.reshape(len(steps) * self.model.n_envs, -1)
@@ -163,12 +184,17 @@ class TrainingSource:
         if not self.recorder.n_held:
             return None
         self.score()
+        if self.acting.access == OPAQUE:
+            log_probs = np.full(self.recorder.n_held * self.model.n_envs, np.nan)
+        else:
+            log_probs = self._epsilon_greedy_log_probs() if self.epsilons else np.array(self.log_probs)
         if self.action_test.fails:
             self.misread = True
             self.action_test = ActionTest()
         transitions = self.recorder.take()
-        log_probs = np.full(len(transitions), np.nan) if self.acting.access == OPAQUE else np.array(self.log_probs)
         self.log_probs = []
+        self.epsilons = []
+        self.off_greedy = []
         actions = sb3_internals.as_executed(self.model, np.asarray(transitions.actions))
         return replace(transitions, actions=actions, behavior_log_probs=np.ma.masked_invalid(log_probs))
 
