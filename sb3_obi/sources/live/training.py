@@ -162,7 +162,7 @@ class TrainingSource:
         is_tested = epsilons < 1
         self.action_test.add_epsilon_greedy(off_greedy.mean(axis=1)[is_tested], (epsilons - of_each_action)[is_tested])
         with np.errstate(divide="ignore"):
-            return np.log(of_each_action[:, None] + (1 - epsilons[:, None]) * ~off_greedy).ravel()
+            return np.ravel(np.log(of_each_action[:, None] + (1 - epsilons[:, None]) * ~off_greedy))
 
     def _continuous_log_probs(self, observations: Batch, actions: Array, steps: list[_Unscored]) -> Array:
         drawn = actions.reshape(len(steps) * self.model.n_envs, -1)
