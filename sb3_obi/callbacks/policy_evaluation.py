@@ -295,8 +295,12 @@ class PolicyEvaluationCallback(BaseCallback):
         training, schedule, eval_env = self._training, self._schedule, self._training.eval_env
         assert schedule is not None
         schedule.due_at = self.model.num_timesteps
-        training.check_table()
-        recent = training.recent_estimate(self._recent)
+        try:
+            training.check_table()
+            recent = training.recent_estimate(self._recent)
+        except Exception as error:
+            training.warn_once(f"A report could not be made ({error}).")
+            return True
         by_measure = (training.estimates(each, self.target_names, reporting=True) for each in training.evaluators)
         estimates = list(chain.from_iterable(by_measure))
         situation = training.situation(estimates, Occasion.LAST_REPORT if schedule.is_last else Occasion.REPORT)
@@ -331,8 +335,10 @@ class PolicyEvaluationCallback(BaseCallback):
         """
         assert self._report is not None
         n_values, n_returns = len(self.history), len(self.return_history)
-        self._extend_history(found[: len(self._targets)], found[len(self._targets) :], recent)
+        self._without_stopping(self._extend_history, found[: len(self._targets)], found[len(self._targets) :], recent)
         estimates, returns = self.history[n_values:], self.return_history[n_returns:]
+        if not estimates:
+            return True
         if self.verbose:
             self._without_stopping(print, "\n".join(map(str, estimates + returns)))
         self._without_stopping(self._report.write, estimates + returns)

@@ -201,6 +201,16 @@ def test_the_models_seed_is_enough_to_repeat_a_run():
     assert_same(*(callback.history[0] for callback in callbacks))
 
 
+@pytest.mark.parametrize(
+    "broken", ["recent_episodes.RecentEpisodes.estimate", "policy_evaluation.PolicyEvaluationCallback._over_all_looks"]
+)
+def test_an_error_in_making_a_report_does_not_stop_training(broken, monkeypatch):
+    monkeypatch.setattr(f"sb3_obi.callbacks.{broken}", lambda *arguments: 1 / 0)
+    with pytest.warns(UserWarning, match="division by zero"):
+        model = quick_ppo("CartPole-v1").learn(512, PolicyEvaluationCallback(log_freq=256))
+    assert model.num_timesteps == 512
+
+
 def test_an_error_of_a_child_callback_reaches_the_user():
     child = Hook(lambda timestep: 1 / 0)
     with pytest.raises(ZeroDivisionError):
