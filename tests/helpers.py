@@ -47,6 +47,14 @@ def assert_all_hold(truth, estimates):
         assert truth in estimate.restated(0.9999)
 
 
+def assert_saves_again(evaluator, path, load):
+    """An evaluator from an older file gives the same estimates once it is saved in today's format."""
+    evaluator.save(path)
+    again = load(path).estimates()
+    for estimate in evaluator.estimates().values():
+        assert_same(estimate, again[estimate.target])
+
+
 def assert_same(first, second):
     assert (first.value, first.lower, first.upper, first.note) == (
         second.value,

@@ -15,9 +15,11 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_obi.callbacks.budget import FEWEST_EPISODES, N_COPIES, Budget, Lengths
 from sb3_obi.callbacks.playing import Outcome, Playing
 from sb3_obi.core.estimate import Estimate
+from sb3_obi.core.metrics import name_of
 from sb3_obi.core.settings import Settings
 from sb3_obi.core.target import Target
 from sb3_obi.estimators.scores.distance import FAR
+from sb3_obi.evaluator.evaluator import Evaluator
 from sb3_obi.policies import conversion
 from sb3_obi.policies.stand_ins import StandIn
 from sb3_obi.sources.live import environments, raw, single_env
@@ -58,6 +60,21 @@ class Situation:
     occasion: Occasion
     timestep: int
     lengths: Lengths
+
+    @classmethod
+    def of(
+        cls, estimates: list[Estimate], evaluators: list[Evaluator], occasion: Occasion, timestep: int, longest: float
+    ) -> "Situation":
+        """Gather it from the evaluators that made these estimates.
+
+        :param longest: The length of the longest episode that SB3's Monitor has recorded
+        """
+        by_metric = {name_of(evaluator.settings.metric): evaluator for evaluator in evaluators}
+        found = [(by_metric[estimate.metric].targets[estimate.target], estimate) for estimate in estimates]
+        # An episode of the return may hold several of the value's, as a game holds its lives.
+        endings = [evaluator.storage.episodes.endings for evaluator in evaluators]
+        mean = max(evaluators[0].n_transitions, 1) / max(min(each.n_finished for each in endings), 1)
+        return cls(found, occasion, timestep, Lengths(mean, max(longest, *(each.longest for each in endings))))
 
     @property
     def seed(self) -> int:

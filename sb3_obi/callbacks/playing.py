@@ -36,6 +36,17 @@ class Outcome:
     n_episodes: dict[str, int] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
 
+    def in_place_of(self, estimate: Estimate) -> Estimate:
+        """Give the played estimate that matches this one from training, unless that would lose a band."""
+        for played in self.estimates:
+            is_match = (played.target, played.metric) == (estimate.target, estimate.metric)
+            if is_match and (played.bounded or not estimate.bounded):
+                return replace(played, timestep=estimate.timestep)
+        if estimate.target in self.errors and not estimate.bounded:
+            note = f"No estimate could be made: {self.errors[estimate.target]}"
+            return estimate.restated(fit=estimate.fit.refusing(note))
+        return estimate
+
 
 @dataclass(frozen=True)
 class Playing:

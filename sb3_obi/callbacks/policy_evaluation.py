@@ -71,8 +71,8 @@ class PolicyEvaluationCallback(BaseCallback):
     :param episode_return: False leaves out each target's return
     :param best_model_save_path: A folder for the model, and its VecNormalize, whenever the first target's lower
         bound is the highest so far
-    :param callback_on_new_best: Called then. Training stops if it returns False
-    :param callback_after_eval: Called after each report, likewise; see ``StopTrainingOnLowerBound``
+    :param callback_on_new_best: Called whenever that lower bound is a new best. Training stops if it returns False
+    :param callback_after_eval: Called after each report, and can stop training too; see ``StopTrainingOnLowerBound``
     :param verbose: 1 prints each estimate, and logs its diagnostics too
     :param seed: Seeds the bootstrap and the episodes. By default it is the model's
     :param settings: The keywords of ``Settings``. ``gamma`` defaults to the model's

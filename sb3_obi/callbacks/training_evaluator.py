@@ -10,7 +10,7 @@ from typing import Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_obi.callbacks.budget import Budget, Lengths, holds_images
+from sb3_obi.callbacks.budget import Budget, holds_images
 from sb3_obi.callbacks.eval_env import EvalEnv, EvalEnvArguments, NamedEnv, Occasion, Situation
 from sb3_obi.callbacks.playing import Outcome
 from sb3_obi.callbacks.recent_episodes import RecentEpisodes, undiscounted
@@ -104,7 +104,8 @@ class TrainingEvaluator:
         gamma = getattr(model, "gamma", None) if self.metric == REWARD else 1
         time_limit = environments.time_limit(judged_in) or NO_LIMIT
         keywords = {"gamma": gamma, "time_limit": time_limit, "seed": model.seed} | self.keywords
-        keep = self._data_still_count(env, keywords["gamma"])
+        task = environments.task_of(env)
+        keep = self._data_still_count(env, task, keywords["gamma"])
         states = self.states() if keep else []
         if states and self.evaluators:
             keywords["features"] = self.evaluators[0].settings.features
@@ -128,7 +129,7 @@ class TrainingEvaluator:
         self.acting = acting
         self.env = env
         self.eval_env = opened
-        self.task = environments.task_of(env).text
+        self.task = task.text
         self.table = self.table if evaluator.n_transitions else table_checksum(env)
         self.trouble = self.trouble if keep else None
         self.caveats = {name_of(metric): environments.reward_caveat(env, metric) for metric in (self.metric, RETURN)}
@@ -142,9 +143,8 @@ class TrainingEvaluator:
         self.check_table()
         return keep
 
-    def _data_still_count(self, env: VecEnv, gamma: float | None) -> bool:
+    def _data_still_count(self, env: VecEnv, task: environments.Task, gamma: float | None) -> bool:
         """Say whether the data so far are from this task. Others would give a narrow interval around a wrong value."""
-        task = environments.task_of(env)
         if self.evaluators and self.env is not None:
             is_same_task = env is self.env or (task.complete and task.text == self.task)
             if not (is_same_task and gamma == self.evaluators[0].settings.gamma):
@@ -181,7 +181,7 @@ class TrainingEvaluator:
         self.evaluators.append(of_return)
 
     def check_table(self) -> None:
-        """Make both assumptions, unstated, for as long as a known transition table describes the env unchanged."""
+        """Set ``markov`` and ``stationary`` if the user stated them, or if the env's transition table is unchanged."""
         if self.table is not None and self.env is not None and table_checksum(self.env) != self.table:
             self.table = None
         for evaluator in self.evaluators:
@@ -281,7 +281,10 @@ class TrainingEvaluator:
                 of_return.storage.window.share_with(fed[0].storage.window)
 
     def _actor(self) -> str:
-        """Name the target whose own steps these are, where their probabilities are unknown. Otherwise give ""."""
+        """Name the target that took these steps, if they have no probabilities to weight them by.
+
+        Such steps can still evaluate that one target. In any other case the name is empty.
+        """
         acting = self.acting
         if not acting.own.as_in_training or self.trouble is not None:
             return ""
@@ -341,30 +344,13 @@ class TrainingEvaluator:
             return None
         if occasion is not Occasion.REQUEST:
             self.eval_env.earn(self.acting.model)
-        by_metric = {name_of(evaluator.settings.metric): evaluator for evaluator in self.evaluators}
-        found = [(by_metric[estimate.metric].targets[estimate.target], estimate) for estimate in estimates]
-        # An episode of the return may hold several of the value's, as a game holds its lives.
-        endings = [evaluator.storage.episodes.endings for evaluator in self.evaluators]
-        mean = max(self.evaluators[0].n_transitions, 1) / max(min(each.n_finished for each in endings), 1)
-        longest = max(self.recent.longest, *(each.longest for each in endings))
-        return Situation(found, occasion, self.timestep, Lengths(mean, longest))
+        return Situation.of(estimates, self.evaluators, occasion, self.timestep, self.recent.longest)
 
     def with_episodes(self, estimates: list[Estimate], outcome: Outcome) -> list[Estimate]:
-        """Replace estimates from training by those from played episodes, unless that would lose a band."""
-        played = {(estimate.target, estimate.metric): estimate for estimate in outcome.estimates}
-        chosen = []
-        for estimate in estimates:
-            other = played.get((estimate.target, estimate.metric))
-            if other is not None and (other.bounded or not estimate.bounded):
-                chosen.append(replace(other, timestep=estimate.timestep))
-            elif estimate.target in outcome.errors and not estimate.bounded:
-                self.warn_once(
-                    f"No estimate could be made for {estimate.target!r}, as it could not play; see its note."
-                )
-                note = f"No estimate could be made: {outcome.errors[estimate.target]}"
-                chosen.append(estimate.restated(fit=estimate.fit.refusing(note)))
-            else:
-                chosen.append(estimate)
+        """Replace estimates from training by those from played episodes, and warn of targets that could not play."""
+        chosen = list(map(outcome.in_place_of, estimates))
+        for name in (each.target for each in chosen if each.target in outcome.errors and not each.bounded):
+            self.warn_once(f"No estimate could be made for {name!r}, as it could not play; see its note.")
         return chosen
 
     @property

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import astuple, replace
-from typing import cast
 
 import numpy as np
 from scipy import special
@@ -15,6 +14,7 @@ from sb3_obi.core.stream.episodes import OUT_OF_ORDER, Episodes
 from sb3_obi.core.stream.window import USUAL_STEPS
 from sb3_obi.core.target import Target
 from sb3_obi.estimators.base import Start
+from sb3_obi.estimators.model.solution import MODEL
 from sb3_obi.estimators.scores.distance import SAME_POLICY
 from sb3_obi.estimators.scores.stream import ScoreStream
 from sb3_obi.evaluator.kinds import Kind
@@ -54,7 +54,7 @@ def chosen_fit(snapshot: Snapshot, target: Target, start: Start | None = None) -
     if reason := reason_for_no_fit(snapshot, target):
         return Fit.unbounded(reason, target.weights.n_columns, math.nan)
     kinds = snapshot.kinds(target)
-    if kinds == [Kind.SCORES] and target.settings.estimator == "model":
+    if kinds == [Kind.SCORES] and target.settings.estimator == MODEL:
         fit = _model_or_scores(snapshot, target, start)
     elif kinds[-1] is Kind.COUNTS and target.settings.estimand == "value":
         fit = _counts_or_scores(snapshot, target, start)
@@ -130,8 +130,12 @@ def _model_or_scores(snapshot: Snapshot, target: Target, start: Start | None) ->
     modelled = snapshot.storage.model.fit(data.as_seen(target), data, start)
     stream = snapshot.storage.estimators[target.name].get(Kind.SCORES)
     # The model learns from the stored steps, which in a long sorted log are unlike the rest.
-    can_compare_starts = start is None and not modelled.refusal and isinstance(stream, ScoreStream)
-    if can_compare_starts and cast(ScoreStream, stream).begins_apart(target, data.window.last(len(data.window))):
+    is_checked = start is None and not modelled.refusal
+    if (
+        is_checked
+        and isinstance(stream, ScoreStream)
+        and stream.begins_apart(target, data.window.last(len(data.window)))
+    ):
         modelled = modelled.refusing(_OTHER_STARTS)
     if modelled.refusal:
         diagnostics = modelled.diagnostics | scores.diagnostics

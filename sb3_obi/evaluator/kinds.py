@@ -2,11 +2,13 @@
 
 from enum import StrEnum, auto
 
+from sb3_obi.core import policy_on_data
 from sb3_obi.core.target import Target
 from sb3_obi.estimators.base import Sums
 from sb3_obi.estimators.counts.past import PastSums
-from sb3_obi.estimators.fixed_point.learner import FixedPointLearner
+from sb3_obi.estimators.fixed_point import learner
 from sb3_obi.estimators.model.sample import can_learn
+from sb3_obi.estimators.scores import solution as scores
 from sb3_obi.estimators.scores.stream import ScoreStream
 from sb3_obi.policies.stand_ins import Optimal, StandIn
 
@@ -14,13 +16,13 @@ from sb3_obi.policies.stand_ins import Optimal, StandIn
 class Kind(StrEnum):
     """A kind of estimator. Saved files name a target's sums by these values."""
 
-    SCORES = auto()
+    SCORES = scores.SCORES
     """TD with one feature for each age of an episode, which is importance sampling."""
-    COUNTS = auto()
+    COUNTS = policy_on_data.COUNTS
     """TD with one feature for each state. Its answer is checked against the scores."""
     PAST = auto()
     """The sums that correct the counts for hidden state. They give no answer of their own."""
-    FIXED_POINT = "fixed point"
+    FIXED_POINT = learner.FIXED_POINT
     """TD with the user's features or traces, solved exactly."""
     SCALAR = auto()
     """TD with scalar steps, as published."""
@@ -60,7 +62,7 @@ def sums_for(target: Target, kinds: list[Kind]) -> list[Kind]:
 def new_sums(kind: str, target: Target) -> Sums:
     """Make empty sums of this kind."""
     if kind in (Kind.SCALAR, Kind.FIXED_POINT):
-        return FixedPointLearner(target, scalar=kind == Kind.SCALAR)
+        return learner.FixedPointLearner(target, scalar=kind == Kind.SCALAR)
     return ScoreStream(target) if kind == Kind.SCORES else PastSums(target)
 
 

@@ -1,6 +1,7 @@
 """Files that the first release wrote, with the numbers that it gave. They are never to be written again."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -15,7 +16,7 @@ from tests.helpers import (
     STATED,
     Coin,
     Drift,
-    assert_same,
+    assert_saves_again,
     drift_data,
     drift_evaluator,
     fed,
@@ -39,10 +40,7 @@ def opened(name, file=None):
 @pytest.mark.parametrize("name", sorted(NUMBERS.keys() - {*CALLBACKS, "empty", "lake_groups"}))
 def test_an_evaluator_gives_its_old_estimate_and_saves_again(name, tmp_path):
     evaluator = opened(name)
-    evaluator.save(tmp_path / "again")
-    again = opened(name, tmp_path / "again").estimates()
-    for estimate in evaluator.estimates().values():
-        assert_same(estimate, again[estimate.target])
+    assert_saves_again(evaluator, tmp_path / "again", partial(opened, name))
     # That release took both on trust.
     evaluator.assume(**STATED)
     for estimate, old in zip(evaluator.estimates().values(), NUMBERS[name], strict=True):

@@ -1,6 +1,7 @@
 """Files that release 0.2 wrote, with the numbers that it gave. They are never to be written again."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from stable_baselines3 import PPO
 
 from sb3_obi import Evaluator, PolicyEvaluationCallback
-from tests.helpers import LAKE, STATED, Coin, assert_same, small
+from tests.helpers import LAKE, STATED, Coin, assert_saves_again, small
 
 FOLDER = Path(__file__).parents[1] / "fixtures/format_2"
 NUMBERS = json.loads((FOLDER / "numbers.json").read_text())
@@ -23,10 +24,7 @@ def opened(name, file=None):
 @pytest.mark.parametrize("name", sorted(NUMBERS.keys() - {*CALLBACKS, "empty"}))
 def test_an_evaluator_keeps_its_data_and_saves_again(name, tmp_path):
     evaluator = opened(name)
-    evaluator.save(tmp_path / "again")
-    again = opened(name, tmp_path / "again").estimates()
-    for estimate in evaluator.estimates().values():
-        assert_same(estimate, again[estimate.target])
+    assert_saves_again(evaluator, tmp_path / "again", partial(opened, name))
     # Release 0.2 took both on trust.
     evaluator.assume(**STATED)
     for estimate, old in zip(evaluator.estimates().values(), NUMBERS[name], strict=True):
