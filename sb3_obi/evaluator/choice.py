@@ -11,9 +11,9 @@ from sb3_obi.core.metrics import SUCCESS
 from sb3_obi.core.returns import RATE
 from sb3_obi.core.settings import Settings
 from sb3_obi.core.stream.episodes import OUT_OF_ORDER, Episodes
-from sb3_obi.core.stream.window import USUAL_STEPS
+from sb3_obi.core.stream.window import USUAL_STEPS, Window
 from sb3_obi.core.target import Target
-from sb3_obi.estimators.base import Start
+from sb3_obi.estimators.base import Start, Sums
 from sb3_obi.estimators.model.solution import MODEL
 from sb3_obi.estimators.scores.distance import SAME_POLICY
 from sb3_obi.estimators.scores.stream import ScoreStream
@@ -130,12 +130,7 @@ def _model_or_scores(snapshot: Snapshot, target: Target, start: Start | None) ->
     modelled = snapshot.storage.model.fit(data.as_seen(target), data, start)
     stream = snapshot.storage.estimators[target.name].get(Kind.SCORES)
     # The model learns from the stored steps, which in a long sorted log are unlike the rest.
-    is_checked = start is None and not modelled.refusal
-    if (
-        is_checked
-        and isinstance(stream, ScoreStream)
-        and stream.begins_apart(target, data.window.last(len(data.window)))
-    ):
+    if start is None and not modelled.refusal and _begins_apart(stream, target, data.window):
         modelled = modelled.refusing(_OTHER_STARTS)
     if modelled.refusal:
         diagnostics = modelled.diagnostics | scores.diagnostics
@@ -143,6 +138,11 @@ def _model_or_scores(snapshot: Snapshot, target: Target, start: Start | None) ->
     if scores.refusal or 0 in modelled.less(scores).interval(_USUAL)[0]:
         return modelled
     return modelled.guarded(Cover(scores, _MODEL_IS_FAR))
+
+
+def _begins_apart(sums: Sums | None, target: Target, window: Window) -> bool:
+    """Say whether the stored episodes start in other states than those of the whole stream do."""
+    return isinstance(sums, ScoreStream) and sums.begins_apart(target, window.last(len(window)))
 
 
 def _as_asked_for(snapshot: Snapshot, target: Target, start: Start | None, covering: Fit) -> Fit:
